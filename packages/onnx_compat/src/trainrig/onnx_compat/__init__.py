@@ -1,0 +1,1 @@
+"""Keras to ONNX, verified or refused."""

@@ -1,0 +1,1 @@
+"""XLA tracing that says why a step is slow."""
