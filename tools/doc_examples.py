@@ -77,3 +77,10 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Col
     else:
         found = False
     return Examples.from_parent(parent, path=file_path) if found else None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collect_directory(path: Path, parent: pytest.Collector) -> pytest.Collector | None:
+    # As a package, pytest would import a source folder a second time, beside the installed one.
+    in_source = "/src/trainrig/" in path.as_posix()
+    return pytest.Dir.from_parent(parent, path=path) if in_source else None
