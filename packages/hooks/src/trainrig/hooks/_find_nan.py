@@ -1,0 +1,193 @@
+"""`find_nan` runs a step op by op, and decides whether a bad value reached anything that counts."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import _private
+from ._attachment import eager, takes_hooks
+from ._finding import Finding, finding_from
+from ._nested import leaves, tensors
+from ._ops import Op
+from ._origins import Origin, Suspicion
+from ._patterns import named_modules, require_arguments
+from ._places import Places, frames
+from ._state import TrainingState, same_buffers, same_random_state
+from ._tracker import Tracker
+from ._values import all_finite, floats, widened
+
+# A check such as `assert x.isfinite().all()` raises within this many ops of reading `x`.
+_CHECK_LENGTH = 16
+
+
+class _Run(_private.TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, model: nn.Module, state: TrainingState) -> None:
+        super().__init__()
+        self._modules = named_modules(model)
+        self._state = state
+        self._places = Places(model)
+        self._tracker = Tracker(model, self._places)
+        self._paused = False
+        self._ops = 0
+        self._backward_passes: set[int] = set()
+        self._tested: tuple[int, Origin] | None = None
+        self._failures: list[tuple[Origin, str]] = []
+        self._unjudged: list[tuple[Origin, str]] = []  # count only if the step gives no verdict
+        self._model_ran = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._paused:
+            return func(*args, **(kwargs or {}))
+        if any(map(_private.dispatches_itself, types)):
+            return NotImplemented
+        op = Op(func, args, kwargs or {})
+        self._note(op)
+        inputs = None
+        if op.written:
+            for values in op.written:
+                self._state.before_write(values)
+            if inputs := self._tracker.inputs(op):
+                op.keep_overwritten()
+        try:
+            result, outputs = op.run()
+        except RuntimeError:
+            self._note_test(op)
+            raise
+        if not all(map(all_finite, outputs)):
+            self._tracker.record(
+                op, self._tracker.inputs(op) if inputs is None else inputs, outputs
+            )
+        elif isinstance(result, float) and not math.isfinite(result):
+            self._tracker.escaped = origin = self._note_test(op)
+            self._unjudged += [(origin, "a number that the step read")] if origin else []
+        elif isinstance(result, bool) or getattr(result, "dtype", None) == torch.bool:
+            self._note_test(op)
+        return result
+
+    def _note(self, op: Op) -> None:
+        self._ops += 1
+        views = any(_private.view_base(target) is not None for target in op.targets)
+        self._places.note(op.name, writes_view=views)
+        backward = _private.backward_id()
+        if backward == -1:
+            for tensor in op.tensors:
+                if tensor.requires_grad and tensor.is_leaf:
+                    self._state.add_leaf(tensor)
+            if op.name == "ones_like" and any(map(_private.seeds_backward, frames())):
+                self._failures += self._bad(op.tensors, "the loss")
+        elif backward not in self._backward_passes:
+            self._backward_passes.add(backward)
+            _private.after_backward(self._judge_gradients)  # before the step can clear them
+
+    def _note_test(self, op: Op) -> Origin | None:
+        if not (origins := self._tracker.origins(op.tensors, op.name)):
+            return None
+        self._tested = self._ops, origins[0]
+        return origins[0]
+
+    @contextlib.contextmanager
+    def _pause(self) -> Iterator[None]:
+        self._paused = True
+        try:
+            yield
+        finally:
+            self._paused = False
+
+    def _bad(self, found: list[Tensor], what: str) -> list[tuple[Origin, str]]:
+        return [(origin, what) for origin in self._tracker.origins(found, "the step")[:1]]
+
+    def _bad_results(self, found: list[Tensor], what: str) -> list[tuple[Origin, str]]:
+        """Like `_bad`, but allow for results such as logits that are masked on purpose."""
+        failures = []
+        for tensor in found:
+            for origin, _ in self._bad([tensor], what):
+                values = floats(tensor)
+                some_finite = values is not None and widened(values).max().isfinite()
+                if not (origin.suspicion == Suspicion.MASK and some_finite):
+                    failures.append((origin, what))
+        return failures
+
+    def _names(self) -> dict[int, str]:
+        return {
+            id(parameter): name
+            for prefix, module in reversed(self._modules.items())
+            for name, parameter in module.named_parameters(prefix, recurse=False)
+        }
+
+    def _judge_gradients(self) -> None:
+        names = self._names()
+        with self._pause():
+            for key, leaf in self._state.leaves.items():
+                if leaf.grad is not None:
+                    name = names.get(key, f"a tensor of shape {tuple(leaf.shape)}")
+                    self._failures += self._bad([leaf.grad], f"the gradient of {name}")
+
+    def on_output(self, module: nn.Module, args: Any, output: Any) -> None:
+        self._model_ran = True
+        with self._pause():
+            self._unjudged += self._bad_results(tensors(output), "the model's output")
+
+    def verdict(self, result: Any) -> Finding | None:
+        numbers = [leaf for leaf in leaves(result).values() if isinstance(leaf, float)]
+        failures = self._failures + self._bad_results(tensors(result), "the step's result")
+        if not all(map(math.isfinite, numbers)):
+            failures += self._unjudged or self._bad([torch.tensor(numbers)], "the step's result")
+        if not (self._backward_passes or numbers or tensors(result)):
+            if not self._model_ran:
+                raise ValueError(
+                    "step() did not call the model, run backward or return a tensor, so there is "
+                    "nothing to judge; pass a function such as `lambda: loss(model(x)).backward()`"
+                )
+            failures += self._unjudged
+        for prefix, module in self._modules.items():
+            state = *module.named_parameters(prefix, False), *module.named_buffers(prefix, False)
+            for name, tensor in state:
+                # What was bad before the step counts only if it reached something else.
+                if not nn.parameter.is_lazy(tensor) and self._tracker.written_bad(tensor):
+                    failures += self._bad_results([tensor], name)
+        if not failures:
+            return None
+        return finding_from(*min(failures, key=lambda failure: failure[0].rank[:2]))
+
+    def explain(self, error: Exception) -> Finding | None:
+        """Return a finding if the step raised because it met a bad value."""
+        if self._tested is None or self._ops - self._tested[0] > _CHECK_LENGTH:
+            return None
+        if (origin := self._tested[1]).suspicion > Suspicion.MINUS_INF and origin.parent is None:
+            return None
+        message = str(error).partition("\n")[0]
+        return finding_from(origin, f"a check, which raised {type(error).__name__}: {message}")
+
+
+def find_nan(model: nn.Module, step: Callable[[], object]) -> Finding | None:
+    """Run `step()` once, and return the root of any NaN or Inf that does harm, or None.
+
+    `step` does the forward and usually the backward pass. Harm is a bad value in the loss, in a
+    gradient, in what `step` returns, or newly in a weight or buffer; values that are masked away
+    are ignored. Random state, buffers, gradients, weights and optimizer state are restored.
+
+    >>> model = nn.Linear(2, 2)
+    >>> finding = find_nan(model, lambda: (model(torch.ones(2)) * 0).sqrt().sum().backward())
+    >>> finding.op, finding.phase
+    ('sqrt', 'backward')
+    """
+    root = named_modules(model)[""]
+    require_arguments(step)
+    with same_random_state(), same_buffers(model), eager(), TrainingState(model) as state:
+        run = _Run(model, state)
+        if takes_hooks(root):
+            state.enter_context(root.register_forward_hook(run.on_output))
+        try:
+            with run:
+                result = step()
+        except (ArithmeticError, AssertionError, RuntimeError, ValueError) as error:
+            if finding := run.explain(error):
+                return finding
+            raise
+        return run.verdict(result)

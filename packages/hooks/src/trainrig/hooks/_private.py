@@ -1,0 +1,146 @@
+"""Every private torch API that the package uses. tests/test_private.py fails when one moves."""
+
+import sys
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["TorchDispatchMode"]
+
+Operator = Any  # what a dispatch mode is handed: an overload such as aten.add.Tensor
+
+# The number of the running backward pass, or -1 outside one.
+backward_id: Callable[[], int] = torch._C._current_graph_task_id
+# The autograd node that is running, or None.
+running_node: Callable[[], Any] = torch._C._current_autograd_node
+
+# Modules that only wrap another: where the class lives, its name, and the wrapped attribute.
+WRAPPERS = [
+    ("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
+    ("torch.nn.parallel", "DistributedDataParallel", "module"),
+    ("torch.nn.parallel", "DataParallel", "module"),
+    ("torch.distributed.fsdp", "FullyShardedDataParallel", "_fsdp_wrapped_module"),
+    (
+        "torch.distributed.algorithms._checkpoint.checkpoint_wrapper",
+        "ActivationWrapper",
+        "_checkpoint_wrapped_module",
+    ),
+]
+
+
+def wrapper_types() -> dict[type, str]:
+    """Return the wrapper classes that have been imported, each with its wrapped attribute."""
+    return {
+        getattr(sys.modules[home], name): attribute
+        for home, name, attribute in WRAPPERS
+        if home in sys.modules
+    }
+
+
+def children(module: nn.Module) -> dict[str, nn.Module | None]:
+    """Return the children by name; `named_children` would hide a shared one's second name."""
+    return module._modules
+
+
+def keep_order(module: nn.Module, hook_id: int, original_id: int) -> None:
+    """Move a re-registered hook back in front of those that were added after the original."""
+    for hooks in (module._forward_hooks, module._forward_pre_hooks):
+        if hook_id in hooks:
+            for later in [key for key in hooks if original_id < key != hook_id]:
+                hooks[later] = hooks.pop(later)
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def version(tensor: Tensor) -> int:
+    """Return a count of the in-place writes to `tensor` and its views."""
+    return tensor._version
+
+
+def sparse_values(tensor: Tensor) -> Tensor:
+    """Return a COO tensor's stored values, also if it is not coalesced."""
+    return tensor._values()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Run `callback` when the running backward pass ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def newest_node_number() -> int:
+    """Return the number of the last autograd node that this thread made."""
+    return int(torch._C._autograd._get_sequence_nr()) - 1
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def op_name(op: Operator) -> str:
+    return str(getattr(op, "_opname", None) or op.name())
+
+
+def op_arguments(op: Operator) -> list[tuple[str, bool]]:
+    """Return each argument's name, and whether the op declares that it writes to it."""
+    schema = getattr(op, "_schema", None)
+    return [(arg.name, arg.is_write) for arg in schema.arguments] if schema else []
+
+
+def dispatches_itself(kind: type) -> bool:
+    """Tell whether a tensor subclass, such as DTensor, turns each op into ops on plain tensors."""
+    return getattr(kind, "__torch_dispatch__", None) is not Tensor.__torch_dispatch__
+
+
+def may_be_checkpointed() -> bool:
+    """Tell quickly whether saved-tensor hooks or an autograd Function enclose this call."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None or not torch._C._is_fwd_grad_enabled()
+
+
+def checkpoints(frames: Iterator[FrameType]) -> Iterator[tuple[Any, str]]:
+    """Yield, for each checkpoint in `frames`, an object and its attribute that recomputes."""
+    for frame in frames:
+        code = frame.f_code
+        if code.co_name == "forward" and code.co_varnames[:2] == ("ctx", "run_function"):
+            if hasattr(context := frame.f_locals["ctx"], "run_function"):
+                yield context, "run_function"
+        elif code.co_name == "checkpoint" and in_module(frame, "torch.utils.checkpoint"):
+            generator = frame.f_locals.get("gen")
+            if generator and (state := generator.gi_frame.f_locals.get("new_frame")):
+                yield state, "recompute_fn"
+
+
+def in_module(frame: FrameType, name: str) -> bool:
+    return frame.f_globals.get("__name__") == name
+
+
+def starts_backward(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "_engine_run_backward"
+
+
+def seeds_backward(frame: FrameType) -> bool:
+    """Tell whether the frame is making the first gradient, of the loss by itself."""
+    return frame.f_code.co_name == "_make_grads" and in_module(frame, "torch.autograd")
+
+
+def applies_function(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "apply" and in_module(frame, "torch.autograd.function")
+
+
+def never_compile_alone(code: CodeType) -> None:
+    """Let `torch.compile` inline `code` into a graph, but never start a graph at or below it."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
+
+
+def forget_compiled_code() -> None:
+    """Make compiled functions trace again, since they do not notice a module's first hook."""
+    if dynamo := sys.modules.get("torch._dynamo"):
+        dynamo.reset_code_caches()

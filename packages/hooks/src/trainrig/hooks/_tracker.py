@@ -1,0 +1,192 @@
+"""Follows every non-finite element from the op that made it through the ops that pass it on."""
+
+import contextlib
+import math
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from ._blame import JOINT, OWN, blame
+from ._ops import Op
+from ._origins import Origin, Origins, Suspicion, name_values
+from ._patterns import named_modules
+from ._places import Place, Places
+from ._values import all_finite, floats, widened
+
+# State that these wrote is meant, like a running minimum that starts at Inf.
+_FILLS = ("full", "full_like", "fill_", "new_full")
+
+
+class Tracker:
+    def __init__(self, model: nn.Module, places: Places) -> None:
+        self._places = places
+        self._origins = Origins()
+        self._model = model
+        # The last bad value that left as a Python number, which may come back as a constant.
+        self.escaped: Origin | None = None
+
+    def _found_bad(self, values: Tensor, bad: Tensor, reader: str) -> int:
+        """Make the origin of bad values that no op made: they were there already."""
+        place = replace(self._places.of(reader), op="input", phase="forward", detail="")
+        what = f"an input of shape {tuple(values.shape)}"
+        for name, module in reversed(named_modules(self._model).items()):
+            weights = [("weight", *item) for item in module.named_parameters(name, recurse=False)]
+            buffers = [("buffer", *item) for item in module.named_buffers(name, recurse=False)]
+            for kind, full_name, tensor in weights + buffers:
+                owned = None if nn.parameter.is_lazy(tensor) else floats(tensor)
+                if owned is not None and owned.untyped_storage() is values.untyped_storage():
+                    place, what = replace(place, op=kind, module=name), f"the {kind} {full_name}"
+        value = name_values(widened(values)[bad])
+        suspicion = Suspicion.FAULT
+        if value == "-Inf":
+            additive_mask = place.op != "weight" and not widened(values)[~bad].any()
+            suspicion = Suspicion.MASK if additive_mask else Suspicion.MINUS_INF
+        note = f"{_count(bad)} in {what}, read by {reader}"
+        return self._origins.add(place, value, suspicion, note, None)
+
+    def _ids(self, tensor: Tensor, reader: str) -> Tensor | None:
+        """Return the origin number of each element, or None if all are finite."""
+        values = floats(tensor)
+        if values is None or all_finite(values):
+            return None
+        ids, unknown = self._origins.read(values)
+        if unknown.any():
+            ids.masked_fill_(unknown, self._found_bad(values, unknown, reader))
+            self._origins.write(values, ids)
+        return ids
+
+    def origins(self, tensors: list[Tensor], reader: str) -> list[Origin]:
+        """Return the origins of the bad values in `tensors`, the most suspect first."""
+        found = (self._ids(tensor, reader) for tensor in tensors)
+        return self._origins.among(*(ids for ids in found if ids is not None))
+
+    def written_bad(self, tensor: Tensor) -> bool:
+        """Tell whether `tensor` holds bad values that an op of this run made or brought there."""
+        values = floats(tensor)
+        if values is None or all_finite(values):
+            return False
+        origins = self._origins.among(self._origins.read(values)[0])
+        return any(
+            origin.parent or origin.place.op not in ("weight", "buffer")
+            for origin in origins
+            if origin.suspicion != Suspicion.UNINITIALISED and origin.place.op not in _FILLS
+        )
+
+    def inputs(self, op: Op) -> dict[int, Tensor]:
+        """Return the origin numbers of those of `op.tensors` that hold bad values, by index."""
+        if op.name == "tensor":
+            return {}
+        found = {index: self._ids(tensor, op.name) for index, tensor in enumerate(op.tensors)}
+        return {index: ids for index, ids in found.items() if ids is not None}
+
+    def record(self, op: Op, inputs: dict[int, Tensor], outputs: list[Tensor]) -> None:
+        """Give an origin to each bad element that `op` wrote."""
+        bad = [~widened(values).isfinite() for values in outputs]
+        suspects = self._origins.among(*inputs.values())
+        place = self._places.of(op.name)
+        literals = {o.number for o in suspects if _is_literal(o, place)}
+        made: dict[int, int] = {}
+        for values, ids in zip(outputs, self._blame(op, bad, inputs, suspects), strict=True):
+            numbers = widened(values)
+            for literal in literals:
+                ids.masked_fill_(ids == literal, OWN)
+            if (joint := ids == JOINT).any():
+                ids.masked_fill_(joint, self._joint(place, numbers[joint], inputs, suspects))
+            is_nan = numbers.isnan()
+            for origin in self._origins.among(ids * is_nan):
+                if origin.value != "NaN":
+                    if origin.number not in made:
+                        made[origin.number] = self._turned_nan(place, origin)
+                    ids.masked_fill_(is_nan & (ids == origin.number), made[origin.number])
+            if (own := ids == OWN).any():
+                ids.masked_fill_(own, self._root(op, place, numbers, own, bool(literals)))
+            self._origins.write(values, ids)
+
+    def _blame(
+        self, op: Op, bad: list[Tensor], inputs: dict[int, Tensor], suspects: list[Origin]
+    ) -> list[Tensor]:
+        if not suspects:
+            return [mask.int() * OWN for mask in bad]
+        first = suspects[0]
+        # After a fault has spread, most ops read a tensor that is wholly NaN.
+        flooded = (
+            first.value == "NaN"
+            and torch.Tag.pointwise in op.tags
+            and any((ids == first.number).all() for ids in inputs.values())
+            and op.name.rstrip("_") not in ("where", "masked_fill")
+        )
+        if op.can_rerun() and not flooded:
+            masks = {origin.number for origin in suspects if origin.suspicion > Suspicion.FAULT}
+            with contextlib.suppress(RuntimeError):  # the op may refuse the changed values
+                return blame(op.rerun, bad, inputs, [o.number for o in suspects], masks)
+        if first.suspicion >= Suspicion.MASK and not op.can_rerun():
+            return [mask.int() * OWN for mask in bad]
+        return [mask.int() * first.number for mask in bad]
+
+    def _root(self, op: Op, place: Place, values: Tensor, own: Tensor, literal: bool) -> int:
+        value = name_values(values[own])
+        constants = op.constants()
+        literal = literal or op.name == "tensor"
+        if self.escaped and any(_same_kind(self.escaped, number) for number in constants):
+            return self.escaped.number
+        if "empty" in op.name:
+            note = "uninitialised memory"
+            return self._origins.add(place, value, Suspicion.UNINITIALISED, note, None)
+        suspicion = Suspicion.FAULT
+        if value == "-Inf":
+            suspicion = Suspicion.MASK if constants or literal else Suspicion.MINUS_INF
+        note = f"{_count(own)}, {str(values.dtype).removeprefix('torch.')}"
+        if not (constants or literal or op.targets):
+            note += _input_ranges(op)
+        return self._origins.add(place, value, suspicion, note, None)
+
+    def _turned_nan(self, place: Place, parent: Origin) -> int:
+        note = "a row is fully masked" if _empties_row(place, parent) else ""
+        return self._origins.add(place, "NaN", parent.suspicion, note, parent)
+
+    def _joint(
+        self, place: Place, values: Tensor, inputs: dict[int, Tensor], suspects: list[Origin]
+    ) -> int:
+        def causal(origin: Origin) -> bool:
+            """Tell whether the values lie above the diagonal, where they never fill a row."""
+            found = [ids == origin.number for ids in inputs.values()]
+            return not any(mask.tril().any() if mask.dim() > 1 else mask.any() for mask in found)
+
+        parent, other, *_ = sorted(suspects, key=lambda origin: (origin.suspicion, causal(origin)))
+        if parent.value == "NaN" or not _empties_row(place, parent):
+            return parent.number
+        second = other.chain[0].place
+        note = (
+            f"a row is fully masked, with the mask of {Path(second.filename).name}:{second.lineno}"
+        )
+        return self._origins.add(place, name_values(values), Suspicion.SHARED_MASK, note, parent)
+
+
+def _is_literal(origin: Origin, reader: Place) -> bool:
+    """Tell whether torch only wrapped a Python number for this op, as in `x[0] = inf`."""
+    place = origin.place
+    same_line = (place.filename, place.lineno) == (reader.filename, reader.lineno)
+    return same_line and place.op in ("scalar_tensor", "tensor") and origin.parent is None
+
+
+def _same_kind(origin: Origin, number: float) -> bool:
+    return origin.value == ("NaN" if math.isnan(number) else "Inf" if number > 0 else "-Inf")
+
+
+def _empties_row(place: Place, parent: Origin) -> bool:
+    return parent.value == "-Inf" and "softmax" in place.op and place.phase == "forward"
+
+
+def _count(bad: Tensor) -> str:
+    return f"{int(bad.sum()):,} of {bad.numel():,} values"
+
+
+def _input_ranges(op: Op) -> str:
+    ranges = []
+    for tensor in op.tensors[:3]:
+        if (values := floats(tensor)) is not None:
+            low, high = map(float, torch.aminmax(widened(values)))
+            ranges.append(f"{low:.3g}" if low == high else f"[{low:.3g}, {high:.3g}]")
+    return f", from {' and '.join(ranges)}" if ranges else ""

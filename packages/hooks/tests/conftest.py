@@ -1,0 +1,14 @@
+import pytest
+import torch
+
+
+def pytest_configure(config):
+    # torch warns of its own use of TorchScript, as well as of ours in the tests about it.
+    config.addinivalue_line("filterwarnings", "ignore:`torch.jit.:DeprecationWarning")
+    config.addinivalue_line("filterwarnings", "ignore:`torch.jit.:FutureWarning")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.set_num_threads(1)
+    torch.manual_seed(0)

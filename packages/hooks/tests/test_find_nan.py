@@ -1,0 +1,207 @@
+import copy
+import random
+import runpy
+import sys
+from math import inf, nan
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from trainrig.hooks import find_nan
+
+from . import faults
+from .helpers import Fn, assert_identical, hook_count, mlp, sequential
+
+
+@pytest.mark.parametrize("name", faults.FAULTS)
+def test_names_the_root_of_a_planted_fault(name):
+    fault = faults.FAULTS[name]
+    found = find_nan(*fault.build())
+    assert (found.op, found.phase, found.module) == (fault.op, fault.phase, fault.module), found
+    assert (found.filename, found.lineno) == (faults.__file__, fault.lineno), found
+
+
+@pytest.mark.parametrize("name", faults.HEALTHY)
+def test_values_that_are_masked_away_raise_no_alarm(name):
+    assert find_nan(*faults.HEALTHY[name]()) is None
+
+
+def test_chain_runs_from_the_first_inf_to_the_nan():
+    found = find_nan(*faults.FAULTS["softmax_without_max"].build())
+    assert [(link.op, link.value) for link in found.chain] == [("exp", "Inf"), ("div", "NaN")]
+    text = str(found)
+    assert "e = (x * 200).exp()" in text
+    assert text.endswith("reached the loss")
+    assert len(text.splitlines()) <= 7
+
+
+@pytest.mark.parametrize("name", ["fully_masked_row", "left_padding_under_a_causal_mask"])
+def test_says_that_a_row_is_fully_masked(name):
+    found = find_nan(*faults.FAULTS[name].build())
+    assert found.chain[-1].op == "_softmax"
+    assert "fully masked" in str(found)
+
+
+@pytest.mark.parametrize("value", [nan, inf, -inf])
+def test_bad_input(value):
+    model, x = mlp(nn.GELU()), torch.randn(3, 4)
+    x[1, 2] = value
+    found = find_nan(model, lambda: model(x).sum().backward())
+    assert (found.op, found.module, found.phase) == ("input", "fc1", "forward")
+    assert "1 of 12 values in an input of shape (3, 4)" in str(found)
+
+
+def test_bad_input_made_inside_the_step():
+    model = mlp()
+    found = find_nan(model, lambda: model(torch.from_numpy(np.full(4, nan, "f"))).sum().backward())
+    assert found.op == "input"
+
+
+def test_bad_weight_and_buffer():
+    model = mlp(nn.BatchNorm1d(8)).eval()
+
+    def step():
+        model(torch.randn(3, 4)).sum().backward()
+
+    model.fc2.weight.data[0, 0] = nan
+    found = find_nan(model, step)
+    assert (found.op, found.module) == ("weight", "fc2")
+    assert "fc2.weight" in str(found)
+    model.act.running_var[3] = nan
+    found = find_nan(model, step)
+    assert (found.op, found.module) == ("buffer", "act")
+    assert "act.running_var" in str(found)
+
+
+def test_bad_embedding_row_counts_only_when_it_is_used():
+    model = nn.Embedding(5, 2)
+    model.weight.data[4] = nan
+    assert find_nan(model, lambda: model(torch.tensor([0, 3])).sum().backward()) is None
+    assert find_nan(model, lambda: model(torch.tensor([0, 4])).sum().backward()).op == "weight"
+
+
+def test_poisoned_statistics_count_though_the_loss_is_finite():
+    model = nn.BatchNorm1d(2)
+    found = find_nan(model, lambda: model(torch.randn(4, 2) * 1e25).sum().backward())
+    assert (found.op, found.reached) == ("native_batch_norm", "running_var")
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("result", [lambda y: y, lambda y: y.sum().item(), lambda y: None])
+def test_forward_only_steps(mode, result):
+    model = mlp(Fn(torch.log))
+    found = find_nan(model, mode()(lambda: result(model(torch.randn(3, 4)))))
+    assert (found.op, found.module) == ("log", "act")
+
+
+def test_restores_everything_and_repeats_the_same_step():
+    model = sequential(fc=nn.Linear(4, 8), norm=nn.BatchNorm1d(8), drop=nn.Dropout())
+    optimizer = torch.optim.Adam(model.parameters())
+    x = torch.randn(5, 4, requires_grad=True)
+    losses = []
+
+    def step():
+        loss = model(x).square().mean() * random.random() * np.random.rand()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+
+    def state():
+        gradients = [tensor.grad for tensor in (x, *model.parameters())]
+        return copy.deepcopy((model.state_dict(), optimizer.state_dict()["state"], gradients))
+
+    step()
+    before, gradient = state(), model.fc.weight.grad
+    assert find_nan(model, step) is None
+    assert_identical(state(), before)
+    assert model.fc.weight.grad is gradient
+    assert hook_count(model) == 0
+    step()
+    assert losses[1] == losses[2]
+
+
+def test_sees_gradients_that_the_step_clears():
+    model = mlp(Fn(lambda x: (x * 0).sqrt()))
+
+    def step():
+        model(torch.randn(4)).sum().backward()
+        model.zero_grad()
+
+    assert find_nan(model, step).reached == "the gradient of fc1.weight"
+
+
+def test_fault_in_the_optimizer():
+    model = mlp().half()
+    optimizer = torch.optim.Adam(model.parameters())  # its epsilon is 0 in float16
+
+    def step():
+        (model(torch.randn(4).half()).sum() * 1e-4).backward()
+        optimizer.step()
+
+    found = find_nan(model, step)
+    assert (found.op, found.module) == ("addcdiv_", None)
+    assert all(p.isfinite().all() for p in model.parameters())
+
+
+def test_stale_bad_gradients_are_ignored_and_kept():
+    model = mlp()
+    model.fc1.bias.grad = torch.full((8,), nan)
+    assert find_nan(model, lambda: model(torch.randn(4)).sum().backward()) is None
+    assert model.fc1.bias.grad.isnan().all()
+
+
+@pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
+def test_unrelated_errors_propagate(error):
+    model, step = faults.HEALTHY["causal_masks"]()
+    random_state = torch.get_rng_state()
+
+    def failing():
+        step()
+        raise error(torch.rand(1))
+
+    with pytest.raises(error):
+        find_nan(model, failing)
+    assert hook_count(model) == 0
+    assert model.head.weight.grad is None
+    assert_identical(torch.get_rng_state(), random_state)
+
+
+def test_sparse_and_complex_tensors():
+    model = nn.Embedding(4, 4, sparse=True)
+    index = torch.tensor([1, 2])
+    assert (
+        find_nan(model, lambda: torch.fft.fft(model(index)).conj().abs().sum().backward()) is None
+    )
+    assert find_nan(model, lambda: (torch.fft.fft(model(index)) / 0).abs().sum()).op == "div"
+    assert find_nan(model, lambda: (model(index) * 0).sqrt().sum().backward()).op == "sqrt"
+
+
+@pytest.mark.parametrize("wrap", [torch.jit.script, lambda m: torch.compile(m, backend="eager")])
+def test_scripted_and_compiled_models(wrap):
+    model = wrap(mlp())
+    x = torch.randn(4)
+    model(x)
+    assert find_nan(model, lambda: model(x).sum().backward()) is None
+    assert find_nan(model, lambda: model(x * 1e30 * 1e30).sum().backward()).op == "mul"
+
+
+def test_bad_arguments():
+    model = mlp()
+    with pytest.raises(TypeError, match=r"expected a function of \(\)"):
+        find_nan(model, model(torch.ones(4)))
+    with pytest.raises(TypeError, match=r"torch\.nn\.Module"):
+        find_nan(lambda: None, model)
+    with pytest.raises(ValueError, match="nothing to judge"):
+        find_nan(model, lambda: None)
+
+
+def test_digits_example(capsys, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["digits.py"])
+    runpy.run_path(str(Path(__file__).parents[1] / "examples/digits.py"), run_name="__main__")
+    printed = capsys.readouterr().out
+    assert "find_nan returns None" in printed
+    assert "NaN from div in norm (forward)" in printed
+    assert "return x / x.amax" in printed
