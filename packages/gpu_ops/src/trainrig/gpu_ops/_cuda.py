@@ -1,0 +1,95 @@
+"""Compiles the CUDA kernels through CuPy on first use, and launches them."""
+
+import contextlib
+import functools
+import struct
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from . import _cuda_plan
+from ._rule import ITEM_SIZES, LIMIT, Operand
+
+OPTIONS = ("--std=c++17",)
+_ARGUMENTS = struct.Struct("7Qdq")  # the fields of Params up to `threshold`
+
+
+def source() -> str:
+    """Return the kernels as one text, so that CuPy's cache notices a change in the header too."""
+    folder = Path(__file__).with_name("kernels")
+    header, kernels = ((folder / name).read_text("utf-8") for name in ("philox.h", "dropout.cu"))
+    return kernels.replace('#include "philox.h"', header)
+
+
+def _cupy() -> Any:
+    try:
+        import cupy
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            "dropout on CUDA needs CuPy; install trainrig-gpu-ops with the extra for your CUDA "
+            "version, [cuda12] or [cuda13]"
+        ) from error
+    return cupy
+
+
+@functools.cache
+def _module() -> Any:
+    return _cupy().RawModule(code=source(), options=OPTIONS)
+
+
+@functools.cache
+def _kernel(name: str, device: int) -> Any:
+    return _module().get_function(name)
+
+
+class _ForeignStream(int):
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, int(self)
+
+
+@functools.lru_cache(maxsize=256)
+def _stream(handle: int, device: int) -> Any:
+    cuda = _cupy().cuda
+    return cuda.Stream.from_external(_ForeignStream(handle)) if handle else cuda.Stream.null
+
+
+def launch(device: int, stream: int | None, kernel: str, grid: int, params: bytes) -> None:
+    # CuPy passes a NumPy array of one element by value.
+    argument = np.frombuffer(params, [("bytes", np.uint8, len(params))])
+    with (
+        _cupy().cuda.Device(device),
+        contextlib.nullcontext() if stream is None else _stream(stream, device),
+    ):
+        _kernel(kernel, device)((grid,), (_cuda_plan.BLOCK,), (argument,))
+
+
+def run(
+    device: int,
+    stream: int | None,
+    seed_pointer: int,
+    dtype: int,
+    shape: tuple[int, ...],
+    unit_strides: tuple[int, ...],
+    threshold: int,
+    scale: float,
+    seed: int,
+    offset: int,
+    *arrays: Operand | None,
+) -> None:
+    """Queue what `_native.run` does, for `arrays` out, x, bias and residual with strides in bytes.
+
+    `stream` is a raw handle, or None for CuPy's current stream. A `seed_pointer` other than 0 is
+    the device address of the seed.
+    """
+    if 0 in shape:
+        return
+    addresses = [array[0] if array else 0 for array in arrays]
+    strides = [array[1] if array else None for array in arrays]
+    low_bits = addresses[0] | addresses[1] | addresses[2] | addresses[3]
+    if low_bits % ITEM_SIZES[dtype]:
+        raise ValueError("an array does not start on a multiple of its item size; pass a copy")
+    aligned = low_bits % _cuda_plan.PACK_BYTES == 0
+    plan = _cuda_plan.plan(dtype, shape, unit_strides, aligned, *strides)
+    head = _ARGUMENTS.pack(*addresses, seed_pointer, seed % LIMIT, offset % LIMIT, scale, threshold)
+    launch(device, stream, plan.kernel, plan.grid, head + plan.geometry)

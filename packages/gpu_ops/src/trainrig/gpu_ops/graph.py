@@ -1,0 +1,189 @@
+"""Hetu's graph interface to `dropout2d`, on NumPy and CuPy arrays.
+
+>>> node = dropout2d_op(placeholder_op("x"), keep_prob=0.5)
+>>> (gradient,) = node.gradient(placeholder_op("dy"))
+>>> ones = np.ones((2, 8, 3, 3))
+>>> y, dx = np.empty_like(ones), np.empty_like(ones)
+>>> node.compute([ones], y)
+>>> gradient.compute([ones], dx)
+>>> np.array_equal(y, dx)
+True
+"""
+
+import abc
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from . import _rule
+from ._arrays import dropout2d
+
+__all__ = [
+    "Dropout2dOp",
+    "Dropout2d_GradientOp",
+    "Op",
+    "PlaceholderOp",
+    "dropout2d_gradient_op",
+    "dropout2d_op",
+    "placeholder_op",
+]
+
+Shape = tuple[int, ...]
+
+
+class Op(abc.ABC):
+    """A node of a graph. `ctx` is carried along; the values decide where the work runs."""
+
+    def __init__(self, inputs: Sequence["Op"], ctx: object = None) -> None:
+        self.inputs = list(inputs)
+        self.ctx = ctx
+        self.name = type(self).__name__
+
+    @abc.abstractmethod
+    def compute(
+        self,
+        input_vals: Sequence[Any],
+        output_val: Any,
+        stream_handle: Any = None,
+        inference: bool = False,
+    ) -> None:
+        """Write the node's value to `output_val`, on the CuPy stream `stream_handle` if given."""
+
+    @abc.abstractmethod
+    def gradient(self, output_grad: "Op") -> list["Op"]:
+        """Return a node for the gradient of each input."""
+
+    @abc.abstractmethod
+    def infer_shape(self, input_shapes: Sequence[Sequence[int]]) -> Shape:
+        """Return the shape of the node's value."""
+
+
+class PlaceholderOp(Op):
+    """A node whose value is fed in."""
+
+    def __init__(self, name: str, ctx: object = None) -> None:
+        super().__init__([], ctx)
+        self.name = name
+
+    def compute(
+        self,
+        input_vals: Sequence[Any],
+        output_val: Any,
+        stream_handle: Any = None,
+        inference: bool = False,
+    ) -> None:
+        raise RuntimeError(f"placeholder {self.name!r} computes nothing; feed it a value")
+
+    def gradient(self, output_grad: Op) -> list[Op]:
+        return []
+
+    def infer_shape(self, input_shapes: Sequence[Sequence[int]]) -> Shape:
+        raise RuntimeError(f"placeholder {self.name!r} has the shape of the value that you feed it")
+
+
+class _MaskedOp(Op):
+    """Applies a forward node's mask. That is linear, so it is also its own gradient."""
+
+    forward_node: "Dropout2dOp"
+
+    def __init__(self, node_in: Op, keep_prob: float, ctx: object) -> None:
+        super().__init__([node_in], ctx)
+        self.keep_prob = _rule.check_probability(keep_prob, "keep_prob")
+
+    @abc.abstractmethod
+    def _apply(self, x: Any, out: Any) -> None: ...
+
+    def compute(
+        self,
+        input_vals: Sequence[Any],
+        output_val: Any,
+        stream_handle: Any = None,
+        inference: bool = False,
+    ) -> None:
+        x = self._only(input_vals)
+        if output_val is None:
+            raise TypeError("output_val is None; pass the array that compute should write to")
+        on_cpu = stream_handle is None or isinstance(x, np.ndarray)
+        with contextlib.nullcontext() if on_cpu else stream_handle:
+            if inference:
+                dropout2d(x, 0.0, seed=0, out=output_val)
+            else:
+                self._apply(x, output_val)
+
+    def gradient(self, output_grad: Op) -> list[Op]:
+        return [Dropout2d_GradientOp(output_grad, self.keep_prob, self.forward_node, self.ctx)]
+
+    def infer_shape(self, input_shapes: Sequence[Sequence[int]]) -> Shape:
+        shape = tuple(self._only(input_shapes))
+        _rule.check_channel_rank(shape, 2)
+        return shape
+
+    def _only(self, inputs: Sequence[Any]) -> Any:
+        if not isinstance(inputs, list | tuple) or len(inputs) != 1:
+            raise ValueError(f"{self.name} has one input; pass a list of one item")
+        return inputs[0]
+
+
+class Dropout2dOp(_MaskedOp):
+    """Keeps each channel of (N, C, H, W) with probability `keep_prob`.
+
+    Each training `compute` draws a new `seed` from NumPy's global generator, which
+    `numpy.random.seed` resets. Before the first, `seed` is None.
+    """
+
+    def __init__(self, node_in: Op, keep_prob: float, ctx: object = None) -> None:
+        super().__init__(node_in, keep_prob, ctx)
+        self.forward_node = self
+        self.seed: int | None = None
+
+    def _apply(self, x: Any, out: Any) -> None:
+        seed = int(np.random.randint(_rule.LIMIT, dtype=np.uint64))
+        dropout2d(x, 1 - self.keep_prob, seed=seed, out=out)
+        self.seed = seed
+
+
+class Dropout2d_GradientOp(_MaskedOp):
+    """Applies the mask of `forward_node`'s latest training `compute` to a gradient."""
+
+    def __init__(
+        self, node_in: Op, keep_prob: float, forward_node: Dropout2dOp, ctx: object = None
+    ) -> None:
+        super().__init__(node_in, keep_prob, ctx)
+        if not isinstance(forward_node, Dropout2dOp):
+            raise TypeError(
+                f"forward_node must come from dropout2d_op, got {type(forward_node).__name__}"
+            )
+        if self.keep_prob != forward_node.keep_prob:
+            raise ValueError(
+                f"keep_prob is {keep_prob} but forward_node's is {forward_node.keep_prob}; "
+                "they must be equal for the masks to match"
+            )
+        self.forward_node = forward_node
+
+    @property
+    def seed(self) -> int | None:
+        return self.forward_node.seed
+
+    def _apply(self, x: Any, out: Any) -> None:
+        if self.seed is None:
+            raise RuntimeError("forward_node has no mask yet; compute it in training mode first")
+        dropout2d(x, 1 - self.keep_prob, seed=self.seed, out=out)
+
+
+def placeholder_op(name: str, ctx: object = None) -> PlaceholderOp:
+    """Return a node whose value is fed in."""
+    return PlaceholderOp(name, ctx)
+
+
+def dropout2d_op(node_in: Op, keep_prob: float, ctx: object = None) -> Dropout2dOp:
+    """Return a node that keeps each channel of `node_in` with probability `keep_prob`."""
+    return Dropout2dOp(node_in, keep_prob, ctx)
+
+
+def dropout2d_gradient_op(
+    node_in: Op, keep_prob: float, forward_node: Dropout2dOp, ctx: object = None
+) -> Dropout2d_GradientOp:
+    """Return a node that applies `forward_node`'s mask to the gradient `node_in`."""
+    return Dropout2d_GradientOp(node_in, keep_prob, forward_node, ctx)

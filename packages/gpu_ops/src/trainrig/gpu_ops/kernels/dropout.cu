@@ -1,0 +1,250 @@
+// out = residual + dropout(x + bias) on CUDA. _cuda_plan.py chooses the kernel and fills in Params.
+//
+// No kernel uses a barrier, a shuffle or a CUDA header, so the tests can run this file on the host.
+#include "philox.h"
+
+typedef long long i64;
+typedef unsigned long long u64;
+
+#define MAX_RANK 8
+#define DEVICE static __device__ __forceinline__
+
+enum { OUT, X, BIAS, RESIDUAL, UNIT };
+
+struct Params {
+    char *data[4];           // null for an absent bias or residual
+    const u64 *seed_pointer; // if set, the seed is read from here, so a CUDA graph sees it change
+    u64 seed, offset;
+    double scale;
+    i64 threshold;
+    i64 count;       // elements
+    i64 tasks;       // one per thread, if the grid is large enough
+    i64 bias_period; // the dense kernels read bias[element % bias_period]
+    i64 rank;
+    i64 size[MAX_RANK];        // innermost axis first
+    i64 stride[5][MAX_RANK];   // only for the strided kernel; bytes, or units for UNIT
+};
+
+#ifdef __CUDACC__
+// In PTX, because CuPy compiles with -ftz=true and the compiler may fuse a multiply into an add.
+// Either would give other bits than the CPU does.
+DEVICE float multiply(float a, float b) {
+    asm("mul.rn.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+DEVICE float add(float a, float b) {
+    asm("add.rn.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+DEVICE double multiply(double a, double b) { return __dmul_rn(a, b); }
+DEVICE double add(double a, double b) { return __dadd_rn(a, b); }
+DEVICE float from_half(unsigned short half) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));
+    return value;
+}
+DEVICE unsigned short to_half(float value) {
+    unsigned short half;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(value));
+    return half;
+}
+#endif
+
+struct Float16 {
+    typedef unsigned short Stored;
+    typedef float Wide;
+    DEVICE float widen(Stored bits) { return from_half(bits); }
+    DEVICE Stored narrow(float value) { return to_half(value); }
+};
+
+struct BFloat16 {
+    typedef unsigned short Stored;
+    typedef float Wide;
+    DEVICE float widen(Stored bits) { return __uint_as_float((unsigned)bits << 16); }
+    DEVICE Stored narrow(float value) {
+#if __CUDA_ARCH__ >= 800
+        Stored bits;
+        asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+        return bits;
+#else
+        unsigned bits = __float_as_uint(value);
+        return value != value ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+#endif
+    }
+};
+
+template <class T> struct Native {
+    typedef T Stored;
+    typedef T Wide;
+    DEVICE T widen(T value) { return value; }
+    DEVICE T narrow(T value) { return value; }
+};
+
+// What a thread reads or writes at once.
+template <class T> struct alignas(16) Pack {
+    enum { SIZE = 16 / sizeof(typename T::Stored) };
+    typename T::Stored item[SIZE];
+};
+
+template <class T> DEVICE typename T::Stored sum(typename T::Stored a, typename T::Stored b) {
+    return T::narrow(add(T::widen(a), T::widen(b)));
+}
+
+template <class T> DEVICE typename T::Stored drop(const Params &p, typename T::Stored x, bool keep) {
+    typename T::Stored scaled = T::narrow(multiply(T::widen(x), (typename T::Wide)p.scale));
+    return keep ? scaled : 0;
+}
+
+// Bit j tells whether unit + j is kept, for j below `count`, which is 8 at most.
+DEVICE unsigned keep_bits(const Params &p, u64 seed, i64 unit, int count) {
+    u64 index = p.offset + unit;
+    unsigned keep = philox_keep(seed, index >> 3, p.threshold);
+    if ((int)(index & 7) + count > 8) keep |= philox_keep(seed, (index >> 3) + 1, p.threshold) << 8;
+    return keep >> (index & 7) & ((1u << count) - 1);
+}
+
+// One element, given its byte distance in each array. A dropped one is not read.
+template <class T> DEVICE void run_item(const Params &p, const i64 *at, bool keep) {
+    typedef typename T::Stored Stored;
+    Stored value = 0;
+    if (keep) {
+        value = *(const Stored *)(p.data[X] + at[X]);
+        if (p.data[BIAS]) value = sum<T>(value, *(const Stored *)(p.data[BIAS] + at[BIAS]));
+        value = drop<T>(p, value, true);
+    }
+    if (p.data[RESIDUAL]) value = sum<T>(*(const Stored *)(p.data[RESIDUAL] + at[RESIDUAL]), value);
+    *(Stored *)(p.data[OUT] + at[OUT]) = value;
+}
+
+template <class T> DEVICE Pack<T> load(const Params &p, int array, i64 element) {
+    return *(const Pack<T> *)((const typename T::Stored *)p.data[array] + element);
+}
+
+template <class T> DEVICE void run_pack(const Params &p, i64 element, Pack<T> x, unsigned keep) {
+    if (p.data[BIAS]) {
+        Pack<T> bias = load<T>(p, BIAS, element % p.bias_period);
+        for (int i = 0; i < Pack<T>::SIZE; i++) x.item[i] = sum<T>(x.item[i], bias.item[i]);
+    }
+    for (int i = 0; i < Pack<T>::SIZE; i++) x.item[i] = drop<T>(p, x.item[i], keep >> i & 1);
+    if (p.data[RESIDUAL]) {
+        Pack<T> residual = load<T>(p, RESIDUAL, element);
+        for (int i = 0; i < Pack<T>::SIZE; i++) x.item[i] = sum<T>(residual.item[i], x.item[i]);
+    }
+    *(Pack<T> *)((typename T::Stored *)p.data[OUT] + element) = x;
+}
+
+// The elements after the last whole pack.
+template <class T> DEVICE void run_tail(const Params &p, i64 element, unsigned keep) {
+    const i64 size = sizeof(typename T::Stored);
+    for (; element < p.count; element++, keep >>= 1) {
+        i64 at[4] = {element * size, element * size, element % p.bias_period * size, element * size};
+        run_item<T>(p, at, keep & 1);
+    }
+}
+
+// Dense, and each element is the next unit. The load is under way while Philox runs.
+template <class T> DEVICE void flat(const Params &p, u64 seed, i64 task) {
+    const int SIZE = Pack<T>::SIZE;
+    i64 element = task * SIZE;
+    if (element + SIZE > p.count) return run_tail<T>(p, element, keep_bits(p, seed, element, SIZE));
+    Pack<T> x = load<T>(p, X, element);
+    run_pack<T>(p, element, x, keep_bits(p, seed, element, SIZE));
+}
+
+// Dense, in planes of size[0] elements that share a unit. A pack that is all dropped is not read.
+template <class T> DEVICE void planes(const Params &p, u64 seed, i64 task) {
+    const int SIZE = Pack<T>::SIZE;
+    i64 element = task * SIZE, unit = element / p.size[0];
+    i64 left = (unit + 1) * p.size[0] - element;
+    unsigned keep = 0;
+    if (left >= SIZE) {
+        keep = keep_bits(p, seed, unit, 1) ? (1u << SIZE) - 1 : 0;
+    } else {
+        unsigned units = keep_bits(p, seed, unit, p.size[0] >= SIZE ? 2 : SIZE);
+        for (int i = 0; i < SIZE; i++) {
+            keep |= (units & 1) << i;
+            if (--left == 0) left = p.size[0], units >>= 1;
+        }
+    }
+    if (element + SIZE > p.count) return run_tail<T>(p, element, keep);
+    run_pack<T>(p, element, keep ? load<T>(p, X, element) : Pack<T>(), keep);
+}
+
+// Dense channels-last samples, each of size[1] rows of size[0] channels, which are whole packs.
+// A task is one pack of channels in eight rows, where `keep` gives each row's bits.
+template <class T> struct Rows {
+    i64 sample, row, column;
+    int count;
+
+    __device__ __forceinline__ Rows(const Params &p, i64 task) {
+        i64 packs = p.size[0] / Pack<T>::SIZE, groups = (p.size[1] + 7) / 8, line = task / packs;
+        sample = line / groups;
+        row = (line - sample * groups) * 8;
+        column = (task - line * packs) * Pack<T>::SIZE;
+        count = p.size[1] - row < 8 ? (int)(p.size[1] - row) : 8;
+    }
+
+    // Byte r of `keep` is row r's. All loads come before the first store, to be in flight together.
+    __device__ __forceinline__ void run(const Params &p, u64 keep) const {
+        i64 first = (sample * p.size[1] + row) * p.size[0] + column;
+        Pack<T> x[8];
+#pragma unroll
+        for (int r = 0; r < 8; r++)
+            x[r] = r < count && keep ? load<T>(p, X, first + r * p.size[0]) : Pack<T>();
+#pragma unroll
+        for (int r = 0; r < 8; r++)
+            if (r < count) run_pack<T>(p, first + r * p.size[0], x[r], (unsigned)(keep >> 8 * r));
+    }
+};
+
+// Channels-last, and a channel is a unit: one draw serves all eight rows.
+template <class T> DEVICE void channels(const Params &p, u64 seed, i64 task) {
+    Rows<T> rows(p, task);
+    u64 keep = keep_bits(p, seed, rows.sample * p.size[0] + rows.column, Pack<T>::SIZE);
+    rows.run(p, keep * 0x0101010101010101);
+}
+
+// Channels-last, and an element is a unit: the eight rows of a column are consecutive units.
+template <class T> DEVICE void transposed(const Params &p, u64 seed, i64 task) {
+    Rows<T> rows(p, task);
+    i64 unit = (rows.sample * p.size[0] + rows.column) * p.size[1] + rows.row;
+    u64 keep = 0;
+    for (int i = 0; i < Pack<T>::SIZE; i++, unit += p.size[1]) {
+        // Copy the column's bits to every byte, keep bit r in byte r, and turn that into 0 or 1.
+        u64 column = keep_bits(p, seed, unit, rows.count) * 0x0101010101010101ull;
+        keep |= (((column & 0x8040201008040201) + 0x7F7F7F7F7F7F7F7F) >> 7 & 0x0101010101010101) << i;
+    }
+    rows.run(p, keep);
+}
+
+// Any layout and alignment, one element at a time.
+template <class T> DEVICE void strided(const Params &p, u64 seed, i64 task) {
+    i64 at[5] = {};
+#pragma unroll
+    for (int axis = 0; axis < MAX_RANK; axis++) {
+        if (axis >= p.rank) break;
+        i64 outer = task / p.size[axis], index = task - outer * p.size[axis];
+        for (int array = 0; array < 5; array++) at[array] += index * p.stride[array][axis];
+        task = outer;
+    }
+    run_item<T>(p, at, keep_bits(p, seed, at[UNIT], 1));
+}
+
+#define KERNEL(kind, dtype, T)                                                       \
+    extern "C" __global__ void __launch_bounds__(256) kind##_##dtype(const Params p) { \
+        u64 seed = p.seed_pointer ? *p.seed_pointer : p.seed;                        \
+        i64 task = (i64)blockIdx.x * blockDim.x + threadIdx.x;                       \
+        for (; task < p.tasks; task += (i64)gridDim.x * blockDim.x) kind<T>(p, seed, task); \
+    }
+
+#define KERNELS(dtype, T)        \
+    KERNEL(flat, dtype, T)       \
+    KERNEL(planes, dtype, T)     \
+    KERNEL(channels, dtype, T)   \
+    KERNEL(transposed, dtype, T) \
+    KERNEL(strided, dtype, T)
+
+KERNELS(float16, Float16)
+KERNELS(bfloat16, BFloat16)
+KERNELS(float32, Native<float>)
+KERNELS(float64, Native<double>)

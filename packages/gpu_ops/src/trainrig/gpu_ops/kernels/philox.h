@@ -1,0 +1,44 @@
+/* The mask rule's random numbers, shared by the CPU and CUDA kernels. Needs no other header. */
+#ifndef TRAINRIG_PHILOX_H
+#define TRAINRIG_PHILOX_H
+
+#ifdef __CUDACC__
+#define PHILOX_FUNCTION static __device__ __forceinline__
+#else
+#define PHILOX_FUNCTION static inline
+#endif
+
+#define PHILOX_ROUNDS 10
+#define PHILOX_MULTIPLIER_0 0xD2511F53u
+#define PHILOX_MULTIPLIER_1 0xCD9E8D57u
+#define PHILOX_KEY_STEP_0 0x9E3779B9u
+#define PHILOX_KEY_STEP_1 0xBB67AE85u
+
+/* Philox4x32-10 (Salmon et al., 2011): replaces a counter by its four random words. */
+PHILOX_FUNCTION void philox(unsigned words[4], unsigned key0, unsigned key1) {
+    for (int round = 0; round < PHILOX_ROUNDS; round++) {
+        unsigned long long a = (unsigned long long)PHILOX_MULTIPLIER_0 * words[0];
+        unsigned long long b = (unsigned long long)PHILOX_MULTIPLIER_1 * words[2];
+        words[0] = (unsigned)(b >> 32) ^ words[1] ^ key0;
+        words[1] = (unsigned)b;
+        words[2] = (unsigned)(a >> 32) ^ words[3] ^ key1;
+        words[3] = (unsigned)a;
+        key0 += PHILOX_KEY_STEP_0;
+        key1 += PHILOX_KEY_STEP_1;
+    }
+}
+
+/* Bit j of the result is set if unit 8 * block + j is kept. */
+PHILOX_FUNCTION unsigned philox_keep(unsigned long long seed, unsigned long long block,
+                                     unsigned threshold) {
+    unsigned words[4] = {(unsigned)block, (unsigned)(block >> 32), 0, 0};
+    unsigned keep = 0;
+    philox(words, (unsigned)seed, (unsigned)(seed >> 32));
+    for (int w = 0; w < 4; w++) {
+        keep |= (unsigned)((words[w] & 0xFFFFu) >= threshold) << (2 * w);
+        keep |= (unsigned)((words[w] >> 16) >= threshold) << (2 * w + 1);
+    }
+    return keep;
+}
+
+#endif

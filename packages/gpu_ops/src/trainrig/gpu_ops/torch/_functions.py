@@ -1,0 +1,215 @@
+"""The functions, with the signatures and accepted shapes of `torch.nn.functional`'s."""
+
+import warnings
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function_unary
+
+from .. import _memory, _rule
+from ._eager import apply
+from ._launch import DTYPES
+
+Seed = int | Tensor | None
+
+
+def dropout(
+    x: Tensor,
+    p: float = 0.5,
+    training: bool = True,
+    inplace: bool = False,
+    *,
+    seed: Seed = None,
+    offset: int = 0,
+) -> Tensor:
+    """Zero each element with probability `p`, and multiply the others by 1 / (1 - p).
+
+    `seed` is an integer below 2**64 or a tensor of one int64; by default torch's generator draws
+    it. `offset` is the number of the first element, which makes a shard's mask part of the whole's.
+    Unlike in torch, a dropped inf or NaN becomes 0, and the backward pass keeps only the seed.
+
+    >>> dropout(torch.ones(8), 0.5, seed=0)
+    tensor([2., 0., 2., 2., 2., 2., 2., 2.])
+    """
+    if has_torch_function_unary(x):
+        return _overridden(dropout, x, p, training, inplace, seed=seed, offset=offset)
+    return drop(x, tuple(range(_rank(x))), p, training, inplace, seed, offset)
+
+
+def dropout1d(
+    x: Tensor,
+    p: float = 0.5,
+    training: bool = True,
+    inplace: bool = False,
+    *,
+    seed: Seed = None,
+    offset: int = 0,
+) -> Tensor:
+    """As `dropout`, for whole channels of (N, C, L) or (C, L); `offset` counts channels."""
+    if has_torch_function_unary(x):
+        return _overridden(dropout1d, x, p, training, inplace, seed=seed, offset=offset)
+    return drop(x, _channel_axes(x, 1), p, training, inplace, seed, offset)
+
+
+def dropout2d(
+    x: Tensor,
+    p: float = 0.5,
+    training: bool = True,
+    inplace: bool = False,
+    *,
+    seed: Seed = None,
+    offset: int = 0,
+) -> Tensor:
+    """As `dropout`, for whole channels of (N, C, H, W); `offset` counts channels.
+
+    As in torch, a 3-D input is read as (N, C, L), with a warning.
+    """
+    if has_torch_function_unary(x):
+        return _overridden(dropout2d, x, p, training, inplace, seed=seed, offset=offset)
+    return drop(x, _channel_axes(x, 2), p, training, inplace, seed, offset)
+
+
+def dropout3d(
+    x: Tensor,
+    p: float = 0.5,
+    training: bool = True,
+    inplace: bool = False,
+    *,
+    seed: Seed = None,
+    offset: int = 0,
+) -> Tensor:
+    """As `dropout`, for whole channels of (N, C, D, H, W) or (C, D, H, W)."""
+    if has_torch_function_unary(x):
+        return _overridden(dropout3d, x, p, training, inplace, seed=seed, offset=offset)
+    return drop(x, _channel_axes(x, 3), p, training, inplace, seed, offset)
+
+
+def drop_path(
+    x: Tensor,
+    p: float = 0.5,
+    training: bool = True,
+    inplace: bool = False,
+    *,
+    seed: Seed = None,
+    offset: int = 0,
+) -> Tensor:
+    """As `dropout`, for whole samples of (N, ...); `offset` counts samples."""
+    if has_torch_function_unary(x):
+        return _overridden(drop_path, x, p, training, inplace, seed=seed, offset=offset)
+    _rank(x)
+    _rule.check_has_samples(x.shape)
+    return drop(x, (0,), p, training, inplace, seed, offset)
+
+
+def dropout_add(
+    x: Tensor,
+    residual: Tensor,
+    p: float = 0.5,
+    training: bool = True,
+    inplace: bool = False,
+    *,
+    bias: Tensor | None = None,
+    seed: Seed = None,
+    offset: int = 0,
+) -> Tensor:
+    """Return `residual + dropout(x + bias)`, bit for bit, in one pass over memory.
+
+    `residual` and `bias` broadcast to x's shape, and `inplace` overwrites `x`. Mixed dtypes, as
+    under autocast, promote as in that expression and take its separate passes.
+
+    >>> dropout_add(torch.ones(4), torch.full((4,), 10.0), 0.5, seed=0)
+    tensor([12., 10., 12., 12.])
+    """
+    if has_torch_function_unary(x):
+        arguments = (x, residual, p, training, inplace)
+        return _overridden(dropout_add, *arguments, bias=bias, seed=seed, offset=offset)
+    axes, fused = tuple(range(_rank(x))), True
+    _rank(residual, "residual")
+    for name, other in (("residual", residual), ("bias", bias)):
+        if other is not None:
+            _rank(other, name)
+            _rule.check_broadcasts(name, other.shape, x.shape)
+            if other.device != x.device:
+                raise ValueError(f"{name} is on {other.device} but x is on {x.device}; move one")
+            if other.dtype not in DTYPES:
+                raise _rule.dtype_error(f"a {name} of {other.dtype}")
+            fused = fused and other.dtype == x.dtype and not has_torch_function_unary(other)
+    if fused and training and _rule.check_probability(p):
+        return drop(x, axes, p, training, inplace, seed, offset, bias, residual)
+    if x.dtype not in DTYPES:
+        raise _rule.dtype_error(x.dtype)
+    out = residual + dropout(x if bias is None else x + bias, p, training, seed=seed, offset=offset)
+    return x.copy_(out) if inplace else out
+
+
+def warn(message: str) -> None:
+    # A warning would break torch.compile's graph.
+    if not torch.compiler.is_compiling():
+        warnings.warn(message, stacklevel=4)
+
+
+def drop(
+    x: Tensor,
+    axes: tuple[int, ...],
+    p: float,
+    training: bool,
+    inplace: bool,
+    seed: Seed,
+    offset: int,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """Check the arguments, and drop units that are row-major over `axes`."""
+    # On small tensors, calling the checks takes as long as the kernel, so the usual case skips them.
+    if type(p) is not float or not 0.0 <= p <= 1.0:
+        p = _rule.check_probability(p)
+    if type(offset) is not int or offset:
+        offset = _rule.check_offset(offset, x.shape, axes)
+    if seed is not None:
+        seed = _check_seed(seed)
+    if not training or not p:
+        return x
+    if x.dtype not in DTYPES:
+        raise _rule.dtype_error(x.dtype)
+    eager_write = inplace and not torch.compiler.is_compiling()
+    if eager_write and not x.is_contiguous() and _memory.overlaps_itself(x.shape, x.stride(), 1):
+        raise ValueError("several elements of x share memory, as after expand; pass inplace=False")
+    return apply(x, bias, residual, p, seed, offset, axes, inplace)
+
+
+def _overridden(function: Callable[..., Tensor], *args: object, **kwargs: object) -> Tensor:
+    result: Tensor = handle_torch_function(function, args[:1], *args, **kwargs)
+    return result
+
+
+def _rank(x: Tensor, name: str = "x") -> int:
+    if not isinstance(x, Tensor):
+        raise TypeError(
+            f"{name} must be a torch.Tensor, got {type(x).__name__}; for NumPy and CuPy arrays, "
+            "use trainrig.gpu_ops"
+        )
+    return x.dim()
+
+
+def _channel_axes(x: Tensor, spatial: int) -> tuple[int, ...]:
+    """Return the axes of `x` that number its channels."""
+    rank = _rank(x)
+    if rank == spatial + 2:
+        return 0, 1
+    if rank != spatial + 1:
+        _rule.check_channel_rank(x.shape, spatial)
+    if spatial != 2:
+        return (0,)
+    warn("dropout2d reads a 3-D input as (N, C, L), as torch does; for one image, pass x[None]")
+    return 0, 1
+
+
+def _check_seed(seed: int | Tensor) -> int | Tensor:
+    if not isinstance(seed, Tensor):
+        return _rule.check_uint64(seed, "seed")
+    if seed.dtype != torch.int64 or seed.numel() != 1:
+        raise TypeError(
+            f"a seed tensor must hold one int64, got {seed.dtype} of shape {tuple(seed.shape)}"
+        )
+    return seed

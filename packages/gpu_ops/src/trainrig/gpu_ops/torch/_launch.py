@@ -1,0 +1,58 @@
+"""Hands plain tensors to the CPU or CUDA kernel, with no copy."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from .. import _cpu, _cuda, _rule
+from . import _private
+
+DTYPES = {getattr(torch, name): index for index, name in enumerate(_rule.DTYPES)}
+
+if _cpu.native_kernels and (_entry_points := _private.openmp_entry_points()):
+    from .. import _native
+
+    _native.share_openmp(*_entry_points)
+
+
+@functools.lru_cache(maxsize=1024)
+def _job(
+    dtype: torch.dtype, shape: torch.Size, axes: tuple[int, ...], p: float
+) -> tuple[int, tuple[int, ...], tuple[int, ...], int, float]:
+    return DTYPES[dtype], shape, _rule.unit_strides(shape, axes), _rule.threshold(p), _rule.scale(p)
+
+
+def launch(
+    x: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    p: float,
+    seed: int | Tensor,
+    offset: int,
+    axes: tuple[int, ...],
+    inplace: bool = False,
+) -> Tensor:
+    """Return residual + dropout(x + bias), where the units are row-major over `axes`."""
+    out = x if inplace else torch.empty_like(x)
+    shape = x.shape
+    seed_pointer = 0
+    if not isinstance(seed, int):
+        if x.is_cuda and seed.device == x.device:
+            seed_pointer, seed = seed.data_ptr(), 0
+        else:
+            seed = int(seed)
+    job = _job(x.dtype, shape, axes, p)
+    source = x.data_ptr(), x.stride()
+    target = source if inplace else (out.data_ptr(), out.stride())
+    added = None if bias is None else (bias.data_ptr(), bias.expand(shape).stride())
+    kept = None if residual is None else (residual.data_ptr(), residual.expand(shape).stride())
+    arrays = target, source, added, kept
+    if x.is_cpu:
+        _cpu.run(torch.get_num_threads(), True, not inplace, *job, seed, offset, *arrays)
+    else:
+        device, size = x.get_device(), x.element_size()
+        in_bytes = (a and (a[0], tuple([size * stride for stride in a[1]])) for a in arrays)
+        stream = _private.current_stream(device)
+        _cuda.run(device, stream, seed_pointer, *job, seed, offset, *in_bytes)
+    return out

@@ -1,0 +1,66 @@
+"""The way through torch's dispatcher, for compilers, tracers, transforms and tensor subclasses."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _rule
+from . import _op, _private, _seeds
+
+
+class TransformableDropout(torch.autograd.Function):
+    """The operator's gradient again, in the only form that `torch.func` can differentiate."""
+
+    generate_vmap_rule = True
+    setup_context = staticmethod(_op.setup_context)
+
+    @staticmethod
+    def forward(*inputs: Any) -> Tensor:
+        out: Tensor = _op.dropout(*inputs[:-1], [int(axis) for axis in inputs[-1].split()])
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        dropped = TransformableDropout.apply(grad, None, None, *ctx.saved_tensors, *ctx.mask)
+        return dropped, *[None] * 7
+
+
+def _signed(value: int) -> int:
+    return value - _rule.LIMIT if value >> 32 >= 2**31 else value
+
+
+def apply(
+    x: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    p: float,
+    seed: int | Tensor | None,
+    offset: int,
+    axes: tuple[int, ...],
+) -> Tensor:
+    if x.device.type not in ("cpu", "cuda", "meta") or x.layout != torch.strided or x.is_nested:
+        raise TypeError(
+            f"expected a dense tensor on the CPU or CUDA, got a{' nested' * x.is_nested} {x.layout} "
+            f"tensor on {x.device}; convert it, or use torch's own dropout here"
+        )
+    if seed is None:
+        seed = _seeds.draw_traced(x)
+    seeds = (seed, 0) if isinstance(seed, Tensor) else (None, _signed(seed))
+    mask = (*seeds, _signed(offset), p)
+    out: Tensor
+    if not _private.in_transform() and not _private.in_forward_mode():
+        out = _op.dropout(x, bias, residual, *mask, axes)
+        return out
+
+    if bias is not None:
+        x = x + bias
+    if torch.compiler.is_compiling() or _private.in_forward_mode() or _private.in_functionalize():
+        # Here torch 2.13 ignores or refuses a custom derivative, so it gets a mask to work with.
+        keep = _op.dropout(torch.ones_like(x), None, None, *mask, axes) != 0
+        wide = x.to(torch.promote_types(x.dtype, torch.float32))
+        out = torch.where(keep, (wide * _rule.scale(p)).to(x.dtype), 0)
+    else:
+        # As text, because transforms take a tuple apart and expect a gradient for each item.
+        out = TransformableDropout.apply(x, None, None, *mask, " ".join(map(str, axes)))
+    return out if residual is None else residual + out

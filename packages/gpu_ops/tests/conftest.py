@@ -1,0 +1,37 @@
+import pytest
+
+from trainrig.gpu_ops import _cpu
+
+
+def pytest_configure(config):
+    for warning in (
+        # torch 2.13 scripts functions of its own when Inductor or forward-mode AD is first used.
+        r"ignore:`torch\.jit\.script(_method)?` is (deprecated|not supported)",
+        r"ignore:(?s).*CUDA path could not be detected:UserWarning",
+    ):
+        config.addinivalue_line("filterwarnings", warning)
+
+
+@pytest.fixture(params=["avx2", "portable", "numpy"])
+def cpu_kernel(request):
+    if request.param == "avx2" and _cpu.native_kernels == ("portable",):
+        pytest.skip("this CPU has no AVX2")
+    before = _cpu.name
+    _cpu.select(request.param)
+    yield request.param
+    _cpu.select(before)
+
+
+@pytest.fixture
+def gpu():
+    import torch
+
+    if not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda":
+        request.getfixturevalue("gpu")
+    return request.param
