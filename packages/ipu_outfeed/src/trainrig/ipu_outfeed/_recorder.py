@@ -1,0 +1,208 @@
+"""The Keras callback that records every step."""
+
+import os
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from . import _keras, _replicas, _tree
+from ._block import Array, Block, Column, unstack
+from ._shards import ShardWriter
+from ._step import Step
+from ._taps import SCALARS, SOURCES
+from ._transport import Listener, Transport
+from ._writers import CsvWriter, TensorBoardWriter, Writer
+
+keras = _keras.load()
+PathLike = str | os.PathLike[str]
+
+
+class _History(dict[str, list[Any]]):
+    def __missing__(self, name: str) -> list[Any]:
+        raise KeyError(f"{name!r} is not recorded in this phase, only {list(self)}")
+
+
+class Recorder(keras.callbacks.Callback):  # type: ignore[name-defined, misc]
+    """Records the named quantities at every step of `fit` and `evaluate`.
+
+    The names are `"loss"` (the default), `"per_sample_loss"`, `"grad_norm"`, `"x"`, `"y_true"`,
+    `"y_pred"` and `"sample_weight"`. They are kept in `train` and `validation`, unless they are
+    streamed: to `on_step`, which takes a `Step`; the scalars to the file `csv` or the folder
+    `tensorboard`; or everything to shards in the folder `npz`. `keep=True` does both.
+
+    >>> model = keras.Sequential([keras.layers.Dense(1, kernel_initializer="zeros")])
+    >>> model.compile(loss="mse")
+    >>> recorder = Recorder("loss")
+    >>> x, y = np.ones((4, 1)), np.arange(4.0)
+    >>> model.evaluate(x, y, batch_size=1, callbacks=[recorder], verbose=0)
+    3.5
+    >>> np.array(recorder.validation["loss"])
+    array([0., 1., 4., 9.], dtype=float32)
+    """
+
+    def __init__(
+        self,
+        *names: str,
+        on_step: Callable[[Step], object] | None = None,
+        csv: PathLike | None = None,
+        tensorboard: PathLike | None = None,
+        npz: PathLike | None = None,
+        keep: bool | None = None,
+    ) -> None:
+        super().__init__()
+        for name in names:
+            if not isinstance(name, str) or name not in SOURCES:
+                raise ValueError(f"cannot record {name!r}; pass any of {', '.join(SOURCES)}")
+        train = tuple(dict.fromkeys(names or ["loss"]))
+        self._names = {"train": train, "validation": tuple(n for n in train if n != "grad_norm")}
+        self._scalars = [name for name in train if name in SCALARS]
+        if on_step is not None and not callable(on_step):
+            raise TypeError(f"on_step must be a function that takes a Step, got {on_step!r}")
+        if not self._scalars and (csv is not None or tensorboard is not None):
+            raise ValueError(f"csv and tensorboard take only {SCALARS}; record one, or use npz")
+        self._on_step = on_step
+        targets = [(CsvWriter, csv), (TensorBoardWriter, tensorboard), (ShardWriter, npz)]
+        self._targets = [(kind, Path(path)) for kind, path in targets if path is not None]
+        self._streams = on_step is not None or bool(self._targets)
+        self._keep = not self._streams if keep is None else keep
+        if not (self._keep or self._streams):
+            raise ValueError("keep=False would discard every step; pass on_step or a file too")
+
+        self._history = {p: _History({n: [] for n in self._names[p]}) for p in self._names}
+        self._counts = dict.fromkeys(self._names, 0)
+        self._writers: list[Writer] = []
+        self._epoch: int | None = None
+        # The newest execution is read when the next has started, so the device never waits.
+        self._in_flight: list[tuple[str, list[Block], list[str]]] = []
+
+    @property
+    def train(self) -> Mapping[str, list[Any]]:
+        """For each name, a list with one NumPy array, or nest of them, per training step."""
+        return self._read("train")
+
+    @property
+    def validation(self) -> Mapping[str, list[Any]]:
+        """The same for the steps of validation and of `evaluate`, which have no `grad_norm`."""
+        return self._read("validation")
+
+    def _read(self, phase: str) -> Mapping[str, list[Any]]:
+        if not self._keep:
+            raise RuntimeError("this recorder streams its steps and keeps none; pass keep=True")
+        self._land()
+        return self._history[phase]
+
+    def set_model(self, model: Any) -> None:
+        _keras.check_model(model)
+        super().set_model(model)
+        # On JAX, each use of `self.model` copies the whole state back into the variables.
+        self._target = model
+        self._epoch = None
+        if self._targets and not self._writers:
+            worker = _replicas.worker_name(_keras.backend(), model)
+            self._writers = [kind(path, self._scalars, worker) for kind, path in self._targets]
+            weakref.finalize(self, _flush, self._writers)
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._epoch = epoch
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._listen("train", batch)
+
+    def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._listen("test", batch)
+
+    def on_predict_begin(self, logs: Any = None) -> None:
+        raise ValueError("a Recorder records fit and evaluate; predict already returns its steps")
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._settle()
+
+    def on_test_end(self, logs: Any = None) -> None:
+        self._settle()
+
+    def _settle(self) -> None:
+        self._land()
+        _flush(self._writers)
+
+    def _listen(self, kind: str, batch: int) -> None:
+        phase = _keras.KINDS[kind]
+        listener = Listener(
+            self._names[phase], lambda blocks: self._receive(phase, batch, blocks), self._settle
+        )
+        Transport.install(self._target, kind).listen_once(self, listener)
+
+    def _receive(self, phase: str, batch: int, blocks: list[Block]) -> None:
+        for block in blocks:
+            found = {column.route.sink for column in block.columns}
+            for name in self._names[phase]:
+                if name not in found:
+                    raise RuntimeError(
+                        f"cannot record {name!r}: the model's {phase} step never calls "
+                        f"{SOURCES[name]}. Call that, or send the value to an OutfeedQueue"
+                    )
+        outputs = [name for name, _ in _keras.output_losses(self._target)]
+        self._land()
+        if not self._streams:
+            self._in_flight.append((phase, blocks, outputs))
+            return
+        steps: list[Step] = []
+        for block in blocks:
+            values = self._take(phase, block, outputs)
+            for i in range(block.steps):
+                step = {name: column[i] for name, column in values.items()}
+                steps.append(
+                    Step(phase, self._epoch, batch + len(steps), self._counts[phase], step)
+                )
+                self._counts[phase] += 1
+        for writer in self._writers:
+            writer.write(steps)
+        if self._on_step is not None:
+            for one in steps:
+                self._on_step(one)
+
+    def _land(self) -> None:
+        while self._in_flight:
+            phase, blocks, outputs = self._in_flight.pop()
+            for block in blocks:
+                self._take(phase, block, outputs)
+
+    def _take(self, phase: str, block: Block, outputs: list[str]) -> dict[str, list[Any]]:
+        """Return each quantity's value in each step of a block, and keep them if asked to."""
+        values = {}
+        for name in self._names[phase]:
+            calls = [_per_step(c, block.steps) for c in block.columns if c.route.sink == name]
+            if len(calls) == 1:
+                values[name] = calls[0]
+            elif name == "per_sample_loss" and len(calls) == len(set(outputs)) == len(outputs):
+                rows = zip(*calls, strict=True)
+                values[name] = [dict(zip(outputs, row, strict=True)) for row in rows]
+            else:
+                values[name] = [list(row) for row in zip(*calls, strict=True)]
+            if self._keep:
+                self._history[phase][name].extend(values[name])
+        return values
+
+
+def _per_step(column: Column, steps: int) -> list[Any]:
+    shared = column.route.sink in SCALARS
+    leaves = [
+        unstack(shards[0] if shared else _whole_batch(shards))
+        for shards in zip(*column.fetch(), strict=True)
+    ]
+    if column.route.spec == _tree.LEAF:
+        return leaves[0]
+    return [_tree.unflatten(column.route.spec, (x[i] for x in leaves)) for i in range(steps)]
+
+
+def _whole_batch(shards: Sequence[Array]) -> Array:
+    if len(shards) == 1:
+        return shards[0]
+    return np.concatenate(shards, axis=1) if shards[0].ndim > 1 else np.stack(shards, axis=1)
+
+
+def _flush(writers: Sequence[Writer]) -> None:
+    for writer in writers:
+        writer.flush()

@@ -1,0 +1,22 @@
+"""What each back end's way of running one execution has in common."""
+
+import abc
+from collections.abc import Sequence
+from typing import Any
+
+from ._block import Block
+
+
+class Runner(abc.ABC):
+    """Stands in for a model's train, test or predict function, and captures every step."""
+
+    def __init__(self, model: Any, kind: str, plain: Any) -> None:
+        self.model, self.kind, self.plain = model, kind, plain
+        self.compiled = bool(model.jit_compile and not model.run_eagerly)
+
+    @abc.abstractmethod
+    def run(self, args: Sequence[Any], blocks: list[Block]) -> Any:
+        """Do as `plain(*args)` does, and add the finished steps to `blocks`, even on an error."""
+
+    def abandon(self, args: Sequence[Any], result: Any) -> None:  # noqa: B027
+        """Leave the model usable after an error; `result` is None unless `run` returned it."""

@@ -1,0 +1,118 @@
+"""Sends a value on its way to the host, by the means that fit where the caller is running."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from . import _arrays, _tree
+from ._block import Block, Route
+
+F = TypeVar("F", bound=Callable[..., Any])
+Entries = list[tuple[Route, Sequence[Any]]]
+
+_thread = threading.local()
+# The phases of the Keras executions under way. Host callbacks run on the frameworks' own
+# threads, so this cannot be per thread.
+_phases: list[str] = []
+
+
+def no_autograph(function: F) -> F:
+    """Keep TensorFlow from rewriting a function and its callees, without importing it."""
+    vars(function)["autograph_info__"] = None
+    return function
+
+
+def building_symbolically() -> bool:
+    """Whether Keras is calling layers and losses on made-up data, to learn their shapes."""
+    scope = sys.modules.get("keras.src.backend.common.symbolic_scope")
+    return scope is not None and bool(scope.in_symbolic_scope())
+
+
+def send(sink: Any, value: Any) -> None:
+    """Send a nest of tensors to a queue, or to the recorders of the quantity named `sink`."""
+    leaves, spec = _tree.flatten(value)
+    leaves = [_arrays.unwrap(leaf) for leaf in leaves]
+    if not isinstance(sink, str):
+        sink._expect(spec)
+    torch, tf = sys.modules.get("torch"), sys.modules.get("tensorflow")
+    if torch is not None and torch.compiler.is_compiling():
+        from ._torch import stage as stage_in_torch
+
+        stage_in_torch(sink, spec, leaves)
+        return
+    route = Route(sink, spec)
+    if tf is not None:
+        from . import _tensorflow
+
+        if _tensorflow.stage(route, leaves):
+            return
+    if "jax" in sys.modules:
+        from . import _jax
+
+        if _jax.stage(route, leaves):
+            return
+    deliver(route, leaves)
+
+
+def deliver(route: Route, leaves: Sequence[Any]) -> None:
+    """Hand over concrete values: to the step being collected, or else straight to the queue."""
+    if any(map(_arrays.is_torch, leaves)):
+        from ._torch import recomputing
+
+        if recomputing():
+            return
+    entry = (route, [_arrays.snapshot(leaf) for leaf in leaves])
+    if (entries := getattr(_thread, "entries", None)) is not None:
+        entries.append(entry)
+    elif not isinstance(route.sink, str):
+        route.sink._put(Block.of_one_step([entry]))
+
+
+@contextlib.contextmanager
+def collecting() -> Iterator[Entries]:
+    """Gather the concrete values that this thread sends, in place of delivering them."""
+    outer = getattr(_thread, "entries", None)
+    _thread.entries = []
+    try:
+        yield _thread.entries
+    finally:
+        _thread.entries = outer
+
+
+@contextlib.contextmanager
+def running(phase: str) -> Iterator[None]:
+    _phases.append(phase)
+    try:
+        yield
+    finally:
+        _phases.remove(phase)
+
+
+def current_phase() -> str | None:
+    phases = set(_phases)
+    return phases.pop() if len(phases) == 1 else None
+
+
+def callers() -> Iterator[tuple[str, str]]:
+    """Yield the module and function name of each frame of the stack, innermost first."""
+    frame: Any = sys._getframe(1)
+    while frame is not None:
+        yield frame.f_globals.get("__name__", ""), frame.f_code.co_name
+        frame = frame.f_back
+
+
+def in_control_flow(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"cannot record {name!r}: the step computes it inside a compiled loop, branch or nested "
+        "function, which a step cannot return values from. Use a Python loop there, or send the "
+        "value to an OutfeedQueue"
+    )
+
+
+def two_routes() -> RuntimeError:
+    return RuntimeError(
+        "one step enqueues on the same queue both inside and outside a compiled loop, branch or "
+        "nested function, and those entries would arrive out of order; use a queue for each"
+    )

@@ -1,0 +1,19 @@
+import os
+
+# Two devices for the tests of replicas. The frameworks read this when they are first imported.
+os.environ["JAX_NUM_CPU_DEVICES"] = "2"
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+THIRD_PARTY_WARNINGS = []
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--inductor", action="store_true", help="let torch.compile generate code, which is slow"
+    )
+
+
+def pytest_configure(config):
+    for warning in THIRD_PARTY_WARNINGS:
+        config.addinivalue_line("filterwarnings", f"ignore:{warning}")

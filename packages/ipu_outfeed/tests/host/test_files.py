@@ -1,0 +1,128 @@
+import csv
+import sys
+
+import ml_dtypes
+import numpy as np
+import pytest
+from numpy.testing import assert_equal
+from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
+
+from trainrig.ipu_outfeed import Step, _shards, read_shards
+from trainrig.ipu_outfeed._shards import ShardWriter
+from trainrig.ipu_outfeed._writers import CsvWriter, TensorBoardWriter
+
+
+def steps_of(*values, phase="train"):
+    return [Step(phase, 0, i, i, value) for i, value in enumerate(values)]
+
+
+def losses(*numbers, phase="train"):
+    return steps_of(*({"loss": np.array(x, np.float32)} for x in numbers), phase=phase)
+
+
+def write_shards(folder, steps):
+    writer = ShardWriter(folder, [], None)
+    writer.write(steps)
+    writer.flush()
+
+
+def read_csv(path):
+    with path.open(encoding="utf-8-sig") as file:
+        return list(csv.DictReader(file))
+
+
+def test_csv_keeps_every_bit_of_a_float(tmp_path):
+    numbers = np.array([1 / 3, 1e-30, np.inf, np.nan], np.float32)
+    CsvWriter(tmp_path / "new/a.csv", ["loss", "grad_norm"], None).write(losses(*numbers))
+    rows = read_csv(tmp_path / "new/a.csv")
+    assert_equal(np.array([row["loss"] for row in rows], np.float32), numbers)
+    assert {row["grad_norm"] for row in rows} == {""}
+
+
+@pytest.mark.parametrize("start", ["", "\ufeff"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize("ended", [True, False])
+def test_csv_continues_an_earlier_file(tmp_path, start, newline, ended):
+    path = tmp_path / "a.csv"
+    text = f"{start}phase,epoch,batch,number,loss{newline}train,0,0,0,7.0{newline * ended}"
+    path.write_bytes(text.encode())
+    CsvWriter(path, ["loss"], None).write(losses(8))
+    assert [row["loss"] for row in read_csv(path)] == ["7.0", "8.0"]
+
+
+def test_csv_leaves_a_foreign_file_alone(tmp_path):
+    (path := tmp_path / "a.csv").write_text("epoch,accuracy")
+    with pytest.raises(FileExistsError, match="epoch,accuracy"):
+        CsvWriter(path, ["loss"], None)
+    assert path.read_text() == "epoch,accuracy"
+
+
+def test_tensorboard_reads_each_step(tmp_path):
+    TensorBoardWriter(tmp_path, ["loss"], None).write(losses(4, 5, phase="validation"))
+    (path,) = (tmp_path / "validation").iterdir()
+    points = [
+        (event.step, value.tag, value.tensor.float_val[0])
+        for event in EventFileLoader(str(path)).Load()
+        for value in event.summary.value
+    ]
+    assert points == [(0, "step_loss", 4), (1, "step_loss", 5)]
+
+
+def test_tensorboard_names_its_extra(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorboard.summary", None)
+    with pytest.raises(ModuleNotFoundError, match=r"\[tensorboard\]"):
+        TensorBoardWriter(tmp_path, ["loss"], None)
+
+
+def test_shards_round_trip_any_structure_and_shapes(tmp_path):
+    rng = np.random.default_rng(0)
+    values = [
+        {
+            "loss": np.array(rng.random()),
+            "x": {
+                "a/b": rng.integers(9, size=rng.integers(4, size=2)),
+                "a": {"b": rng.random((i % 3, 2)) > 0.5},
+                "../é:shapes": [rng.random(2), None],
+            },
+        }
+        for i in range(20)
+    ]
+    steps = steps_of(*values) + losses(1, 2, phase="validation")
+    write_shards(tmp_path, steps)
+    assert_equal(list(read_shards(tmp_path)), steps)
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_a_shard_is_plain_numpy(tmp_path):
+    rows = np.arange(10).reshape(5, 2).astype(ml_dtypes.bfloat16)
+    write_shards(tmp_path, steps_of({"y_pred": rows[:3]}, {"y_pred": rows[3:]}))
+    with np.load(tmp_path / "steps-000000.npz") as shard:
+        assert shard["format_version"] == 1
+        assert_equal(shard["y_pred"], np.arange(10).reshape(5, 2))
+
+
+@pytest.mark.parametrize(
+    ("limit", "value", "written"),
+    [("SHARD_BYTES", 8, 4), ("SHARD_STEPS", 3, 3), ("SHARD_SECONDS", 0, 5)],
+)
+def test_shards_are_written_as_the_run_goes(tmp_path, monkeypatch, limit, value, written):
+    monkeypatch.setattr(_shards, limit, value)
+    ShardWriter(tmp_path, [], None).write(losses(*range(5)))
+    assert [step.number for step in read_shards(tmp_path)] == list(range(written))
+
+
+def test_a_second_run_adds_shards(tmp_path):
+    write_shards(tmp_path, losses(1))
+    write_shards(tmp_path, losses(2))
+    assert [step.values["loss"] for step in read_shards(tmp_path)] == [1, 2]
+
+
+def test_bad_shards_are_named(tmp_path):
+    with pytest.raises(FileNotFoundError, match="no steps"):
+        read_shards(tmp_path)
+    np.savez(path := tmp_path / "steps-000000.npz", format_version=2)
+    with pytest.raises(ValueError, match="format 2"):
+        list(read_shards(tmp_path))
+    path.write_bytes(path.read_bytes()[:40])
+    with pytest.raises(ValueError, match=r"steps-000000\.npz is damaged"):
+        list(read_shards(tmp_path))

@@ -1,0 +1,82 @@
+import collections
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_array_equal
+from torch.utils.checkpoint import checkpoint
+
+from trainrig.ipu_outfeed import OutfeedFullError, OutfeedQueue
+
+Pair = collections.namedtuple("Pair", "left right")
+
+
+@pytest.fixture(params=["eager", "compiled"])
+def compile(request):
+    torch.compiler.reset()
+    backend = "inductor" if request.config.getoption("--inductor") else "aot_eager"
+    if request.param == "eager":
+        return lambda function: function
+    return lambda function: torch.compile(function, fullgraph=True, backend=backend)
+
+
+def test_a_training_loop_delivers_each_step_without_recompiling(queue, compile):
+    weight = torch.tensor(8.0, requires_grad=True)
+
+    @compile
+    def forward():
+        loss = weight * weight
+        queue.enqueue({"loss": loss, "rest": Pair(weight, 7)})
+        return loss
+
+    for step in range(4):
+        with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
+            (gradient,) = torch.autograd.grad(forward(), weight)
+        with torch.no_grad():
+            weight -= 0.25 * gradient
+    got = queue.dequeue()
+    assert_array_equal(got["loss"], [64, 16, 4, 1])
+    assert_array_equal(got["rest"].left, [8, 4, 2, 1])
+    assert_array_equal(got["rest"].right, [7] * 4)
+
+
+def test_order_repeats_ragged_batches_and_other_queues(compile):
+    @compile
+    def step(queue, x):
+        for _ in range(2):
+            queue.enqueue(x)
+        x.add_(1)
+        queue.enqueue([x])
+
+    for size in (3, 2, 4):
+        queue = OutfeedQueue()
+        step(queue, torch.zeros(size))
+        assert [np.array(x).tolist() for x in queue] == [[0] * size, [0] * size, [[1] * size]]
+
+
+def test_bfloat16_keeps_its_type(queue, compile):
+    with torch.inference_mode():
+        compile(lambda x: queue.enqueue(x))(torch.tensor([1.5, 3], dtype=torch.bfloat16))
+    assert_array_equal(queue.dequeue(), np.array([[1.5, 3]], ml_dtypes.bfloat16), strict=True)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_enqueues_once_and_hooks_still_do(queue, reentrant):
+    def cube(x):
+        queue.enqueue(x)
+        return x**3
+
+    x = torch.tensor(2.0, requires_grad=True)
+    x.register_hook(queue.enqueue)
+    checkpoint(cube, x * 1, use_reentrant=reentrant).backward()
+    assert_array_equal(queue.dequeue(), [2, 12])
+
+
+def test_a_full_queue_stops_the_loop(compile):
+    queue = OutfeedQueue(max_bytes=2 * 260)
+    step = compile(lambda x: queue.enqueue(x))
+    with pytest.raises(OutfeedFullError):
+        for i in range(3):
+            step(torch.tensor(float(i)))
+    assert_array_equal(queue.dequeue(), [0, 1])
