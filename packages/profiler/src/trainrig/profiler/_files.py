@@ -1,0 +1,38 @@
+"""The error for a trace that cannot be read, and atomic writing."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+# No protobuf message can be larger, so neither can an XSpace. JSON gets the same limit.
+MAX_BYTES = 2**31 - 1
+
+
+class TraceError(ValueError):
+    """A trace is missing, empty, cut off, too large or not a trace, or could not be captured."""
+
+
+def check_writable(path: Path) -> None:
+    """Raise now, and create nothing, if `replacing(path)` would be refused after a long run."""
+    if path.exists() and not path.is_file():
+        raise OSError(f"cannot write {path}: it is not a regular file; give a file's name")
+    folder = next(parent for parent in path.resolve().parents if parent.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise OSError(f"cannot write {path}: {folder} is not a folder that you can write to")
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Yield a file that takes the place of `path` once the block has ended without an error."""
+    check_writable(path)
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{os.urandom(6).hex()}.partial")
+    try:
+        with partial.open("xb") as file:
+            yield file
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

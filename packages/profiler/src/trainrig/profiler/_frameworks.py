@@ -1,0 +1,159 @@
+"""Which frameworks the program has loaded, and the spans that an annotation opens in them."""
+
+import functools
+import importlib
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any, Protocol
+
+from . import _labels
+
+NAMES = ("jax", "tensorflow", "torch")
+
+
+class Recorder(Protocol):
+    """One framework's running profiler."""
+
+    def stop(self) -> bytes:
+        """Return a serialised XSpace."""
+
+
+class Adapter(Protocol):
+    """What `_jax`, `_tensorflow` and `_torch` each provide."""
+
+    def recording(self) -> bool:
+        """Whether any profiler of this framework is on."""
+
+    def span(self, name: str, suffix: str) -> AbstractContextManager[object]:
+        """Return a span, given the escaped name and metadata."""
+
+    def scope(self, name: str) -> AbstractContextManager[object] | None:
+        """Return a name scope if the framework is transforming a function on this thread."""
+
+    def staging(self) -> bool:
+        """Whether this thread is building a program that will run later."""
+
+    def wait(self, value: object) -> None:
+        """Block until this framework has computed its part of `value`."""
+
+    def start(self, python_tracer: bool) -> Recorder:
+        """Start this framework's profiler."""
+
+
+class Route:
+    """While several frameworks record into one file, only the first is sent annotations."""
+
+    def __init__(self, adapters: list[Adapter]) -> None:
+        self.adapters = adapters
+        self.muted = adapters[1:]
+        self.names: set[str] = set()
+        self._thread = threading.local()
+
+    def mark_thread(self) -> None:
+        if self.muted and not hasattr(self._thread, "marked"):
+            self._thread.marked = True
+            for adapter in self.adapters:
+                with adapter.span(f"{_labels.THREAD} {threading.get_native_id()}", ""):
+                    pass
+
+
+class _Absent:
+    value = None
+    stack = ()
+
+
+route: Route | None = None
+adapters: dict[str, Adapter] = {}
+_undiscovered = set(NAMES)
+_discovering = threading.RLock()
+
+# The probes behind `active`. Each first asks whether its framework has been imported, and
+# `discover` then swaps it for the framework's own check. None of them runs Python code.
+_jax_on: Callable[[], object] = functools.partial(sys.modules.get, "jax")
+_jax_trace: Any = _Absent()
+_jax_idle: object = None
+_tf_on: Callable[[], object] = functools.partial(sys.modules.get, "tensorflow")
+_tf_graphs: Any = _Absent()
+_torch_flags: Mapping[str, object] = sys.modules
+_torch_flag = "torch"
+dynamo_tracing: Callable[[], bool] = bool
+
+
+def active() -> bool:
+    """Whether an annotation may have work to do. This is its whole cost when it has none."""
+    if (
+        _jax_on()
+        or _jax_trace.value is not _jax_idle
+        or _tf_on()
+        or _tf_graphs.stack
+        or _torch_flags.get(_torch_flag)
+    ):
+        discover()
+        return True
+    return False
+
+
+# The marks of torch.compiler.assume_constant_result and tf.autograph's do_not_convert: both
+# compilers call the function as it is. Using the decorators would import the frameworks.
+vars(active).update(_dynamo_marked_constant=True, autograph_info__=None)
+
+
+def discover() -> dict[str, Adapter]:
+    """Return the adapter of every framework that has finished importing."""
+    for name in tuple(_undiscovered):
+        module = sys.modules.get(name)
+        if module is None or getattr(getattr(module, "__spec__", None), "_initializing", False):
+            continue
+        with _discovering:
+            if name in _undiscovered:
+                _adopt(name)
+    return adapters
+
+
+def _adopt(name: str) -> None:
+    global adapters, dynamo_tracing
+    global _jax_on, _jax_trace, _jax_idle, _tf_on, _tf_graphs, _torch_flags, _torch_flag
+    adapter: Any = None
+    try:
+        adapter = importlib.import_module(f"{__package__}._{name}")
+    except (ImportError, AttributeError) as error:
+        warnings.warn(
+            f"annotations will not reach this version of {name} ({error}); "
+            f"pip install 'trainrig-profiler[{name}]' brings one that is supported",
+            RuntimeWarning,
+            stacklevel=5,
+        )
+    else:
+        adapters = {**adapters, name: adapter}  # a copy, since other threads iterate over it
+    _undiscovered.discard(name)
+    if name == "jax":
+        _jax_on, _jax_trace, _jax_idle = adapter.PROBES if adapter else (bool, _Absent(), None)
+    elif name == "tensorflow":
+        _tf_on, _tf_graphs = adapter.PROBES if adapter else (bool, _Absent())
+    else:
+        _torch_flags, _torch_flag, dynamo_tracing = adapter.PROBES if adapter else ({}, "", bool)
+
+
+def open_spans(name: str, metadata: Mapping[str, object]) -> ExitStack:
+    """Enter the annotation wherever it belongs, and return what closes it."""
+    with ExitStack() as stack:
+        staged = False
+        for adapter in adapters.values():
+            if (scope := adapter.scope(name)) is not None:
+                stack.enter_context(scope)
+                staged = staged or adapter.staging()
+        shared = route
+        muted = shared.muted if shared else ()
+        sinks = [a for a in adapters.values() if a.recording() and a not in muted]
+        # A span opened while staging would time the tracing of the code, and only once.
+        if sinks and not staged:
+            label, suffix = _labels.escape_name(name), _labels.suffix(metadata)
+            if shared:
+                shared.names.add(label)
+                shared.mark_thread()
+            for adapter in sinks:
+                stack.enter_context(adapter.span(label, suffix))
+        return stack.pop_all()

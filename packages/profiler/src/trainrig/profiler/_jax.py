@@ -1,0 +1,97 @@
+"""JAX's profiler and tracing state, with every private JAX name that the package uses."""
+
+import logging
+import re
+from contextlib import AbstractContextManager
+from typing import Any
+
+import jax
+from jax._src import core
+from jax._src.interpreters.partial_eval import DynamicJaxprTrace
+from jax._src.lib import _profiler
+
+from . import _labels
+
+recording = jax.profiler.TraceAnnotation.is_enabled
+_current_trace = core.trace_state_strong_ref
+PROBES = recording, _current_trace, core.eval_trace
+
+_EXPLAIN = "jax_explain_cache_misses"
+_LOGGERS = ("interpreters.partial_eval", "compiler", "compilation_cache")
+_ONLY_WHEN_EXPLAINING = re.compile(r"CACHE MISS|persistent (compilation )?cache|Not writing", re.I)
+
+
+def span(name: str, suffix: str) -> AbstractContextManager[object]:
+    return jax.profiler.TraceAnnotation(name + suffix)
+
+
+def scope(name: str) -> AbstractContextManager[object] | None:
+    return None if _current_trace.value is core.eval_trace else jax.named_scope(name)
+
+
+def staging() -> bool:
+    # Outside jit, grad and vmap are traces too, but they run each op as they meet it.
+    trace: Any = _current_trace.value
+    while trace is not None and not isinstance(trace, DynamicJaxprTrace):
+        trace = getattr(trace, "parent_trace", None)
+    return trace is not None
+
+
+def wait(value: object) -> None:
+    jax.block_until_ready([x for x in jax.tree.leaves(value) if isinstance(x, jax.Array)])
+
+
+def _reason(explanation: str) -> tuple[str, str] | None:
+    """Turn JAX's account of a cache miss into the function's name and a clause."""
+    if again := re.search(r"never seen function:\s+(\S+).*same line", explanation, re.S):
+        return again[1], "it is defined anew for each call, so jit's cache never holds it"
+    found = re.search(r"^  for (\S+).*closest previous key:\s*(.*)", explanation, re.S | re.M)
+    if not found:
+        return None
+    name, detail = found.groups()
+    if types := re.findall(r"\* at (.*?), now (.*) and before (.*)", detail):
+        if detail.startswith("different input types"):
+            return name, " and ".join(
+                f"argument `{where}` went from {old} to {new}" for where, new, old in types[:3]
+            )
+        _, new, old = types[0]
+        old = old.partition(", so ")[0]
+        if "metadata" in new:
+            old, new = (side.partition("metadata ")[2] for side in (old, new))
+            return name, f"a static argument went from {old} to {new}"
+        return name, f"the structure of its arguments went from {old} to {new}"
+    return name, " ".join(detail.split())
+
+
+class _Recorder(logging.Filter):
+    """A profiler session, and a log filter that moves JAX's cache-miss reports into its trace."""
+
+    def __init__(self, python_tracer: bool) -> None:
+        super().__init__()
+        jax.devices()  # an accelerator's tracer exists only once its back end does
+        options = jax.profiler.ProfileOptions()
+        options.python_tracer_level = int(python_tracer)
+        options.raise_error_on_start_failure = True
+        # jax.profiler.stop_trace would write a folder, and spend longer on a JSON copy.
+        self._session = _profiler.ProfilerSession(options)
+        self._explained = getattr(jax.config, _EXPLAIN)
+        self._loggers = [logging.getLogger(f"jax._src.{name}") for name in _LOGGERS]
+        for logger in self._loggers:
+            logger.addFilter(self)
+        jax.config.update(_EXPLAIN, True)
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        message = record.getMessage()
+        if reason := _reason(message):
+            with span(_labels.RECOMPILE, _labels.suffix({"function": reason[0], "why": reason[1]})):
+                pass
+        return bool(self._explained) or not _ONLY_WHEN_EXPLAINING.search(message)
+
+    def stop(self) -> bytes:
+        jax.config.update(_EXPLAIN, self._explained)
+        for logger in self._loggers:
+            logger.removeFilter(self)
+        return self._session.stop()
+
+
+start = _Recorder

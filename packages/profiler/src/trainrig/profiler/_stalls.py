@@ -1,0 +1,189 @@
+"""Findings about a device that waits for the host: `input_stall`, `host_sync`, `launch_bound`.
+
+Each is judged on the median step, so a pause of the whole machine does not produce one.
+"""
+
+import re
+
+import numpy as np
+
+from . import _labels
+from ._classify import INPUT
+from ._finding import Finding, time_text
+from ._intervals import Intervals
+from ._planes import HOST
+from ._raw import Array
+from ._steps import Steps
+from ._trace import Kind, Trace
+
+# Shorter gaps are the cost of getting from one op to the next.
+_LONG_GAP_US = 500.0
+
+
+def find_stalls(trace: Trace, steps: Steps) -> list[Finding]:
+    if len(steps) < 2 or not trace._devices:
+        return []
+    # The threads that drive the device. On a GPU, torch runs the backward pass on one of its own.
+    drivers = np.append(steps.rows, trace._rows("autograd::engine"))
+    if trace._raw.tracks[trace._track[steps.rows[0]]].thread == "Steps":
+        drivers = np.flatnonzero(trace._of(Kind.CALL, Kind.ANNOTATION))
+    loop = np.isin(trace._track, np.unique(trace._track[drivers]))
+    idle = Intervals.union(steps.start, steps.until) - trace._busy
+    syncs = _host_sync(trace, steps, loop)
+    # Syncs leave many short gaps too, and are then the better explanation of them.
+    explained = sum(finding.cost_us for finding in syncs)
+    launches = [f for f in _launch_bound(trace, steps, loop, idle) if f.cost_us > 2 * explained]
+    return [*_input_stalls(trace, steps, loop, idle), *syncs, *launches]
+
+
+def _share(lost: Array, steps: Steps) -> float:
+    return float(np.median(lost / np.maximum(steps.period, 1e-9)))
+
+
+def _habitual(lost: Array, steps: Steps, share: float, least_us: float) -> bool:
+    """Whether most steps lose this much, or every few steps lose a lot, as with loader workers."""
+    if min(np.median(lost), np.sort(lost)[-2]) >= least_us and _share(lost, steps) >= share:
+        return True
+    rest = np.argsort(lost)[:-2]
+    often = np.count_nonzero(lost >= 10 * least_us) >= max(4, len(lost) / 10)
+    return bool(often and lost[rest].sum() >= 0.4 * steps.period[rest].sum())
+
+
+def _input_stalls(trace: Trace, steps: Steps, loop: Array, idle: Intervals) -> list[Finding]:
+    framework = trace._of(Kind.RUNTIME, Kind.CALL, Kind.COMPILE, Kind.READ, Kind.WAIT)
+    free = idle - trace._cover(loop & framework)
+    long = free.end - free.start >= _LONG_GAP_US
+    inputs = trace._named(INPUT)
+    stalled = Intervals(free.start[long], free.end[long]) | (idle & trace._cover(inputs))
+    total = stalled.within(steps.start, steps.until)
+    if not _habitual(total, steps, 0.25, 1000):
+        return []
+
+    def culprits(chosen: Array) -> list[tuple[str, Intervals]]:
+        rows = np.flatnonzero(chosen)
+        time = np.bincount(trace._name[rows], stalled.within(trace._start[rows], trace._end[rows]))
+        found = []
+        for code in np.argsort(-time, kind="stable")[:10].tolist():
+            part = stalled & trace._cover(rows[trace._name[rows] == code])
+            if _habitual(part.within(steps.start, steps.until), steps, 0.25, 1000):
+                found.append((trace._names[code], part))
+        # Of nested annotations, name the innermost that accounts for most of the time.
+        return [
+            (name, part)
+            for index, (name, part) in enumerate(found)
+            if not any((part & other).total >= 0.7 * part.total for _, other in found[index + 1 :])
+        ]
+
+    annotations = trace._of(Kind.ANNOTATION)
+    if named := culprits(annotations & loop & ~inputs) or culprits(inputs):
+        return [_input_stall(steps, part, name, f"`{name}`") for name, part in named]
+    if not _habitual(total, steps, 0.35, 2000):
+        return []
+    for name, part in culprits(annotations & ~loop):
+        return [_input_stall(steps, part, name, f"host code while another thread is in `{name}`")]
+    spread = (stalled & trace._cover(annotations & loop)).total > stalled.total / 2
+    where = "spread over several annotations" if spread else "outside any annotation"
+    return [_input_stall(steps, stalled, None, f"host code {where}")]
+
+
+def _input_stall(steps: Steps, stalled: Intervals, name: str | None, what: str) -> Finding:
+    lost = stalled.within(steps.start, steps.until)
+    count = int(np.count_nonzero(lost >= 0.1 * steps.period))
+    share = float(lost.sum() / steps.period.sum())
+    message = (
+        f"compute waits on {what} in {count} of {len(steps)} steps: "
+        f"{time_text(lost.mean())} a step, {share:.0%} of the loop"
+    )
+    advice = "Prepare the next batch while this one runs: prefetch in a thread or worker processes."
+    if name is None:
+        advice = f"Put the loop's parts in TraceContext to see which are slow. {advice}"
+    evidence = {"annotation": name, "steps_affected": count, "share": share}
+    return Finding("input_stall", message, advice, float(lost.sum()), evidence)
+
+
+def _sync_rows(trace: Trace, loop: Array) -> Array:
+    syncs = trace._of(Kind.READ, Kind.WAIT) & loop
+    scalar_reads = syncs & trace._named("aten::")
+    # Reading a tensor that is on the host, such as Adam's step count, waits for nothing.
+    if trace._devices == [HOST]:
+        internal = (trace._device >= 0) | trace._named(r"Optimizer\.") | trace._named(INPUT)
+        syncs &= ~scalar_reads | (trace._inside(internal) < 0)
+    else:
+        real = syncs & ~scalar_reads
+        syncs &= ~scalar_reads | (trace._cover(real).within(trace._start, trace._end) > 0)
+    deliberate = trace._named(re.escape(_labels.WAIT))
+    excused = deliberate | (trace._inside(deliberate | trace._of(Kind.COMPILE)) >= 0)
+    return trace._outermost(syncs & ~excused)
+
+
+def _host_sync(trace: Trace, steps: Steps, loop: Array) -> list[Finding]:
+    rows = _sync_rows(trace, loop)
+    busy = trace._busy
+    # A sync matters if the device has run dry by its end; later syncs in that gap add nothing.
+    gap = np.searchsorted(busy.start, trace._end[rows], "right")
+    dry = (gap > 0) & (gap < len(busy.start)) & (busy.end[gap - 1] <= trace._end[rows])
+    rows, gap = rows[dry], gap[dry]
+    if not len(rows):
+        return []
+    gap, first, which = np.unique(gap, return_index=True, return_inverse=True)
+    is_read = np.bincount(which, trace._kind[rows] == Kind.READ) > 0
+    # Without it, the gap could be hidden behind the work before it, but no more than that.
+    ended = trace._end[rows[first]]
+    hidable = busy.within(np.append(steps.start[0], ended[:-1]), ended)
+    hidable += np.bincount(which, trace._end[rows] - trace._start[rows])
+    at = trace._start[rows[first]]
+    lost = steps.totals(at, np.minimum(busy.start[gap] - busy.end[gap - 1], hidable))
+    count = float(np.median(steps.totals(at, np.ones(len(gap)))))
+    reads = float(np.median(steps.totals(at, is_read)))
+    share = _share(lost, steps)
+    if trace._devices == [HOST] and trace._named("aten::")[rows].all():
+        costly = count >= 5 and share >= 0.05  # torch's CPU ops have no queue to drain
+    else:
+        # One wait a step is how a loop is paced or timed.
+        costly = (count >= 3 and share >= 0.02) or (reads >= 1 and share >= 0.1)
+    if not costly:
+        return []
+    name = trace._names[int(np.argmax(np.bincount(trace._name[rows])))]
+    around = trace._inside(trace._of(Kind.ANNOTATION))[rows]
+    places = np.bincount(np.where(around >= 0, trace._name[around] + 1, 0))
+    place = trace._names[int(np.argmax(places)) - 1] if np.argmax(places) else None
+    message = (
+        f"the host waits for the device {'once' if count < 1.5 else f'{count:.0f} times'} a step "
+        f"(`{name}`{f' in `{place}`' if place else ''}), and the queue runs dry each time: "
+        f"{time_text(float(np.median(lost)))} a step, {share:.0%} of the loop"
+    )
+    advice = (
+        "Keep values on the device, and read them (float, .item(), np.asarray, print) together "
+        "every few steps."
+    )
+    evidence = {"call": name, "annotation": place, "per_step": count, "share": share}
+    return [Finding("host_sync", message, advice, float(lost.sum()), evidence)]
+
+
+def _launch_bound(trace: Trace, steps: Steps, loop: Array, idle: Intervals) -> list[Finding]:
+    ops = trace._device >= 0
+    if trace._devices == [HOST]:
+        rows = trace._outermost(loop & (ops | trace._of(Kind.CALL)))
+        # An eager torch step on a small model has a few hundred ops and is as it should be.
+        many = 500 if trace._has("cat")[rows].any() else 100
+    else:
+        rows = np.flatnonzero(trace._device == np.argmax(np.bincount(trace._device[ops])))
+        many = 20
+    count = float(np.median(steps.totals(trace._start[rows], np.ones(len(rows)))))
+    short = idle.end - idle.start < _LONG_GAP_US
+    lost = Intervals(idle.start[short], idle.end[short]).within(steps.start, steps.until)
+    working = trace._busy.within(steps.start, steps.until)
+    share = _share(lost, steps)
+    if count < many or share < 0.35 or np.median(lost) < 0.7 * np.median(working):
+        return []
+    each = float(np.median(working)) / count
+    message = (
+        f"the host launches {count:.0f} ops a step that run for {time_text(each)} each, and the "
+        f"device is idle between them for {share:.0%} of the loop"
+    )
+    advice = (
+        "Launch fewer, larger ops: compile the whole step (jax.jit, tf.function, torch.compile), "
+        "use CUDA graphs, or raise the batch size."
+    )
+    evidence = {"launches_per_step": count, "op_us": each, "share": share}
+    return [Finding("launch_bound", message, advice, float(lost.sum()), evidence)]

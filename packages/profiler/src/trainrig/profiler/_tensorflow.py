@@ -1,0 +1,91 @@
+"""TensorFlow's profiler and graph state, with every private name of it that the package uses."""
+
+import inspect
+import re
+import tempfile
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager.polymorphic_function.transform import CONCRETE_FUNCTION_CALLBACKS
+from tensorflow.python.framework.ops import _default_graph_stack
+from tensorflow.python.profiler.trace import enabled as recording
+
+from . import _labels
+
+PROBES = recording, _default_graph_stack
+
+
+def span(name: str, suffix: str) -> AbstractContextManager[object]:
+    trace: AbstractContextManager[object] = tf.profiler.experimental.Trace(name + suffix)
+    return trace
+
+
+def scope(name: str) -> AbstractContextManager[object] | None:
+    if not staging():
+        return None
+    legal = re.sub(r"[^A-Za-z0-9_.\-]+", "_", name).strip("_-") or "scope"
+    name_scope: AbstractContextManager[object] = tf.name_scope(legal)
+    return name_scope
+
+
+def staging() -> bool:
+    return bool(_default_graph_stack.stack) and bool(tf.inside_function())
+
+
+def wait(value: object) -> None:
+    if any(tf.is_tensor(leaf) for leaf in tf.nest.flatten(value)):
+        tf.test.experimental.sync_devices()
+
+
+def _arguments(function: Any) -> dict[str, str]:
+    def show(leaf: Any) -> str:
+        if not isinstance(leaf, tf.TensorSpec):
+            return repr(leaf)
+        dims = "..." if leaf.shape.rank is None else ",".join(map(str, leaf.shape))
+        return f"{leaf.dtype.name}[{dims}]"
+
+    args, kwargs = function.structured_input_signature
+    names = [*function.function_type.parameters, *map(str, range(len(args)))]
+    values = {**dict(zip(names, args, strict=False)), **kwargs}
+    return {name: ", ".join(map(show, tf.nest.flatten(value))) for name, value in values.items()}
+
+
+def _note_retrace(function: Any) -> None:
+    """Put in the trace how a new concrete function's arguments differ from the last one's."""
+    # The callback is not given the cache that holds the earlier ones, but its caller has it.
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_name != "_create_concrete_function":
+        frame = frame.f_back
+    cache = frame and frame.f_locals["tracing_options"].function_cache
+    if not cache:
+        return
+    old, new = _arguments(list(cache.values())[-1]), _arguments(function)
+    changes = [
+        f"argument `{name}` went from {old[name]} to {now}"
+        for name, now in new.items()
+        if old.get(name, now) != now
+    ]
+    if changes:
+        metadata = {"function": function.graph.name, "why": " and ".join(changes[:3])}
+        with span(_labels.RECOMPILE, _labels.suffix(metadata)):
+            pass
+
+
+class _Recorder:
+    def __init__(self, python_tracer: bool) -> None:
+        # TensorFlow hands its XSpace over only as a file.
+        self._folder = tempfile.TemporaryDirectory()
+        options = tf.profiler.experimental.ProfilerOptions(python_tracer_level=int(python_tracer))
+        tf.profiler.experimental.start(self._folder.name, options)
+        CONCRETE_FUNCTION_CALLBACKS.append(_note_retrace)
+
+    def stop(self) -> bytes:
+        CONCRETE_FUNCTION_CALLBACKS.remove(_note_retrace)
+        with self._folder as folder:
+            tf.profiler.experimental.stop()
+            return b"".join(path.read_bytes() for path in Path(folder).rglob("*.xplane.pb"))
+
+
+start = _Recorder

@@ -1,0 +1,152 @@
+"""The one model of a trace, whichever format it came from. Every analysis reads only this."""
+
+import enum
+import functools
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from . import _labels
+from ._intervals import Intervals, nearest, parents
+from ._raw import Array, Raw
+
+
+class Kind(enum.IntEnum):
+    RUNTIME = 0  # the framework's own work on the host, and lines derived from others
+    ANNOTATION = 1
+    STEP = 2
+    PYTHON = 3  # a call seen by a Python tracer
+    CALL = 4  # the dispatch of a compiled function
+    COMPILE = 5
+    READ = 6  # the host fetches a value from the device
+    WAIT = 7  # the host waits for the device, for all that the trace tells
+    COMPUTE = 8
+    COMMUNICATION = 9
+    MEMORY = 10
+    CONTROL = 11  # an op, such as a loop, whose work is that of the ops inside it
+
+
+class Event(NamedTuple):
+    """One span of a trace. Times are in microseconds, and `start_us` counts from its origin."""
+
+    name: str
+    start_us: float
+    duration_us: float
+    process: str
+    thread: str
+    metadata: dict[str, Any]
+
+
+class Trace:
+    """A loaded trace. `len(trace)` counts its events.
+
+    `path` says where it came from, `origin_ns` is the Unix time from which its events count
+    (if the file states one), and `warnings` lists what could not be read.
+    """
+
+    def __init__(self, raw: Raw, path: str) -> None:
+        self.path = path
+        self.origin_ns = raw.origin_ns
+        self.warnings = raw.warnings
+        self._raw = raw
+        # The columns, sorted by track and time. `_classify` fills in the last three.
+        self._source_row = raw.time_order().astype(np.int32)
+        self._names = raw.names
+        self._name, self._track = raw.name[self._source_row], raw.track[self._source_row]
+        self._start = raw.start[self._source_row]
+        self._end = self._start + raw.duration[self._source_row]
+        self._parent = parents(self._track, self._start, self._end)
+        self._kind = np.zeros(len(self), np.int8)
+        self._device = np.full(len(self), -1, np.int16)
+        self._devices: list[str] = []
+
+    def __len__(self) -> int:
+        return len(self._name)
+
+    def __repr__(self) -> str:
+        return f"<Trace of {len(self):,} events from {self.path}>"
+
+    def events(self, name: str | None = None) -> Iterator[Event]:
+        """Yield the events as they were recorded, in order of start; or only those of one name."""
+        rows = np.arange(len(self)) if name is None else self._rows(f"{re.escape(name)}\\Z")
+        for row in rows[np.argsort(self._start[rows], kind="stable")].tolist():
+            process, thread, _ = self._raw.tracks[self._track[row]]
+            duration = float(self._raw.duration[self._source_row[row]])
+            metadata = self._metadata(row)
+            if self._kind[row] in (Kind.ANNOTATION, Kind.STEP):
+                metadata = {key: metadata[key] for key in metadata if key not in _NOT_THE_USERS}
+            yield Event(
+                self._text(row), float(self._start[row]), duration, process, thread, metadata
+            )
+
+    def _text(self, row: int) -> str:
+        return self._names[int(self._name[row])]
+
+    def _metadata(self, row: int) -> dict[str, Any]:
+        metadata = self._raw.metadata(int(self._source_row[row]))
+        ours = (
+            self._kind[row] in (Kind.ANNOTATION, Kind.STEP) or self._text(row) == _labels.RECOMPILE
+        )
+        if not (ours and self._raw.escaped):
+            return metadata
+        return {
+            _labels.unescape(key): _labels.unescape(value) if isinstance(value, str) else value
+            for key, value in metadata.items()
+        }
+
+    def _named(self, pattern: str) -> Array:
+        """Return a mask of the events whose name starts with a match of the pattern."""
+        match = re.compile(pattern).match
+        mask: Array = np.array([bool(match(name)) for name in self._names], bool)[self._name]
+        return mask
+
+    def _rows(self, pattern: str) -> Array:
+        return np.flatnonzero(self._named(pattern))
+
+    def _of(self, *kinds: Kind) -> Array:
+        """Return a mask of the events of these kinds."""
+        table = np.zeros(len(Kind), bool)
+        table[list(kinds)] = True
+        mask: Array = table[self._kind]
+        return mask
+
+    def _attribute(self, key: str, rows: Array | None = None) -> tuple[Array, list[Any]]:
+        """Return each event's code for a piece of metadata, and the values. Code -1 is None."""
+        order = self._source_row if rows is None else self._source_row[rows]
+        if (attribute := self._raw.attributes.get(key)) is None:
+            return np.full(len(order), -1, np.int32), [None]
+        codes = np.full(len(self), -1, np.int32)
+        codes[attribute.rows] = attribute.codes
+        return codes[order], [*attribute.values, None]
+
+    def _has(self, key: str, *values: object) -> Array:
+        """Return a mask of the events with this metadata, or with one of these values for it."""
+        if key not in self._raw.attributes:
+            return np.zeros(len(self), bool)
+        codes, known = self._attribute(key)
+        mask: Array = np.array([v in values if values else v is not None for v in known])[codes]
+        return mask
+
+    def _inside(self, chosen: Array) -> Array:
+        """Return the row of the innermost chosen event around each one, or -1."""
+        return nearest(self._parent, chosen) if chosen.any() else np.full(len(self), -1, np.int32)
+
+    def _outermost(self, chosen: Array) -> Array:
+        """Return the rows, in order of start, of the chosen events that no other one encloses."""
+        rows = np.flatnonzero(chosen & (self._inside(chosen) < 0))
+        return rows[np.argsort(self._start[rows], kind="stable")]
+
+    def _cover(self, chosen: Array) -> Intervals:
+        return Intervals.union(self._start[chosen], self._end[chosen])
+
+    @functools.cached_property
+    def _busy(self) -> Intervals:
+        """The time in which any device runs an op."""
+        return self._cover(self._device >= 0)
+
+
+_NOT_THE_USERS = frozenset(
+    {"_r", "cat", "declared", "External id", "Record function id", "Ev Idx"},
+)
