@@ -1,0 +1,156 @@
+"""`export`: convert, check, and only then put the file in place."""
+
+import contextlib
+import dataclasses
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ._analysis import computed_dtypes
+from ._checker import Checker, Failure, check_nodes, logger
+from ._compare import Tolerance, tolerance_for
+from ._convert import OPSETS, OPTIMIZERS, OptimizerCrash, convert
+from ._diagnose import explain
+from ._handlers.kernels import NARROWED
+from ._protos import all_nodes
+from ._report import Report
+from ._source import resolve
+from ._tracing import trace
+from ._verify import announce, check_tolerance, describe_file
+from ._weights import exceeds_protobuf, write
+
+
+def export(
+    model: Any,
+    path: str | os.PathLike[str],
+    sample_inputs: Any = None,
+    *,
+    opset: int = 18,
+    verify: bool = True,
+    input_signature: Any = None,
+    tolerance: float | None = None,
+    external_data: bool = False,
+) -> Report:
+    """Write a model's inference pass to an ONNX file that is known to compute the same, or raise.
+
+    `model` is a Keras 3 model, a tf.function, or the path of a .keras file, an .h5 file or a
+    SavedModel. `sample_inputs` is an array, list or dict of realistic inputs; without it, inputs
+    are generated. `input_signature` gives tf.TensorSpecs in the same form, to set which axes are
+    dynamic. `tolerance` replaces the relative tolerance that the model's dtypes imply. Weights go
+    to the file `<path>.data` if `external_data` is true or if they pass ONNX's limit of 2 GB.
+
+    Raises ExportError if an op cannot be converted, and its subclass VerificationError if the
+    result is wrong. Either way, whatever was at `path` is left untouched.
+
+    >>> import keras
+    >>> model = keras.Sequential([keras.Input((4,), name="x"), keras.layers.Dense(2, "gelu")])
+    >>> report = export(model, "model.onnx")
+    >>> report.verified, str(report.inputs[0])
+    (True, 'x: float32[batch, 4]')
+    """
+    if isinstance(opset, bool) or opset not in OPSETS:
+        raise ValueError(
+            f"opset must be an integer from {OPSETS[0]} to {OPSETS[-1]}, not {opset!r}"
+        )
+    check_tolerance(tolerance)
+    path = Path(path).expanduser()
+    with _staging_folder(path, model) as folder:
+        source = resolve(model, sample_inputs, input_signature)
+        logger.info("tracing %s", source.name)
+        checker = Checker(source, trace(source))
+        job = _Job(checker, path, folder / path.name, int(opset), verify, tolerance, external_data)
+        report = job.run()
+        if report.external_data:
+            # Should we die in between, no file is better than an old graph with new weights.
+            path.resolve().unlink(missing_ok=True)
+            (folder / report.external_data.name).replace(report.external_data)
+        job.staged.replace(path.resolve())
+    return announce(report)
+
+
+@contextlib.contextmanager
+def _staging_folder(path: Path, model: Any) -> Iterator[Path]:
+    """Make a folder beside the target, so that a bad path fails before the work starts."""
+    target = path.resolve()
+    if target.is_dir():
+        raise IsADirectoryError(f"{path} is a folder; name the file, as in {path / 'model.onnx'}")
+    if isinstance(model, str | os.PathLike) and Path(model).resolve() == target:
+        raise ValueError(f"{path} is the model itself; name another file to write")
+    if target.exists() and not (target.is_file() and os.access(target, os.W_OK)):
+        raise PermissionError(f"cannot write {path}: it is read-only, or not a regular file")
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
+    try:
+        staging = tempfile.TemporaryDirectory(prefix=".trainrig-onnx-", dir=target.parent)
+    except OSError as error:
+        raise type(error)(f"cannot write {path}: {error.strerror}") from error
+    with staging as folder:
+        yield Path(folder)
+
+
+@dataclasses.dataclass
+class _Job:
+    checker: Checker
+    path: Path
+    staged: Path
+    opset: int
+    verify: bool
+    relative: float | None
+    external_data: bool
+    active_optimizers: list[str] = dataclasses.field(default_factory=list)
+    tolerance: Tolerance = dataclasses.field(init=False)
+
+    def run(self) -> Report:
+        """Try with all optimizer passes; on failure, find the one to do without."""
+        with contextlib.suppress(Failure):
+            return self._attempt([])
+        suspects = self.active_optimizers
+        try:
+            self._attempt(list(OPTIMIZERS))
+        except Failure as failure:
+            lead = f"cannot export {self.checker.trace.name!r}, as the result fails verification"
+            raise explain(failure, self.staged, self.checker, self.tolerance, lead) from None
+        for name in suspects:
+            with contextlib.suppress(Failure):
+                return self._attempt([name])
+        return self._attempt(list(OPTIMIZERS))
+
+    def _attempt(self, skipped: list[str]) -> Report:
+        logger.info("converting%s", f" again without {', '.join(skipped)}" if skipped else "")
+        traced = self.checker.trace
+        try:
+            converted = convert(traced, self.opset, skipped)
+        except OptimizerCrash as crash:
+            return self._attempt([*skipped, crash.name])
+        model, self.active_optimizers = converted.model, converted.active_optimizers
+        dtypes, warnings = computed_dtypes(traced.function.graph), []
+        if skipped:
+            warnings.append(
+                f"converted without tf2onnx's {', '.join(skipped)}, which broke the graph"
+            )
+        if "bfloat16" in dtypes:
+            warnings.append("the file uses float32 for bfloat16, which onnxruntime lacks on CPUs")
+        if any(NARROWED in node.name for node in all_nodes(model)):
+            dtypes.add("float32")
+            warnings.append(
+                "some float64 ops run in float32, as onnxruntime has no kernel for them"
+            )
+        self.tolerance = tolerance_for(dtypes, self.relative)
+        data = None
+        if self.external_data or exceeds_protobuf(model, converted.weights):
+            data = self.path.resolve().with_name(f"{self.path.name}.data")
+        logger.info("writing %s", self.path)
+        write(model, converted.weights, self.staged, data and self.staged.with_name(data.name))
+        report = describe_file(
+            self.path,
+            model,
+            external_data=data,
+            skipped_optimizers=tuple(skipped),
+            warnings=tuple(warnings),
+        )
+        if self.verify:
+            return self.checker.check(self.staged, model, self.tolerance, report)
+        check_nodes(model)
+        return report

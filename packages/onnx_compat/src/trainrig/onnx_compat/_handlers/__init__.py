@@ -1,0 +1,35 @@
+"""Handlers for the ops that tf2onnx lacks or gets wrong, one module per family."""
+
+from . import (
+    arithmetic,
+    convolution,
+    image,
+    indexing,
+    linalg,
+    lists,
+    lookup,
+    recurrent,
+    resize,
+    scatter,
+    search,
+    special,
+)
+from .lowering import with_handlers
+from .registry import HANDLERS
+
+__all__ = [
+    "HANDLERS",
+    "arithmetic",
+    "convolution",
+    "image",
+    "indexing",
+    "linalg",
+    "lists",
+    "lookup",
+    "recurrent",
+    "resize",
+    "scatter",
+    "search",
+    "special",
+    "with_handlers",
+]

@@ -1,0 +1,31 @@
+"""The private parts of Keras that we rely on."""
+
+import importlib
+from typing import Any
+
+import keras
+
+ONNX_EXPORTER = "keras.src.export.onnx"
+
+
+def all_layers(model: Any) -> list[Any]:
+    return list(model._flatten_layers())
+
+
+def is_functional(model: Any) -> bool:
+    return isinstance(model, keras.Function)
+
+
+def build_shapes(model: Any) -> list[Any]:
+    """Return the shapes that a subclassed model was built with, one structure per argument."""
+    return list((model._build_shapes_dict or {}).values())
+
+
+def onnx_exporter() -> Any:
+    """Return the module behind `model.export(format="onnx")`; it traces in `get_concrete_fn`."""
+    return importlib.import_module(ONNX_EXPORTER)
+
+
+def output_names(model: Any) -> list[str]:
+    """Return the name of the layer behind each output of a Functional or Sequential model."""
+    return [tensor._keras_history.operation.name for tensor in model.outputs]

@@ -1,0 +1,123 @@
+"""Marks the Keras recurrent layers that ONNX has a native node for, while a model is traced.
+
+The mark is an IdentityN op on the results of Keras's own loop, with the native node's operands as
+further inputs. So the traced graph stays correct for TensorFlow, wherever it ends up cached.
+"""
+
+import contextlib
+import json
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from ._swap import swapped
+
+MARK = "native_recurrence"
+
+_ACTIVATIONS: dict[Any, tuple[Any, ...]] = {
+    keras.activations.tanh: ("Tanh",),
+    keras.activations.sigmoid: ("Sigmoid",),
+    keras.activations.relu: ("Relu",),
+    keras.activations.softsign: ("Softsign",),
+    keras.activations.hard_sigmoid: ("HardSigmoid", 1 / 6, 0.5),
+    keras.activations.linear: ("Affine", 1.0, 0.0),
+}
+# The ONNX op, and Keras's gates in ONNX's order.
+_CELLS = {
+    keras.layers.LSTMCell: ("LSTM", (0, 3, 1, 2)),
+    keras.layers.GRUCell: ("GRU", (0, 1, 2)),
+    keras.layers.SimpleRNNCell: ("RNN", (0,)),
+}
+
+
+@contextlib.contextmanager
+def marking_recurrences() -> Iterator[None]:
+    thread = threading.get_ident()
+    depth = 0
+
+    def wrap(inner_loop: Callable[..., Any]) -> Callable[..., Any]:
+        def marked(
+            layer: Any, sequences: Any, initial_state: Any, mask: Any, training: Any = False
+        ) -> Any:
+            nonlocal depth
+            # LSTM and GRU fall back on the method of their base class.
+            if threading.get_ident() != thread or depth:
+                return inner_loop(layer, sequences, initial_state, mask, training)
+            depth += 1
+            try:
+                results = inner_loop(layer, sequences, initial_state, mask, training)
+            finally:
+                depth -= 1
+            masked = any(m is not None for m in keras.tree.flatten(mask))
+            if masked or training or not _is_native(layer.cell) or tf.executing_eagerly():
+                return results
+            return _mark(layer, sequences, initial_state, results)
+
+        return marked
+
+    with contextlib.ExitStack() as stack:
+        for kind in (keras.layers.LSTM, keras.layers.GRU, keras.layers.RNN):
+            stack.enter_context(swapped(kind, "inner_loop", wrap(kind.inner_loop)))
+        yield
+
+
+def _activations(cell: Any) -> list[Any]:
+    if type(cell) is keras.layers.SimpleRNNCell:
+        return [cell.activation]
+    repeats = 2 if type(cell) is keras.layers.LSTMCell else 1
+    return [cell.recurrent_activation, *[cell.activation] * repeats]
+
+
+def _is_native(cell: Any) -> bool:
+    return (
+        type(cell) in _CELLS
+        and cell.compute_dtype != "float64"  # onnxruntime has no such kernel.
+        and all(activation in _ACTIVATIONS for activation in _activations(cell))
+    )
+
+
+def _mark(layer: Any, sequences: Any, initial_state: Any, results: Any) -> Any:
+    cell = layer.cell
+    kind, gates = _CELLS[type(cell)]
+    activations = [_ACTIVATIONS[activation] for activation in _activations(cell)]
+    settings = {"kind": kind, "hidden_size": cell.units, "activations": [a[0] for a in activations]}
+    if scaled := [a for a in activations if len(a) > 1]:
+        settings["activation_alpha"] = [a[1] for a in scaled]
+        settings["activation_beta"] = [a[2] for a in scaled]
+    if kind == "GRU":
+        settings["linear_before_reset"] = int(cell.reset_after)
+
+    def cast(x: Any) -> Any:
+        return keras.ops.cast(keras.ops.convert_to_tensor(x), cell.compute_dtype)
+
+    def reorder(weight: Any) -> Any:
+        parts = tf.split(cast(weight), len(gates), axis=-1)
+        return tf.concat([parts[gate] for gate in gates], axis=-1)
+
+    width = len(gates) * cell.units
+    bias = tf.reshape(reorder(cell.bias if cell.use_bias else tf.zeros([width])), [1, -1])
+    steps = tf.transpose(cast(sequences), [1, 0, 2])
+    operands = [
+        tf.constant(json.dumps(settings)),
+        tf.reverse(steps, [0]) if layer.go_backwards else steps,
+        tf.transpose(reorder(cell.kernel))[None],
+        tf.transpose(reorder(cell.recurrent_kernel))[None],
+        tf.pad(bias, [[0, 0], [0, 2 * width - bias.shape[1]]]),
+        *map(cast, keras.tree.flatten(initial_state)),
+    ]
+    _, outputs, states = results
+    wanted = [tf.transpose(outputs, [1, 0, 2]), *keras.tree.flatten(states)]
+    if not layer.return_sequences:  # Keras kept the last step only, and will not read it.
+        wanted[0] = tf.zeros([tf.shape(steps)[0], tf.shape(steps)[1], cell.units], outputs.dtype)
+    every_step, *final = tf.identity_n([*wanted, *operands], name=MARK)[: len(wanted)]
+    return final[0], tf.transpose(every_step, [1, 0, 2]), final
+
+
+def marked_results(op: Any) -> int:
+    """Return how many of an op's inputs are the results of a marked loop; 0 for other ops."""
+    if op.type != "IdentityN" or not op.name.rpartition("/")[2].startswith(MARK):
+        return 0
+    return [x.dtype for x in op.inputs].index(tf.string)

@@ -1,0 +1,77 @@
+"""`verify`: check any ONNX file against the model that it should compute."""
+
+import math
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from ._analysis import computed_dtypes
+from ._checker import Checker, Failure, logger
+from ._compare import tolerance_for
+from ._diagnose import explain
+from ._errors import ExportWarning
+from ._protos import inputs_of, opset_of, outputs_of
+from ._report import Report
+from ._source import resolve
+from ._tracing import trace
+
+
+def verify(
+    model: Any,
+    path: str | os.PathLike[str],
+    sample_inputs: Any = None,
+    *,
+    input_signature: Any = None,
+    tolerance: float | None = None,
+) -> Report:
+    """Check an ONNX file, from any exporter, as `export` checks its own.
+
+    The arguments are those of `export`. The file's inputs and outputs are matched with the model's
+    by name, or by position if the names differ. Raises VerificationError if the file is invalid or
+    computes something else, and ValueError if it is not an ONNX file.
+    """
+    check_tolerance(tolerance)
+    path = Path(path).expanduser()
+    proto = _read(path)
+    source = resolve(model, sample_inputs, input_signature)
+    logger.info("tracing %s", source.name)
+    traced = trace(source)
+    checker = Checker(source, traced)
+    allowed = tolerance_for(computed_dtypes(traced.function.graph), tolerance)
+    try:
+        report = checker.check(path, proto, allowed, describe_file(path, proto))
+    except Failure as failure:
+        raise explain(failure, path, checker, allowed, f"{path} fails verification") from None
+    return announce(report)
+
+
+def check_tolerance(tolerance: float | None) -> None:
+    if tolerance is not None and not 0 <= tolerance < math.inf:
+        raise ValueError(f"tolerance must be a finite number that is not negative, not {tolerance}")
+
+
+def describe_file(path: Path, proto: onnx.ModelProto, **fields: Any) -> Report:
+    inputs, outputs = inputs_of(proto), outputs_of(proto)
+    return Report(path=path, opset=opset_of(proto), inputs=inputs, outputs=outputs, **fields)
+
+
+def announce(report: Report) -> Report:
+    for text in report.warnings:
+        warnings.warn(text, ExportWarning, stacklevel=3)
+    return report
+
+
+def _read(path: Path) -> onnx.ModelProto:
+    if not path.is_file():
+        raise FileNotFoundError(f"{path} is not a file; expected an ONNX file")
+    try:
+        proto = onnx.load(path, format="protobuf", load_external_data=False)
+    except DecodeError:
+        proto = onnx.ModelProto()
+    if not proto.graph.output or not proto.opset_import:
+        raise ValueError(f"{path} is not an ONNX file, or is truncated")
+    return proto
