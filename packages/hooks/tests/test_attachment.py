@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from trainrig.hooks import UnfiredHookWarning, attach, capture, edit
+from trainrig.hooks import UnfiredHookWarning, attach, capture, edit, watch
 
 from .helpers import assert_identical, hook_count, mlp, sequential
 
@@ -17,6 +17,7 @@ TOOLS = {
     "attach": lambda model: attach(model, "*", lambda name, value: None, on="grad"),
     "edit": lambda model: edit(model, "*", lambda name, value: value + 1),
     "capture": lambda model: capture(model, "*", grads=True, inputs=True),
+    "watch": watch,
 }
 each_tool = pytest.mark.parametrize("tool", TOOLS.values(), ids=TOOLS)
 

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from . import _private
 from ._patterns import label
 
 
@@ -29,19 +30,20 @@ class Hook:
         return next, (iter([inert]),)
 
 
-class _Eager:
-    """Holds torch.compile's process-wide stance at eager for as long as any tool needs it."""
+class SharedSetting:
+    """Holds a process-wide setting for as long as any tool needs it, in whatever order they end."""
 
-    def __init__(self) -> None:
+    def __init__(self, setting: Callable[[], contextlib.AbstractContextManager[Any]]) -> None:
+        self._setting = setting
         self._lock = threading.RLock()
         self._users = 0
-        self._stance = contextlib.ExitStack()
+        self._held = contextlib.ExitStack()
 
     @contextlib.contextmanager
     def __call__(self) -> Iterator[None]:
         with self._lock:
             if not self._users:
-                self._stance.enter_context(torch.compiler.set_stance("force_eager"))
+                self._held.enter_context(self._setting())
             self._users += 1
         try:
             yield
@@ -49,10 +51,10 @@ class _Eager:
             with self._lock:
                 self._users -= 1
                 if not self._users:
-                    self._stance.close()
+                    self._held.close()
 
 
-eager = _Eager()
+eager = SharedSetting(lambda: torch.compiler.set_stance("force_eager"))
 
 
 @dataclass(eq=False)
@@ -72,7 +74,7 @@ def sites_of(modules: dict[str, nn.Module]) -> list[Site]:
 
 
 def takes_hooks(module: nn.Module) -> bool:
-    return not isinstance(module, torch.jit.RecursiveScriptModule)
+    return not isinstance(module, _private.RecursiveScriptModule)
 
 
 def register(module: nn.Module, hook: Callable[..., Any], *, before: bool) -> RemovableHandle:

@@ -28,7 +28,7 @@ class _Run(_private.TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, model: nn.Module, state: TrainingState) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._modules = named_modules(model)
         self._state = state
         self._places = Places(model)

@@ -1,15 +1,19 @@
 """Every private torch API that the package uses. tests/test_private.py fails when one moves."""
 
+import functools
+import importlib
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from types import CodeType, FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.jit._script import RecursiveScriptModule
 from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["TorchDispatchMode"]
+__all__ = ["RecursiveScriptModule", "TorchDispatchMode"]
 
 Operator = Any  # what a dispatch mode is handed: an overload such as aten.add.Tensor
 
@@ -140,7 +144,45 @@ def never_compile_alone(code: CodeType) -> None:
     frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
 
 
+def compiled_something() -> bool:
+    frames = sys.modules.get("torch._dynamo.convert_frame")
+    return frames is not None and any(code() for code in frames.input_codes.seen)
+
+
 def forget_compiled_code() -> None:
     """Make compiled functions trace again, since they do not notice a module's first hook."""
-    if dynamo := sys.modules.get("torch._dynamo"):
-        dynamo.reset_code_caches()
+    if compiled_something():
+        sys.modules["torch._dynamo"].reset_code_caches()
+
+
+def guarding_on_hooks() -> AbstractContextManager[Any]:
+    """Keep a model with hooks from reusing the graph of a twin that has none."""
+    config = importlib.import_module("torch._dynamo.config")
+    patch: AbstractContextManager[Any] = config.patch(skip_nnmodule_hook_guards=False)
+    return patch
+
+
+@functools.cache
+def define_ops() -> torch.library.Library:
+    """Define an op that leaves no trace in a compiled graph, but marks its argument there."""
+
+    def mark(tensor: Tensor) -> None:
+        from torch.fx.experimental.proxy_tensor import _get_proxies
+
+        for proxy in _get_proxies(tensor):
+            proxy.node.meta["saved_tensor_with_no_vc_check"] = True
+
+    library = torch.library.Library("trainrig_hooks", "FRAGMENT")
+    library.define("allow_writes_in_backward(Tensor tensor) -> ()")
+    library.impl("allow_writes_in_backward", mark, "CompositeImplicitAutograd")
+    return library
+
+
+def allow_writes_in_backward(tensor: Tensor) -> None:
+    """Let one compiled backward graph write to `tensor` without making the next one raise."""
+    torch.ops.trainrig_hooks.allow_writes_in_backward(tensor)
+
+
+def transforming() -> bool:
+    """Tell whether vmap, torch.func.grad or torch.jit.trace is at work on this call."""
+    return bool(torch._C._are_functorch_transforms_active() or torch._C._is_tracing())

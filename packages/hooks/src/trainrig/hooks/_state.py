@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ._values import floats
+from ._values import floats, is_allocated
 
 
 @contextlib.contextmanager
@@ -32,6 +32,8 @@ def same_random_state() -> Iterator[None]:
 
 def _put_back(tensor: Tensor, saved: Tensor) -> None:
     # Through .data, so that a graph that the caller has yet to run backward stays valid.
+    if not is_allocated(tensor):
+        return
     if tensor.shape == saved.shape:
         with torch.inference_mode(tensor.is_inference()):
             tensor.data.copy_(saved)
@@ -62,6 +64,7 @@ class TrainingState(contextlib.ExitStack):
         for parameter in model.parameters():
             if not nn.parameter.is_lazy(parameter):
                 self.add_leaf(parameter)
+                self._add_weight(parameter)
         self.enter_context(register_optimizer_step_pre_hook(self._add_optimizer))
 
     def add_leaf(self, leaf: Tensor) -> None:
@@ -70,8 +73,10 @@ class TrainingState(contextlib.ExitStack):
             self.leaves[id(leaf)] = leaf
             self.callback(setattr, leaf, "grad", leaf.grad)
             leaf.grad = None
-            if isinstance(leaf, nn.Parameter) and (values := floats(leaf)) is not None:
-                self._unchanged.setdefault(values.untyped_storage(), []).append(values)
+
+    def _add_weight(self, weight: Tensor) -> None:
+        if (values := floats(weight)) is not None:
+            self._unchanged.setdefault(values.untyped_storage(), []).append(values)
 
     def before_write(self, values: Tensor) -> None:
         for weights in self._unchanged.pop(values.untyped_storage(), ()):
@@ -80,6 +85,9 @@ class TrainingState(contextlib.ExitStack):
     def _add_optimizer(self, optimizer: torch.optim.Optimizer, *call: Any) -> None:
         if optimizer not in self._optimizers:
             self._optimizers.add(optimizer)
+            for group in optimizer.param_groups:
+                for weight in group["params"]:
+                    self._add_weight(weight)
             saved = dict(optimizer.state)
             optimizer.state.update({key: copy.deepcopy(state) for key, state in saved.items()})
             self.callback(optimizer.state.update, saved)

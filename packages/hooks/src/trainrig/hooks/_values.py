@@ -9,6 +9,7 @@ from . import _private
 
 # torch has reductions for these; the 8-bit floats must be widened first.
 REDUCIBLE = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
+_STRIDED = torch.strided
 
 
 def floats(tensor: Tensor) -> Tensor | None:
@@ -33,7 +34,15 @@ def widened(values: Tensor) -> Tensor:
     return values if values.dtype in REDUCIBLE else values.float()
 
 
+def is_allocated(tensor: Tensor) -> bool:
+    """Tell whether a tensor may be read. FSDP frees the memory of weights between their uses."""
+    dense = type(tensor) is Tensor and tensor.layout is _STRIDED and tensor.numel() > 0
+    return not dense or tensor.untyped_storage().nbytes() > 0
+
+
 def all_finite(values: Tensor) -> bool:
+    if not is_allocated(values):
+        return True
     # Ten times cheaper than isfinite().all(), and unlike a sum it cannot overflow.
     low, high = torch.aminmax(widened(values))
     return math.isfinite(low) and math.isfinite(high)

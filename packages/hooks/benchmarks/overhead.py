@@ -1,0 +1,121 @@
+"""What HookManager, capture and watch cost, beside the raw hooks that they replace.
+
+Name sections to run only those: python overhead.py manager capture tiny distilgpt2 compiled
+"""
+
+import contextlib
+import sys
+
+import torch
+from _models import distilgpt2, tiny_gpt
+from torch import nn
+
+from benchlib import interleave, print_setup, print_table
+from trainrig.hooks import HookManager, capture, watch
+
+SAMPLE_EVERY = 200  # watch's default
+
+
+class ModulePerHook:
+    """The design that HookManager replaces."""
+
+    def __init__(self):
+        self.hooks = {}
+
+    def register_hook(self, fn):
+        self.hooks[len(self.hooks)] = module = nn.Identity()
+        module.register_forward_hook(fn)
+
+    def __call__(self, *args, **kwargs):
+        for module in self.hooks.values():
+            module(*args, **kwargs)
+
+
+def manager():
+    value = torch.ones(1)
+    for count, target in (1, 10), (10, 30):
+        variants = {}
+        for kind in HookManager, ModulePerHook:
+            hooks = kind()
+            for _ in range(count):
+                hooks.register_hook(lambda module, args, value: None)
+            variants[kind.__name__] = lambda hooks=hooks: [hooks(value) for _ in range(1000)]
+        ours, theirs = interleave(variants, rounds=31).values()
+        ratio = (theirs / ours).at_least(target)
+        yield f"1,000 dispatches to {count}: speed-up over a module each", theirs, ours, ratio
+
+
+def time_capture(build, rounds):
+    model, tokens = build()
+    blocks = list(model.eval().transformer.h)
+
+    def raw():
+        kept = []
+        with contextlib.ExitStack() as stack:
+            for block in blocks:
+                hook = block.register_forward_hook(lambda m, a, y: kept.append(y.detach().clone()))
+                stack.enter_context(hook)
+            model(tokens)
+
+    def ours():
+        with capture(model, type(blocks[0])):
+            model(tokens)
+
+    with torch.no_grad():
+        theirs, ours = interleave({"raw": raw, "ours": ours}, rounds=rounds).values()
+    return f"capture blocks, {build.__name__}", theirs, ours, (ours / theirs).at_most(1.05)
+
+
+def captures():
+    yield time_capture(tiny_gpt, 201)
+    yield time_capture(distilgpt2, 11)
+
+
+def trainer(build, *, watched, compiled=False, health_every=0):
+    """Return a function that does a training step, and one that leaves out the optimizer."""
+    model, tokens = build()
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
+    watcher = watch(model, health_every=health_every) if watched else None
+    run = torch.compile(model, fullgraph=True) if compiled else model
+
+    def passes():
+        optimizer.zero_grad()
+        run(tokens, labels=tokens).loss.backward()
+        if watcher:
+            watcher.check()
+
+    def step():
+        passes()
+        optimizer.step()
+
+    return step, passes
+
+
+def time_watch(build, target, rounds, *, compiled=False):
+    name = f"watch{', compiled' * compiled}, {build.__name__}"
+    plain = trainer(build, watched=False, compiled=compiled)
+    watched = trainer(build, watched=True, compiled=compiled)
+    variants = dict(enumerate([*plain, *watched]))
+    if not compiled:
+        variants["sampled"] = trainer(build, watched=True, health_every=1)[0]
+    times = interleave(variants, rounds=rounds)
+    if not compiled:  # charge each step its share of one that takes histograms
+        extra = (times["sampled"].median - times[2].median) / SAMPLE_EVERY
+        for ours in times[2], times[3]:
+            ours.seconds = [seconds + extra for seconds in ours.seconds]
+    yield f"{name}: AdamW step", times[0], times[2], (times[2] / times[0]).at_most(target)
+    yield f"{name}: no optimizer", times[1], times[3], times[3] / times[1]
+
+
+SECTIONS = {
+    "manager": manager,
+    "capture": captures,
+    "tiny": lambda: time_watch(tiny_gpt, 1.35, 41),
+    "distilgpt2": lambda: time_watch(distilgpt2, 1.05, 7),
+    "compiled": lambda: time_watch(tiny_gpt, 1.05, 41, compiled=True),
+}
+
+if __name__ == "__main__":
+    print_setup("hooks: overhead", "torch", "transformers")
+    rows = [row for name in sys.argv[1:] or SECTIONS for row in SECTIONS[name]()]
+    print_table(["case", "baseline", "trainrig", "ratio (quartiles)"], rows)

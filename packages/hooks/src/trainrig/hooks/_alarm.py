@@ -1,0 +1,82 @@
+"""From the first bad events to an error that names the module, the direction and the rank."""
+
+import torch.distributed as dist
+from torch import Tensor
+
+from . import _events
+from ._events import INPUT_GRAD, OUTPUT, OUTPUT_GRAD, WEIGHT_GRAD, Event
+from ._patterns import label
+from ._places import Phase
+
+_Verdict = tuple[str | None, Phase, str]
+
+
+class NonFiniteError(FloatingPointError):
+    """A watch saw NaN or Inf. `module` is None if a bad gradient came from outside the model."""
+
+    def __init__(self, message: str, module: str | None, phase: Phase, rank: int | None) -> None:
+        super().__init__(message, module, phase, rank)
+        self.module, self.phase, self.rank = module, phase, rank
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+def _lineage(name: str) -> list[str]:
+    """Return the name and those of the enclosing modules, the innermost first."""
+    parts = name.split(".") if name else []
+    return [".".join(parts[:length]) for length in range(len(parts), -1, -1)]
+
+
+def _judge(events: list[Event], names: list[str]) -> _Verdict:
+    first = events[0]
+    name = names[first.module]
+    if first.role == OUTPUT:
+        value = {_events.INF: "Inf", _events.NAN: "NaN", _events.MINUS_INF: "-Inf"}[first.kind]
+        return name, "forward", f"{value} in the output of {label(name)}"
+    if first.role == WEIGHT_GRAD:
+        return name, "backward", f"NaN or Inf in the gradient of a weight of {label(name)}"
+
+    # A tensor's gradient is made by the modules that took it in, not by the one that returned it.
+    makers: list[str] = []
+    takers: list[str] = []
+    for event in events:
+        module = names[event.module]
+        if event.role == OUTPUT_GRAD and not takers and module in _lineage(name):
+            makers.append(module)
+        elif event.role == INPUT_GRAD and not set(makers) & set(_lineage(module)):
+            takers.append(module)
+        else:
+            break
+    innermost = [t for t in dict.fromkeys(takers) if not any(t in _lineage(o)[1:] for o in takers)]
+    if innermost:
+        common = next(m for m in _lineage(innermost[0]) if all(m in _lineage(t) for t in innermost))
+        listed = " or ".join(map(label, innermost))
+        return common, "backward", f"NaN or Inf in the gradient that {listed} passed back"
+    text = f"NaN or Inf in the gradient of the output of {label(name)}"
+    if around := _lineage(makers[-1])[1:]:
+        return around[0], "backward", f"{text}, from code in {label(around[0])}"
+    return None, "backward", f"{text}, from code outside the model, such as the loss"
+
+
+def raise_if_bad(
+    keys: Tensor, names: list[str], group: "dist.ProcessGroup | None", *, collective: bool
+) -> None:
+    """Raise for the first of the events. In a collective, all ranks raise the same error."""
+    if collective:
+        earliest = keys[:1].clone()
+        dist.all_reduce(earliest, dist.ReduceOp.MIN, group)
+        if not _events.is_event(int(earliest)):
+            return
+    events = _events.in_order(keys.tolist())
+    rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else None
+    reports = [(events[0].tick, rank, _judge(events, names))] if events else []
+    if collective:  # ranks need not hold the same modules, so they send names
+        gathered: list[list[tuple[int, int | None, _Verdict]]] = [[]] * dist.get_world_size(group)
+        dist.all_gather_object(gathered, reports, group)
+        reports = [report for of_rank in gathered for report in of_rank]
+    if reports:
+        _, rank, (module, phase, text) = min(reports, key=lambda report: report[:2])
+        where = f"{phase} pass" if rank is None else f"{phase} pass, rank {rank}"
+        message = f"{text} ({where}); find_nan(model, step) names the op and its line"
+        raise NonFiniteError(message, module, phase, rank)

@@ -1,0 +1,79 @@
+"""Fails when a private torch API that the package relies on moves or changes its meaning."""
+
+import importlib
+import inspect
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from trainrig.hooks import _private
+from trainrig.hooks._places import frames
+
+
+@pytest.mark.parametrize(("home", "name", "attribute"), _private.WRAPPERS)
+def test_wrappers(home, name, attribute):
+    wrapper = getattr(importlib.import_module(home), name)
+    assert _private.wrapper_types()[wrapper] == attribute
+    assert attribute in inspect.getsource(wrapper)
+
+
+def test_autograd_engine():
+    y = torch.ones(2, requires_grad=True).exp()
+    assert _private.node_number(y.grad_fn) == _private.newest_node_number()
+    seen = []
+
+    def hook(gradient):
+        seen.extend([_private.backward_id() != -1, _private.running_node().name()])
+        seen.append(any(map(_private.starts_backward, frames())))
+        _private.after_backward(lambda: seen.append("end"))
+
+    y.register_hook(hook)
+    y.sum().backward()
+    assert seen == [True, "ExpBackward0", True, "end"]
+    assert (_private.backward_id(), _private.running_node()) == (-1, None)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpoints(reentrant):
+    seen = []
+
+    def body(x):
+        found = [callable(getattr(*place)) for place in _private.checkpoints(frames())]
+        seen.extend([_private.may_be_checkpointed(), found])
+        assert any(map(_private.applies_function, frames())) == reentrant
+        return x * 2
+
+    checkpoint(body, torch.ones(1, requires_grad=True), use_reentrant=reentrant)
+    assert seen == [True, [True]]
+    assert not _private.may_be_checkpointed()
+
+
+def test_tensors_and_operators():
+    base = torch.ones(2)
+    view = base[:1].add_(1)
+    assert _private.view_base(view) is base
+    assert _private.version(base) == 1
+    assert _private.sparse_values(base.to_sparse()).tolist() == [2, 1]
+    op = torch.ops.aten.add_.Tensor
+    assert _private.op_name(op) == "add_"
+    assert _private.op_arguments(op) == [("self", True), ("other", False), ("alpha", False)]
+    assert not _private.dispatches_itself(nn.Parameter)
+    assert _private.dispatches_itself(importlib.import_module("torch.distributed.tensor").DTensor)
+    assert not _private.transforming()
+    assert torch.vmap(lambda x: x * _private.transforming())(base).any()
+
+
+def test_compiler():
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+    assert _private.compiled_something()
+    with _private.guarding_on_hooks():
+        assert not torch._dynamo.config.skip_nnmodule_hook_guards
+
+
+def test_import_loads_neither_the_compiler_nor_matplotlib():
+    code = "import sys, trainrig.hooks; print({'torch._dynamo', 'matplotlib'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

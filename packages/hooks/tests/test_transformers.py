@@ -1,0 +1,108 @@
+"""Every tool on Hugging Face architectures, built small from their configs.
+
+With TRAINRIG_PRETRAINED=1 the same tests run on the real checkpoints, which they download.
+"""
+
+import copy
+import os
+
+import pytest
+import torch
+import transformers
+
+from trainrig.hooks import NonFiniteError, capture, compare, edit, find_nan, watch
+
+from .helpers import assert_identical, gradients
+
+PRETRAINED = os.environ.get("TRAINRIG_PRETRAINED") == "1"
+
+
+def gpt2():
+    kind = transformers.GPT2LMHeadModel
+    config = transformers.GPT2Config(
+        n_layer=2, n_embd=16, n_head=2, vocab_size=50, bos_token_id=0, eos_token_id=0
+    )
+    model = kind.from_pretrained("distilbert/distilgpt2") if PRETRAINED else kind(config)
+    tokens = torch.randint(50, (2, 7))
+    mask = (torch.arange(7) < torch.tensor([[7], [4]])).long()
+    batch = {"input_ids": tokens, "attention_mask": mask, "labels": tokens, "use_cache": False}
+    return model.eval(), batch, "transformer.h.1.mlp.c_fc"
+
+
+def resnet():
+    kind = transformers.ResNetForImageClassification
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16, 32], depths=[1, 2])
+    model = kind.from_pretrained("microsoft/resnet-50") if PRETRAINED else kind(config)
+    batch = {"pixel_values": torch.randn(2, 3, 32, 32), "labels": torch.tensor([0, 1])}
+    return model.eval(), batch, "resnet.encoder.stages.1.layers.1.layer.2.convolution"
+
+
+each_model = pytest.mark.parametrize("build", [gpt2, resnet])
+
+
+@each_model
+def test_observing_changes_no_bit_and_captures_are_what_each_module_returned(build):
+    model, batch, _ = build()
+    want = gradients(model, model(**batch).loss)
+    leaves = {name: m for name, m in model.named_modules() if not list(m.children())}
+    returned = {}
+    for name, leaf in leaves.items():
+        leaf.register_forward_hook(lambda m, a, y, name=name: returned.update({name: y.clone()}))
+    model(**batch)
+    with capture(model, ["", *returned], grads=True) as run, watch(model) as watcher:
+        output = model(**batch)
+        assert_identical(gradients(model, output.loss), want)
+    watcher.check()
+    assert_identical({name: run.outputs[name][0] for name in returned}, returned)
+    assert type(run.outputs[""][0]) is type(output)
+    assert run.grads[""][0].loss == 1
+    assert run.grads[""][0].logits.shape == output.logits.shape
+    assert watcher.health(torch.float16).loss_scale >= 1
+
+
+@each_model
+def test_nan_tools_agree_on_a_planted_overflow(build):
+    model, batch, name = build()
+
+    def step():
+        model(**batch).loss.backward()
+
+    assert find_nan(model, step) is None
+    with edit(model, name, lambda name, output: (output * 1e9).exp()), watch(model) as watcher:
+        found = find_nan(model, step)
+    assert (found.module, found.op, found.filename) == (name, "exp", __file__)
+    with pytest.raises(NonFiniteError) as error:
+        watcher.check()
+    assert error.value.module == name
+
+
+@each_model
+def test_compare_in_bfloat16(build):
+    model, batch, name = build()
+    candidate = copy.deepcopy(model).bfloat16()
+    healthy = compare(model, candidate, **batch)
+    assert (healthy.culprit, healthy.skipped) == (None, [])
+    candidate.get_submodule(name).weight.data *= 1.05
+    assert compare(model, candidate, **batch).culprit == name
+
+
+def test_compare_attention_implementations():
+    model, batch, _ = gpt2()
+    candidate = copy.deepcopy(model)
+    candidate.set_attn_implementation("eager")
+    assert compare(model, candidate, **batch).culprit is None
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_edit_removed_before_a_checkpointed_backward(reentrant):
+    model, batch, name = gpt2()
+
+    def run():
+        torch.manual_seed(1)
+        with edit(model.train(), name, lambda name, output: output.sin()):
+            loss = model(**batch).loss
+        return gradients(model, loss)
+
+    want = run()
+    model.activation_checkpointing_enable({"use_reentrant": reentrant})
+    assert_identical(run(), want)
