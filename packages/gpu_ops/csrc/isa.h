@@ -27,7 +27,7 @@ static inline uint64_t stream_next_word(Stream *stream) {
     return word;
 }
 
-/* The loops take a stream only if it drops something, and its counter's high half stays the same. */
+/* The loops take only a stream that drops something, and whose counter's high half stays put. */
 INLINE bool stream_is_simple(const Stream *stream, int64_t words) {
     return stream->threshold && (uint32_t)stream->block + 8 * words <= (int64_t)1 << 32;
 }

@@ -62,7 +62,8 @@ static void run_span(const Plan *plan, const uint64_t *keep, int64_t start, int6
     }
     if (plan->residual.data) {
         drop(value, x, keep, NULL, count, job->scale, false);
-        add(out, read_span(plan, &plan->residual, other, start, count), value, count, plan->uncached);
+        const char *residual = read_span(plan, &plan->residual, other, start, count);
+        add(out, residual, value, count, plan->uncached);
     } else {
         drop(out, x, keep, NULL, count, job->scale, plan->uncached);
     }
@@ -143,7 +144,8 @@ bool job_run(const Job *job) {
     plan.uncached = plan.out.dense && bytes >= UNCACHED_FROM && plan.out.data != plan.x.data &&
                   plan.out.data != plan.residual.data;
 
-    plan.words = (MIN(tile, plan.count) / 64 + MASK_SLACK + 16) / 8 * 8; /* no two threads share a cache line */
+    /* Padded, so that no two threads write to one cache line. */
+    plan.words = (MIN(tile, plan.count) / 64 + MASK_SLACK + 16) / 8 * 8;
     plan.bits = calloc((size_t)(threads * plan.words), sizeof *plan.bits);
     if (!plan.bits) return false;
     if (job->fresh) advise_huge_pages(job->out.data, bytes);

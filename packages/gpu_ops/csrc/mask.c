@@ -15,7 +15,8 @@ static inline uint64_t read_bits(const uint64_t *bits, int64_t at) {
 }
 
 /* Bit buffers are filled from left to right, so the next two may spoil what follows the range. */
-static void copy_bits(uint64_t *to, int64_t at, const uint64_t *from, int64_t first, int64_t count) {
+static void copy_bits(uint64_t *to, int64_t at, const uint64_t *from, int64_t first,
+                      int64_t count) {
     if (at % 64 == 0 && first % 64 == 0) {
         memmove(to + at / 64, from + first / 64, (size_t)(count + 63) / 64 * 8);
         return;
@@ -89,7 +90,8 @@ static void fill_transposed(const Mask *mask, uint64_t *bits, int64_t at, uint64
         } else {
             for (int c = 0; c < columns; c++) {
                 uint64_t first = unit + (uint64_t)layout_distance(units, left + c);
-                top[c] = 64 * c * COLUMN_WORDS + draw_units(job, drawn + c * COLUMN_WORDS, first, rows);
+                int word = c * COLUMN_WORDS;
+                top[c] = 64 * word + draw_units(job, drawn + word, first, rows);
             }
         }
         for (int64_t row = 0; row < rows; row += 64) {

@@ -57,7 +57,7 @@ void *xla_dropout(XlaCall *call) {
         job.x.data = (char *)x->data + slice * bytes;
         job.out.data = (char *)call->results.items[0]->data + slice * bytes;
         if (!job_run(&job)) {
-            XlaError error = {{sizeof error, NULL}, "dropout ran out of memory", XLA_RESOURCE_EXHAUSTED};
+            XlaError error = {{sizeof error, NULL}, "out of memory", XLA_RESOURCE_EXHAUSTED};
             return call->api->create_error(&error);
         }
     }

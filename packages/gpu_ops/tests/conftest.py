@@ -1,9 +1,14 @@
+import os
+
 import pytest
 
 from trainrig.gpu_ops import _cpu
 
 
 def pytest_configure(config):
+    # Several CPU devices, for the tests of sharding; and room on a GPU for torch and CuPy.
+    os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     for warning in (
         # torch 2.13 scripts functions of its own when Inductor or forward-mode AD is first used.
         r"ignore:`torch\.jit\.script(_method)?` is (deprecated|not supported)",

@@ -308,7 +308,7 @@ def test_swap_says_what_it_left_alone():
         ours.swap(nn.Linear(1, 1))
 
 
-def test_swap_reaches_a_module_whose_forward_was_wrapped():
+def test_swap_leaves_a_module_whose_forward_was_replaced():
     module = nn.Dropout()
     module.forward = types.MethodType(nn.Dropout.forward, module)
     with pytest.warns(UserWarning, match="alone"):

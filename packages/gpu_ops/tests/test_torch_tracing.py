@@ -16,7 +16,7 @@ from .test_torch import randn
 def fresh_compiler():
     torch.compiler.reset()
     # A cached graph would hide a change in how our operators are traced.
-    with torch.compiler.config.patch(force_disable_caches=True):
+    with torch._functorch.config.patch(enable_autograd_cache=False):
         yield
 
 
@@ -34,8 +34,8 @@ def with_gradients(function, *inputs):
 
 
 def test_inductor_equals_eager(device):
-    x = randn(4, 8, 3, 5, device=device).to(memory_format=torch.channels_last)
-    inputs = x, randn(5, device=device), torch.tensor(7, device=device)
+    x = randn(4, 8, 3, 5, device=device).detach().to(memory_format=torch.channels_last)
+    inputs = x.requires_grad_(), randn(5, device=device), torch.tensor(7, device=device)
     got = with_gradients(torch.compile(everything, fullgraph=True), *inputs)
     torch.testing.assert_close(got, with_gradients(everything, *inputs))
 

@@ -167,10 +167,10 @@ def _apply(
     p: float,
     seed: int,
     offset: int,
-    out: Any,
+    out: Array | None,
     bias: Any = None,
     residual: Any = None,
-) -> Any:
+) -> Array:
     p = _rule.check_probability(p)
     seed = _rule.check_uint64(seed, "seed")
     offset = _rule.check_offset(offset, x.shape, axes)
@@ -180,14 +180,9 @@ def _apply(
         name: None if array is None else _operand(array, name, x)
         for name, array in (("x", x), ("bias", bias), ("residual", residual))
     }
-    on_cpu, fresh = isinstance(x, np.ndarray), out is None
-    if not fresh:
+    if out is not None:
         _check_out(out, x, inputs)
-    elif on_cpu:
-        out = np.empty_like(x)
-    else:
-        with x.device:
-            out = sys.modules["cupy"].empty_like(x)
+    result: Array = _empty_like(x) if out is None else out
     job = (
         _rule.DTYPES.index(x.dtype.type.__name__),
         x.shape,
@@ -196,11 +191,18 @@ def _apply(
         _rule.scale(p),
         seed,
         offset,
-        _operand(out, "out", out),
-        *inputs.values(),
+        _operand(result, "out", result),
     )
-    if on_cpu:
-        _cpu.run(_cpu.threads() if x.nbytes >> 20 else 1, False, fresh, *job)
+    if isinstance(x, np.ndarray):
+        threads = _cpu.threads() if x.nbytes >> 20 else 1
+        _cpu.run(threads, False, out is None, *job, *inputs.values())
     else:
-        _cuda.run(x.device.id, None, 0, *job)
-    return out
+        _cuda.run(x.device.id, None, 0, *job, *inputs.values())
+    return result
+
+
+def _empty_like(x: Any) -> Any:
+    if isinstance(x, np.ndarray):
+        return np.empty_like(x)
+    with x.device:
+        return sys.modules["cupy"].empty_like(x)

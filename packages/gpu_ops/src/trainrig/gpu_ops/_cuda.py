@@ -15,11 +15,12 @@ OPTIONS = ("--std=c++17",)
 _ARGUMENTS = struct.Struct("7Qdq")  # the fields of Params up to `threshold`
 
 
-def source() -> str:
-    """Return the kernels as one text, so that CuPy's cache notices a change in the header too."""
+def source(*kernels: str) -> str:
+    """Return one text that defines the named kernels. CuPy's cache would miss an included file."""
     folder = Path(__file__).with_name("kernels")
-    header, kernels = ((folder / name).read_text("utf-8") for name in ("philox.h", "dropout.cu"))
-    return kernels.replace('#include "philox.h"', header)
+    header, body = ((folder / name).read_text("utf-8") for name in ("philox.h", "dropout.cu"))
+    uses = "".join(f"KERNEL({kernel.replace('_', ', ')})\n" for kernel in kernels)
+    return body.replace('#include "philox.h"', header) + uses
 
 
 def _cupy() -> Any:
@@ -34,13 +35,8 @@ def _cupy() -> Any:
 
 
 @functools.cache
-def _module() -> Any:
-    return _cupy().RawModule(code=source(), options=OPTIONS)
-
-
-@functools.cache
-def _kernel(name: str, device: int) -> Any:
-    return _module().get_function(name)
+def _kernel(name: str) -> Any:
+    return _cupy().RawKernel(source(name), name, options=OPTIONS)
 
 
 class _ForeignStream(int):
@@ -61,7 +57,7 @@ def launch(device: int, stream: int | None, kernel: str, grid: int, params: byte
         _cupy().cuda.Device(device),
         contextlib.nullcontext() if stream is None else _stream(stream, device),
     ):
-        _kernel(kernel, device)((grid,), (_cuda_plan.BLOCK,), (argument,))
+        _kernel(kernel)((grid,), (_cuda_plan.BLOCK,), (argument,))
 
 
 def run(

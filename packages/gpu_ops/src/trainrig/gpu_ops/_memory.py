@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ._rule import Operand
 
-_OVERLAP_EFFORT = 100_000
+_OVERLAP_EFFORT: Any = 100_000  # NumPy's stubs allow only 0 and -1
 
 
 def view(operand: Operand, shape: Sequence[int], dtype: str) -> NDArray[Any]:

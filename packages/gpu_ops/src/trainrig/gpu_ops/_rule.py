@@ -43,7 +43,7 @@ def unit_strides(shape: tuple[int, ...], axes: tuple[int, ...]) -> tuple[int, ..
 
 def check_probability(p: Any, name: str = "p") -> float:
     if type(p) is not float:
-        if not hasattr(p, "__float__") or getattr(p, "ndim", 0):
+        if not hasattr(p, "__float__") or getattr(p, "ndim", 0) != 0:
             raise TypeError(f"{name} must be a number between 0 and 1, got {type(p).__name__}")
         p = float(p)
     if not 0.0 <= p <= 1.0:

@@ -129,7 +129,7 @@ def _halves(value: Any, name: str) -> Any:
 
 def _seed_halves(seed: Any) -> Any:
     dtype = getattr(seed, "dtype", None)
-    if dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+    if dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key):
         if seed.shape:
             raise ValueError(f"seed must be one key, got shape {seed.shape}; vmap over the others")
         data = jax.random.key_data(seed)

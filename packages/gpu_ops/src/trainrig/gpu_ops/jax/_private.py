@@ -26,10 +26,10 @@ def linear_primitive(name: str, *, eager: Rule, batch: Rule, lower: Rule) -> Pri
         is_zero = isinstance(cotangent, ad.Zero)
         return cotangent if is_zero else primitive.bind(cotangent, key, **params), None
 
-    def batcher(axis: Any, arrays: Any, axes: Any, **params: Any) -> Any:
-        if all(a is None for a in axes):
+    def batcher(_: Any, arrays: Any, mapped: Any, /, **params: Any) -> Any:
+        if all(axis is None for axis in mapped):
             return primitive.bind(*arrays, **params), None
-        return batch(*arrays, *axes, **params)
+        return batch(*arrays, *mapped, **params)
 
     def lowering_for(platform: str | None) -> Rule:
         def lowering(context: Any, *arrays: Any, **params: Any) -> Any:

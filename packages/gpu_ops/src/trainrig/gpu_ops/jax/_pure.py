@@ -19,12 +19,22 @@ _MULTIPLIERS = np.uint32(0xD2511F53), np.uint32(0xCD9E8D57)
 _KEY_STEPS = np.uint32(0x9E3779B9), np.uint32(0xBB67AE85)
 
 
+def _high_product(value: jax.Array, factor: np.uint32) -> jax.Array:
+    """Return the high 32 bits of a product. JAX 0.10's lax.mulhi fails to compile when sharded."""
+    low, high = value & 0xFFFF, value >> 16
+    factor_high, factor_low = map(np.uint32, divmod(int(factor), 65536))
+    middle = high * factor_low + (low * factor_low >> 16)
+    carried = low * factor_high + (middle & 0xFFFF)
+    product: jax.Array = high * factor_high + (middle >> 16) + (carried >> 16)
+    return product
+
+
 def _advance(number: Wide, steps: jax.Array, stride: int) -> Wide:
     """Return number + steps * stride."""
     low, high = np.uint32(stride % 2**32), np.uint32(stride >> 32)
     total = number[0] + steps * low
     carry = (total < number[0]).astype(np.uint32)
-    return total, number[1] + lax.mulhi(steps, low) + steps * high + carry
+    return total, number[1] + _high_product(steps, low) + steps * high + carry
 
 
 def _keep_byte(seed: Wide, unit: Wide, threshold: int, unroll: bool) -> jax.Array:
@@ -33,9 +43,9 @@ def _keep_byte(seed: Wide, unit: Wide, threshold: int, unroll: bool) -> jax.Arra
     def one_round(i: jax.Array, words: Words) -> Words:
         count = jnp.asarray(i).astype(np.uint32)
         return (
-            lax.mulhi(words[2], _MULTIPLIERS[1]) ^ words[1] ^ (seed[0] + count * _KEY_STEPS[0]),
+            _high_product(words[2], _MULTIPLIERS[1]) ^ words[1] ^ (seed[0] + count * _KEY_STEPS[0]),
             words[2] * _MULTIPLIERS[1],
-            lax.mulhi(words[0], _MULTIPLIERS[0]) ^ words[3] ^ (seed[1] + count * _KEY_STEPS[1]),
+            _high_product(words[0], _MULTIPLIERS[0]) ^ words[3] ^ (seed[1] + count * _KEY_STEPS[1]),
             words[0] * _MULTIPLIERS[0],
         )
 

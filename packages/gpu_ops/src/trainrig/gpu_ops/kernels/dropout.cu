@@ -25,7 +25,19 @@ struct Params {
     i64 stride[5][MAX_RANK];   // only for the strided kernel; bytes, or units for UNIT
 };
 
+struct alignas(16) Words {
+    unsigned a, b, c, d;
+};
+
 #ifdef __CUDACC__
+// Left to itself, NVRTC splits a store of 16-bit values into smaller ones.
+DEVICE void store(char *to, Words words) {
+    asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};"
+                 :: "l"(__cvta_generic_to_global(to)),
+                    "r"(words.a), "r"(words.b), "r"(words.c), "r"(words.d)
+                 : "memory");
+}
+
 // In PTX, because CuPy compiles with -ftz=true and the compiler may fuse a multiply into an add.
 // Either would give other bits than the CPU does.
 DEVICE float multiply(float a, float b) {
@@ -50,14 +62,14 @@ DEVICE unsigned short to_half(float value) {
 }
 #endif
 
-struct Float16 {
+struct float16 {
     typedef unsigned short Stored;
     typedef float Wide;
     DEVICE float widen(Stored bits) { return from_half(bits); }
     DEVICE Stored narrow(float value) { return to_half(value); }
 };
 
-struct BFloat16 {
+struct bfloat16 {
     typedef unsigned short Stored;
     typedef float Wide;
     DEVICE float widen(Stored bits) { return __uint_as_float((unsigned)bits << 16); }
@@ -80,6 +92,9 @@ template <class T> struct Native {
     DEVICE T narrow(T value) { return value; }
 };
 
+typedef Native<float> float32;
+typedef Native<double> float64;
+
 // What a thread reads or writes at once.
 template <class T> struct alignas(16) Pack {
     enum { SIZE = 16 / sizeof(typename T::Stored) };
@@ -90,7 +105,8 @@ template <class T> DEVICE typename T::Stored sum(typename T::Stored a, typename 
     return T::narrow(add(T::widen(a), T::widen(b)));
 }
 
-template <class T> DEVICE typename T::Stored drop(const Params &p, typename T::Stored x, bool keep) {
+template <class T>
+DEVICE typename T::Stored drop(const Params &p, typename T::Stored x, bool keep) {
     typename T::Stored scaled = T::narrow(multiply(T::widen(x), (typename T::Wide)p.scale));
     return keep ? scaled : 0;
 }
@@ -130,14 +146,16 @@ template <class T> DEVICE void run_pack(const Params &p, i64 element, Pack<T> x,
         Pack<T> residual = load<T>(p, RESIDUAL, element);
         for (int i = 0; i < Pack<T>::SIZE; i++) x.item[i] = sum<T>(residual.item[i], x.item[i]);
     }
-    *(Pack<T> *)((typename T::Stored *)p.data[OUT] + element) = x;
+    Words words;
+    memcpy(&words, &x, sizeof words);
+    store(p.data[OUT] + element * sizeof(typename T::Stored), words);
 }
 
 // The elements after the last whole pack.
 template <class T> DEVICE void run_tail(const Params &p, i64 element, unsigned keep) {
     const i64 size = sizeof(typename T::Stored);
     for (; element < p.count; element++, keep >>= 1) {
-        i64 at[4] = {element * size, element * size, element % p.bias_period * size, element * size};
+        i64 bytes = element * size, at[4] = {bytes, bytes, element % p.bias_period * size, bytes};
         run_item<T>(p, at, keep & 1);
     }
 }
@@ -212,7 +230,8 @@ template <class T> DEVICE void transposed(const Params &p, u64 seed, i64 task) {
     for (int i = 0; i < Pack<T>::SIZE; i++, unit += p.size[1]) {
         // Copy the column's bits to every byte, keep bit r in byte r, and turn that into 0 or 1.
         u64 column = keep_bits(p, seed, unit, rows.count) * 0x0101010101010101ull;
-        keep |= (((column & 0x8040201008040201) + 0x7F7F7F7F7F7F7F7F) >> 7 & 0x0101010101010101) << i;
+        column = (column & 0x8040201008040201) + 0x7F7F7F7F7F7F7F7F;
+        keep |= (column >> 7 & 0x0101010101010101) << i;
     }
     rows.run(p, keep);
 }
@@ -230,21 +249,10 @@ template <class T> DEVICE void strided(const Params &p, u64 seed, i64 task) {
     run_item<T>(p, at, keep_bits(p, seed, at[UNIT], 1));
 }
 
-#define KERNEL(kind, dtype, T)                                                       \
-    extern "C" __global__ void __launch_bounds__(256) kind##_##dtype(const Params p) { \
-        u64 seed = p.seed_pointer ? *p.seed_pointer : p.seed;                        \
-        i64 task = (i64)blockIdx.x * blockDim.x + threadIdx.x;                       \
-        for (; task < p.tasks; task += (i64)gridDim.x * blockDim.x) kind<T>(p, seed, task); \
+// _cuda.py appends a use of this for the one kernel it needs, which keeps the first call short.
+#define KERNEL(kind, dtype)                                                                     \
+    extern "C" __global__ void __launch_bounds__(256) kind##_##dtype(const Params p) {          \
+        u64 seed = p.seed_pointer ? *p.seed_pointer : p.seed;                                   \
+        i64 task = (i64)blockIdx.x * blockDim.x + threadIdx.x;                                  \
+        for (; task < p.tasks; task += (i64)gridDim.x * blockDim.x) kind<dtype>(p, seed, task); \
     }
-
-#define KERNELS(dtype, T)        \
-    KERNEL(flat, dtype, T)       \
-    KERNEL(planes, dtype, T)     \
-    KERNEL(channels, dtype, T)   \
-    KERNEL(transposed, dtype, T) \
-    KERNEL(strided, dtype, T)
-
-KERNELS(float16, Float16)
-KERNELS(bfloat16, BFloat16)
-KERNELS(float32, Native<float>)
-KERNELS(float64, Native<double>)

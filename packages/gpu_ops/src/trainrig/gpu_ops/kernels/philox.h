@@ -4,8 +4,10 @@
 
 #ifdef __CUDACC__
 #define PHILOX_FUNCTION static __device__ __forceinline__
+#define PHILOX_HIGH(a, b) __umulhi(a, b)
 #else
 #define PHILOX_FUNCTION static inline
+#define PHILOX_HIGH(a, b) (unsigned)((unsigned long long)(a) * (b) >> 32)
 #endif
 
 #define PHILOX_ROUNDS 10
@@ -17,12 +19,11 @@
 /* Philox4x32-10 (Salmon et al., 2011): replaces a counter by its four random words. */
 PHILOX_FUNCTION void philox(unsigned words[4], unsigned key0, unsigned key1) {
     for (int round = 0; round < PHILOX_ROUNDS; round++) {
-        unsigned long long a = (unsigned long long)PHILOX_MULTIPLIER_0 * words[0];
-        unsigned long long b = (unsigned long long)PHILOX_MULTIPLIER_1 * words[2];
-        words[0] = (unsigned)(b >> 32) ^ words[1] ^ key0;
-        words[1] = (unsigned)b;
-        words[2] = (unsigned)(a >> 32) ^ words[3] ^ key1;
-        words[3] = (unsigned)a;
+        unsigned a = words[0], b = words[2];
+        words[0] = PHILOX_HIGH(PHILOX_MULTIPLIER_1, b) ^ words[1] ^ key0;
+        words[1] = PHILOX_MULTIPLIER_1 * b;
+        words[2] = PHILOX_HIGH(PHILOX_MULTIPLIER_0, a) ^ words[3] ^ key1;
+        words[3] = PHILOX_MULTIPLIER_0 * a;
         key0 += PHILOX_KEY_STEP_0;
         key1 += PHILOX_KEY_STEP_1;
     }

@@ -161,7 +161,7 @@ def drop(
     residual: Tensor | None = None,
 ) -> Tensor:
     """Check the arguments, and drop units that are row-major over `axes`."""
-    # On small tensors, calling the checks takes as long as the kernel, so the usual case skips them.
+    # On small tensors a call of a check costs as much as the kernel, so the usual case makes none.
     if type(p) is not float or not 0.0 <= p <= 1.0:
         p = _rule.check_probability(p)
     if type(offset) is not int or offset:

@@ -66,17 +66,18 @@ def _drop_channels(
 ) -> Tensor:
     settings = (module.p, module.training, module.inplace)
     # Existing models give these modules ranks that torch deprecates but still runs.
-    if isinstance(x, Tensor) and (2 <= x.dim() <= spatial or x.dim() > spatial + 2):
+    axes, reading = ((0, 1), "(N, C, ...)") if spatial == 2 else ((0,), "(C, ...)")
+    if isinstance(x, Tensor) and x.dim() >= len(axes) and x.dim() - spatial not in (1, 2):
         _functions.warn(
-            f"Dropout{spatial}d reads a {x.dim()}-D input as (N, C, ...), which torch deprecates; "
+            f"Dropout{spatial}d reads a {x.dim()}-D input as {reading}, which torch deprecates; "
             "use the dropout module for that rank"
         )
-        return _functions.drop(x, (0, 1), *settings, seed, offset)
+        return _functions.drop(x, axes, *settings, seed, offset)
     function = _functions.dropout2d if spatial == 2 else _functions.dropout3d
     return function(x, *settings, seed=seed, offset=offset)
 
 
-_OURS: dict[type[nn.Module], type[nn.Module]] = {
+_OURS: dict[type, type] = {
     nn.Dropout: Dropout,
     nn.Dropout1d: Dropout1d,
     nn.Dropout2d: Dropout2d,
@@ -88,8 +89,8 @@ def swap(model: Model) -> Model:
     """Turn the model's `torch.nn` dropout modules into ours, in place, and return the model.
 
     Each module keeps its identity, settings, mode and hooks, and the state dict does not change.
-    Subclasses are left alone, with a warning. Calls of `torch.nn.functional.dropout` and the
-    dropout inside attention are not modules, and stay torch's.
+    Subclasses and modules with a replaced `forward` are left alone, with a warning. Calls of
+    `torch.nn.functional.dropout` and the dropout inside attention stay torch's.
 
     >>> model = swap(nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.1)))
     >>> type(model[1]) is Dropout
@@ -99,13 +100,14 @@ def swap(model: Model) -> Model:
         raise TypeError(f"swap expected a torch.nn.Module, got {type(model).__name__}")
     found = {name: m for name, m in model.named_modules() if isinstance(m, tuple(_OURS))}
     for module in found.values():
-        module.__class__ = _OURS.get(type(module), type(module))
+        if type(module) in _OURS and "forward" not in vars(module):
+            module.__class__ = _OURS[type(module)]
     if not found:
         warnings.warn(f"swap found no dropout module in {type(model).__name__}", stacklevel=2)
     elif left := [name for name, m in found.items() if not isinstance(m, tuple(_OURS.values()))]:
         warnings.warn(
-            f"swap left {left} alone: a subclass of torch's dropout may do something else; derive "
-            "it from the class of the same name in trainrig.gpu_ops.torch",
+            f"swap left {left} alone, since a subclass or a replaced `forward` may do something "
+            "else; build them on the classes of the same names in trainrig.gpu_ops.torch",
             stacklevel=2,
         )
     return model

@@ -1,5 +1,6 @@
 """The operator `torch.ops.trainrig.dropout`, which compilers and tracers record."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ _library.define(
     "SymInt offset, float p, int[] axes) -> Tensor",
     tags=[torch.Tag.pt2_compliant_tag],
 )
-dropout: Any = torch.ops.trainrig.dropout.default
+dropout: Callable[..., Tensor] = torch.ops.trainrig.dropout.default
 
 
 def _run(
@@ -73,6 +74,8 @@ def _vmap(info: Any, dims: tuple[int | None, ...], *inputs: Any) -> tuple[Tensor
 
 _library.impl("dropout", _run, "CPU")
 _library.impl("dropout", _run, "CUDA")
-torch.library.register_fake(dropout, _fake, lib=_library)
-torch.library.register_autograd(dropout, _backward, setup_context=setup_context, lib=_library)
-torch.library.register_vmap(dropout, _vmap, lib=_library)
+torch.library.register_fake("trainrig::dropout", _fake, lib=_library)
+torch.library.register_autograd(
+    "trainrig::dropout", _backward, setup_context=setup_context, lib=_library
+)
+torch.library.register_vmap("trainrig::dropout", _vmap, lib=_library)

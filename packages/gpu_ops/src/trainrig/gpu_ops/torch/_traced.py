@@ -1,5 +1,6 @@
 """The way through torch's dispatcher, for compilers, tracers, transforms and tensor subclasses."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,13 +18,15 @@ class TransformableDropout(torch.autograd.Function):
 
     @staticmethod
     def forward(*inputs: Any) -> Tensor:
-        out: Tensor = _op.dropout(*inputs[:-1], [int(axis) for axis in inputs[-1].split()])
-        return out
+        return _op.dropout(*inputs[:-1], [int(axis) for axis in inputs[-1].split()])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        dropped = TransformableDropout.apply(grad, None, None, *ctx.saved_tensors, *ctx.mask)
+        dropped = _transformable(grad, None, None, *ctx.saved_tensors, *ctx.mask)
         return dropped, *[None] * 7
+
+
+_transformable: Callable[..., Tensor] = TransformableDropout.apply
 
 
 def _signed(value: int) -> int:
@@ -40,18 +43,17 @@ def apply(
     axes: tuple[int, ...],
 ) -> Tensor:
     if x.device.type not in ("cpu", "cuda", "meta") or x.layout != torch.strided or x.is_nested:
+        kind = "nested" if x.is_nested else x.layout
         raise TypeError(
-            f"expected a dense tensor on the CPU or CUDA, got a{' nested' * x.is_nested} {x.layout} "
-            f"tensor on {x.device}; convert it, or use torch's own dropout here"
+            f"expected a dense tensor on the CPU or CUDA, got a {kind} tensor on {x.device}; "
+            "convert it, or use torch's own dropout here"
         )
     if seed is None:
         seed = _seeds.draw_traced(x)
     seeds = (seed, 0) if isinstance(seed, Tensor) else (None, _signed(seed))
     mask = (*seeds, _signed(offset), p)
-    out: Tensor
     if not _private.in_transform() and not _private.in_forward_mode():
-        out = _op.dropout(x, bias, residual, *mask, axes)
-        return out
+        return _op.dropout(x, bias, residual, *mask, axes)
 
     if bias is not None:
         x = x + bias
@@ -62,5 +64,5 @@ def apply(
         out = torch.where(keep, (wide * _rule.scale(p)).to(x.dtype), 0)
     else:
         # As text, because transforms take a tuple apart and expect a gradient for each item.
-        out = TransformableDropout.apply(x, None, None, *mask, " ".join(map(str, axes)))
+        out = _transformable(x, None, None, *mask, " ".join(map(str, axes)))
     return out if residual is None else residual + out

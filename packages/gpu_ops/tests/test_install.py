@@ -1,0 +1,72 @@
+"""What importing does, and how the package behaves when a part of it is missing."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from trainrig import gpu_ops
+
+
+def python(code, *, without=(), **env):
+    """Run `code` in a new process in which the modules `without` cannot be imported."""
+    start = f"import sys; sys.modules.update(dict.fromkeys({list(without)}))\n"
+    command = [sys.executable, "-W", "always::RuntimeWarning", "-c", start + textwrap.dedent(code)]
+    return subprocess.run(command, env=os.environ | env, text=True, capture_output=True)
+
+
+def test_the_c_extension_was_built():
+    assert gpu_ops.kernel() in ("avx2", "portable")
+
+
+def test_importing_loads_no_framework():
+    code = "import trainrig.gpu_ops.graph; print({'torch', 'jax', 'cupy'} & set(sys.modules))"
+    assert python(code).stdout == "set()\n"
+
+
+@pytest.mark.parametrize("framework", ["torch", "jax"])
+def test_a_missing_framework_names_its_extra(framework):
+    result = python(f"import trainrig.gpu_ops.{framework}", without=[framework])
+    assert f"trainrig-gpu-ops[{framework}]" in result.stderr
+
+
+def test_missing_cupy_names_its_extras():
+    code = "from trainrig.gpu_ops import _cuda; _cuda.launch(0, None, 'flat_float32', 1, b'0')"
+    assert "[cuda12] or [cuda13]" in python(code, without=["cupy"]).stderr
+
+
+TWO_CALLS = """
+    from trainrig import gpu_ops
+    print("imported", file=sys.stderr)
+    print(gpu_ops.kernel(), *[gpu_ops.keep_mask(99, 0.5, seed=1).sum() for _ in range(2)])
+"""
+
+
+@pytest.mark.parametrize(("setting", "warnings"), [("", 1), ("numpy", 0)])
+def test_the_fallback_warns_once_unless_it_was_asked_for(setting, warnings):
+    result = python(
+        TWO_CALLS, without=["trainrig.gpu_ops._native"], TRAINRIG_GPU_OPS_KERNEL=setting
+    )
+    kept = str(gpu_ops.keep_mask(99, 0.5, seed=1).sum())
+    assert result.stdout.split() == ["numpy", kept, kept]
+    assert result.stderr.startswith("imported")
+    assert result.stderr.count("has no C extension") == warnings
+
+
+def test_an_unknown_kernel_is_refused():
+    assert "portable, numpy; name one" in python(TWO_CALLS, TRAINRIG_GPU_OPS_KERNEL="sse").stderr
+
+
+def test_threads_work_after_a_fork():
+    code = """
+        import os, numpy as np
+        from trainrig.gpu_ops import dropout
+        x = np.ones(4_000_000, np.float32)
+        want = dropout(x, 0.5, seed=1)
+        if not os.fork():
+            os._exit(7 if (dropout(x, 0.5, seed=1) == want).all() else 1)
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    assert python(code, OMP_NUM_THREADS="4").stdout == "7\n"
