@@ -61,3 +61,22 @@ def test_composites(path):
         return la.tridiagonal_solve(bands, b), la.cross(a, b), la.lu_solve(*la.lu(a), b), la.expm(a)
 
     assert_converts(path, everything, normal(2, 3, 3), normal(2, 3, 3, seed=1), atol=1e-4)
+
+
+def test_einsum(path):
+    def products(x, y):
+        equations = [
+            "abcd,abed->abce",
+            "abcd,abed->ceba",
+            "abcd,abcd->",
+            "abcd,ebcd->ae",
+            "abcd,abcd->dcba",
+        ]
+        equations += ["...cd,...ed->...ec", "abcd,aefd->fbaec", "abcd,aefg->ab"]
+        others = (
+            tf.einsum("...d,...de->...e", x, y[0, :, :, :, None]),
+            tf.einsum("ab,ac->cab", x[:, 0, 0], y[:, 0, 0]),
+        )
+        return [tf.einsum(equation, x, y) for equation in equations], others
+
+    assert_converts(path, products, normal(2, 3, 4, 5), normal(2, 3, 4, 5, seed=1), dynamic=(0, 2))

@@ -192,6 +192,8 @@ def _read_samples(path: Path) -> Any:
             if isinstance(loaded, np.ndarray):
                 return loaded
             arrays = dict(loaded)
+        if not all(isinstance(array, np.ndarray) for array in arrays.values()):
+            raise ValueError("a zip file of something else")
     except (ValueError, EOFError, zipfile.BadZipFile) as error:
         raise ValueError(
             f"cannot read {path}: expected a complete .npy or .npz file without Python objects"

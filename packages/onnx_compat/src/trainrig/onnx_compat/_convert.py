@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import onnx
-from tf2onnx import optimizer, tf_loader, tfonnx
+from tf2onnx import tf_loader, tfonnx
 
 from ._draft import Shared
 from ._errors import summary
@@ -17,11 +17,11 @@ from ._handlers import with_handlers
 from ._handlers.builder import Array
 from ._protos import inputs_of, outputs_of
 from ._swap import LOCK, swapped
+from ._tf2onnx_api import OPTIMIZERS, run_pass
 from ._tracing import Trace
 from ._weights import settle_weights
 
 OPSETS = range(13, 19)
-OPTIMIZERS: dict[str, Any] = optimizer._get_optimizers()
 
 
 @dataclass
@@ -110,14 +110,15 @@ def _optimize(graph: Any, names: Sequence[str]) -> list[str]:
     while progress:
         progress = False
         for name in names:
-            before, run = graph.dump_node_statistics(), OPTIMIZERS[name]()
+            size = len(graph.get_nodes())
             try:
-                run.optimize(graph, iteration)
+                again = run_pass(name, graph, iteration)
+                if again or len(graph.get_nodes()) != size:
+                    active[name] = None
+                    graph.delete_unused_nodes(graph.outputs)
             except Exception as error:  # The passes raise errors of every type.
                 raise OptimizerCrash(name, error) from error
-            if run.graph_been_opt or graph.dump_node_statistics() != before:
-                active[name] = None
-            progress = progress or run.graph_been_opt
+            progress = progress or again
         iteration += 1
     return list(active)
 

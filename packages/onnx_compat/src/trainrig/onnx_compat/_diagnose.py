@@ -67,7 +67,7 @@ def _first_divergence(path: Path, checker: Checker, probe: Probe, tolerance: Tol
     excused: set[int] = set()
     for call in reversed(calls):
         call.agrees |= bool(call.parent and call.parent.agrees)
-        call.agrees |= bool(call.outputs) and all(id(y) in excused for y in call.outputs)
+        call.agrees |= all(id(y) in excused for y in call.outputs)
         if call.agrees:
             excused.update(map(id, call.inputs))
     return next((call.layer for call in calls if not call.agrees), None)
@@ -96,7 +96,9 @@ def _record(source: Source, probe: Probe) -> list[_Call]:
         stack.append(call := _Call(layer, stack[-1] if stack else None, tensors(inputs)))
         result = run()
         call.outputs = tensors(result)
-        calls.append(stack.pop())
+        stack.pop()
+        if not {id(y) for y in call.outputs} <= {id(x) for x in call.inputs}:  # Unlike Dropout.
+            calls.append(call)
         return result
 
     with observing_layers(around):
@@ -108,11 +110,17 @@ def _all_tensors(path: Path, checker: Checker, probe: Probe) -> dict[int, list[A
     """Run the file with every tensor as an output; group the results by size."""
     model = onnx.load(path, format="protobuf", load_external_data=False)
     outputs = {info.name for info in model.graph.output}
-    for node in model.graph.node:
+    # A step on the way to a layer's result must not pass for that result.
+    scopes = [checker.trace.scope_of(node.name) for node in model.graph.node]
+    readers = defaultdict(set)
+    for node, scope in zip(model.graph.node, scopes, strict=True):
+        for name in node.input:
+            readers[name].add(scope)
+    for node, scope in zip(model.graph.node, scopes, strict=True):
         if node.op_type == "Cast" and node.attribute[0].i == onnx.TensorProto.BFLOAT16:
             continue  # onnxruntime cannot hand these to NumPy.
         for name in node.output:
-            if name and name not in outputs:
+            if name and name not in outputs and (not scope or readers[name] != {scope}):
                 model.graph.output.add(name=name)
     session = open_session(model.SerializeToString(), data_folder=path.parent)
     by_size = defaultdict(list)

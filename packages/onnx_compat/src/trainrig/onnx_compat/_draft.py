@@ -11,7 +11,6 @@ from tf2onnx import tf_utils, utils
 from tf2onnx.graph import Graph
 
 from ._handlers.builder import Array
-from ._tensorflow_api import list_dtype
 
 WEIGHT = "HeldOutWeight"
 _HOLD_OUT_FROM = 1024  # elements
@@ -72,6 +71,7 @@ class Draft:
         self.nodes: list[onnx.NodeProto] = []
         self.inputs: list[str] = []
         self.outputs: list[str] = []
+        self.results: list[Any] = []
         self.dtypes: dict[str, int] = {}
         self.shapes: dict[str, list[int | None] | None] = {}
         self._large: dict[Known, str] = {}
@@ -93,18 +93,23 @@ class Draft:
             utils.make_onnx_node_with_attr(kind, sources, names, name=name, **(attributes or {}))
         )
         for output, like in zip(names, outputs, strict=True):
-            if like.dtype == tf.variant and self.shared.dense_lists:
-                like = tf.TensorSpec(None, list_dtype(like))
             self.dtypes[output] = onnx_dtype(like.dtype)
             self.shapes[output] = None if like.shape.rank is None else like.shape.as_list()
         return names
+
+    def describe(self, item: Item, tensor: Any) -> Any:
+        """Return `tensor`, unless it is a TensorArray that `item` holds as a dense tensor."""
+        if tensor.dtype != tf.variant or not self.shared.dense_lists or isinstance(item, Known):
+            return tensor
+        return tf.TensorSpec(None, onnx.helper.tensor_dtype_to_np_dtype(self.dtypes[item]))
 
     def add_input(self, like: Any, name: str | None = None) -> str:
         self.inputs += self.add("Placeholder", "input", [], [like], output_name=name)
         return self.inputs[-1]
 
-    def add_output(self, item: Item, like: Any, name: str | None = None) -> None:
-        self.outputs += self.add("Identity", "output", [item], [like], output_name=name)
+    def add_output(self, item: Item, tensor: Any, name: str | None = None) -> None:
+        self.results.append(self.describe(item, tensor))
+        self.outputs += self.add("Identity", "output", [item], self.results[-1:], output_name=name)
 
     def refine(self, name: str, like: Any) -> None:
         """Take over the sizes that a later view of the same tensor knows."""

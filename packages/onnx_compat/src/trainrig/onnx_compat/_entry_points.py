@@ -16,6 +16,7 @@ from ._freeze import freeze
 from ._recurrent import marking_recurrences
 from ._source import resolve
 from ._swap import LOCK
+from ._tf2onnx_api import OPTIMIZERS
 from ._tracing import trace
 
 
@@ -93,7 +94,11 @@ def _convert(
         handlers[op] = (convert.make_default_custom_op_handler(domain), [])
     graph, shared = freeze(function, inputs, outputs, hold_out=False)
     graph = run_tf2onnx(graph, shared, opset, custom_op_handlers=handlers or None, **options)
-    graph = optimizer.optimize_graph(graph, catch_errors=not large_model, optimizers=optimizers)
+    graph = optimizer.optimize_graph(
+        graph,
+        catch_errors=not large_model,
+        optimizers=OPTIMIZERS if optimizers is None else optimizers,
+    )
     storage = ExternalTensorStorage() if large_model else None
     name = function.name.decode() if isinstance(function.name, bytes) else function.name
     model = graph.make_model(f"converted from {name}", external_tensor_storage=storage)

@@ -11,12 +11,13 @@ from typing import Any
 from ._analysis import computed_dtypes
 from ._checker import Checker, Failure, check_nodes, logger
 from ._compare import Tolerance, tolerance_for
-from ._convert import OPSETS, OPTIMIZERS, OptimizerCrash, convert
+from ._convert import OPSETS, OptimizerCrash, convert
 from ._diagnose import explain
 from ._handlers.kernels import NARROWED
 from ._protos import all_nodes
 from ._report import Report
 from ._source import resolve
+from ._tf2onnx_api import OPTIMIZERS
 from ._tracing import trace
 from ._verify import announce, check_tolerance, describe_file
 from ._weights import exceeds_protobuf, write

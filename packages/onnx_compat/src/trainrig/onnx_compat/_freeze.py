@@ -119,14 +119,27 @@ def _convert(draft: Draft, op: Any, name: str, inputs: list[Item]) -> Sequence[I
         attributes = {key: value for key, value in attributes.items() if not key.startswith("_")}
         if op.type == "Cast":
             attributes["to"] = onnx_dtype(op.outputs[0].dtype)
-        is_dense = draft.shared.dense_lists and op.type.startswith("TensorList")
-        results = draft.add("Dense" * is_dense + op.type, name, inputs, op.outputs, attributes)
+        if draft.shared.dense_lists and op.type.startswith("TensorList"):
+            return draft.add(
+                f"Dense{op.type}", name, inputs, _as_dense(draft, op, inputs), attributes
+            )
+        results = draft.add(op.type, name, inputs, op.outputs, attributes)
     except (KeyError, TypeError, ValueError) as error:
         reason = f"has a dtype or attribute that ONNX lacks: {summary(error)}"
         raise NodeError(name, op.type, reason) from error
     if op.type == "Cast" and op.outputs[0].dtype == tf.bfloat16:
         return draft.add("RoundToBfloat16", name, results, op.outputs)
     return results
+
+
+def _as_dense(draft: Draft, op: Any, inputs: Sequence[Item]) -> list[Any]:
+    """Describe the outputs of a TensorArray op, with the arrays as dense tensors."""
+    if op.type == "TensorListResize":
+        return [draft.describe(inputs[0], op.outputs[0])]
+    return [
+        tf.TensorSpec(None, op.get_attr("element_dtype")) if y.dtype == tf.variant else y
+        for y in op.outputs
+    ]
 
 
 def _fold(op: Any, inputs: Sequence[Item]) -> list[Known] | None:
@@ -188,82 +201,69 @@ def _read(draft: Draft, op: Any, name: str, inputs: Sequence[Item]) -> Sequence[
     return draft.add("GatherV2", name, operands, op.outputs, {"batch_dims": depth})
 
 
-def _body(
-    draft: Draft,
-    graph: Any,
-    fixed: Sequence[Item | None],
-    outputs: Sequence[Any],
-    name: str,
-    unused: Sequence[Any] = (),
-) -> str:
-    """Convert a function. Its known arguments move inside; the others become its inputs."""
+def _open_body(
+    draft: Draft, items: Sequence[Item], tensors: Sequence[Any], inside: Sequence[bool]
+) -> tuple[Draft, list[Item]]:
+    """Start a body. The items marked `inside` move into it; the others become its inputs."""
     body = Draft(draft.shared)
-    arguments = [
-        item if isinstance(item, Known) else body.add_input(tensor)
-        for tensor, item in zip(graph.inputs, fixed, strict=True)
+    return body, [
+        item if moves else body.add_input(draft.describe(item, tensor))
+        for item, tensor, moves in zip(items, tensors, inside, strict=True)
     ]
-    for tensor in unused:
-        body.add_input(tensor)
-    for item, tensor in zip(
-        _inline(body, graph, arguments, outputs, f"{name}/"), outputs, strict=True
-    ):
+
+
+def _close_body(body: Draft, results: Sequence[Item], tensors: Sequence[Any]) -> str:
+    for item, tensor in zip(results, tensors, strict=True):
         body.add_output(item, tensor)
     return body.finish_as_body()
 
 
 def _loop(draft: Draft, op: Any, name: str, inputs: list[Item]) -> list[Item]:
-    condition, body = (called_graph(op, op.get_attr(key)) for key in ("cond", "body"))
+    condition, step = (called_graph(op, op.get_attr(key)) for key in ("cond", "body"))
     # tf2onnx expects the counter and the iteration limit in the first two places.
     fixed = [
-        item if i > 1 and isinstance(item, Known) and origin(after) is before else None
-        for i, (item, before, after) in enumerate(
-            zip(inputs, body.inputs, body.outputs, strict=True)
-        )
+        i > 1 and isinstance(item, Known) and origin(step.outputs[i]) is step.inputs[i]
+        for i, item in enumerate(inputs)
     ]
-    carried = [i for i, item in enumerate(fixed) if item is None]
-    bodies = {
-        "cond": _body(draft, condition, fixed, condition.outputs, name),
-        "body": _body(draft, body, fixed, [body.outputs[i] for i in carried], name),
-    }
-    outputs = [op.outputs[i] for i in carried]
-    results = iter(draft.add("While", name, [inputs[i] for i in carried], outputs, bodies))
-    return [item or next(results) for item in fixed]
+    carried = [i for i in range(len(inputs)) if not fixed[i]]
+    bodies = {}
+    for key, graph, outputs in (
+        ("cond", condition, condition.outputs),
+        ("body", step, [step.outputs[i] for i in carried]),
+    ):
+        body, arguments = _open_body(draft, inputs, graph.inputs, fixed)
+        results = _inline(body, graph, arguments, outputs, f"{name}/")
+        bodies[key] = _close_body(body, results, outputs)
+    finals = [draft.describe(inputs[i], op.outputs[i]) for i in carried]
+    names = iter(draft.add("While", name, [inputs[i] for i in carried], finals, bodies))
+    return [item if is_fixed else next(names) for item, is_fixed in zip(inputs, fixed, strict=True)]
 
 
 def _branch(
     draft: Draft, op: Any, name: str, inputs: list[Item], wanted: Sequence[Any], first: int = 0
 ) -> Sequence[Item]:
     """Convert an If, or a Case from its branch `first` on, as a chain of Ifs."""
-    (selector, *arguments), graphs = inputs, branch_graphs(op)
+    selector, graphs = inputs[0], branch_graphs(op)
     is_if, last = op.type.endswith("If"), len(graphs) - 1
 
-    def outputs(index: int) -> list[Any]:
-        return [graphs[index].outputs[y.value_index] for y in wanted]
+    def take(index: int, into: Draft, items: Sequence[Item]) -> list[Item]:
+        outputs = [graphs[index].outputs[y.value_index] for y in wanted]
+        return _inline(into, graphs[index], items[1:], outputs, f"{name}/")
 
-    if isinstance(selector, Known) or first == last:
-        index = last
-        if isinstance(selector, Known):
-            index = int(not selector.tensor) if is_if else int(selector.tensor)
-            index = index if 0 <= index <= last else last
-        return _inline(draft, graphs[index], arguments, outputs(index), f"{name}/")
-    # Both branches take the same inputs, and the rest of a Case needs the selector.
-    unused = [] if is_if else [op.inputs[0]]
-    bodies = {"then_branch": _body(draft, graphs[first], arguments, outputs(first), name, unused)}
-    if is_if:
-        condition, passed = selector, arguments
-        bodies["else_branch"] = _body(draft, graphs[1], arguments, outputs(1), name)
-    else:
+    if isinstance(selector, Known):
+        index = int(not selector.tensor) if is_if else int(selector.tensor)
+        return take(index if 0 <= index <= last else last, draft, inputs)
+    if first == last:
+        return take(last, draft, inputs)
+    known = [isinstance(item, Known) for item in inputs]
+    taken, items = _open_body(draft, inputs, op.inputs, known)
+    bodies = {"then_branch": _close_body(taken, take(first, taken, items), wanted)}
+    rest, items = _open_body(draft, inputs, op.inputs, known)
+    bodies["else_branch"] = _close_body(
+        rest, _branch(rest, op, name, items, wanted, first + 1), wanted
+    )
+    if not is_if:
         operands = [selector, Known(tf.constant(first))]
-        (condition,) = draft.add("Equal", name, operands, [tf.TensorSpec([], tf.bool)])
-        rest, passed = Draft(draft.shared), [*arguments, selector]
-        *inner, again = (
-            item if isinstance(item, Known) else rest.add_input(tensor)
-            for item, tensor in zip(passed, [*op.inputs[1:], op.inputs[0]], strict=True)
-        )
-        for item, y in zip(
-            _branch(rest, op, name, [again, *inner], wanted, first + 1), wanted, strict=True
-        ):
-            rest.add_output(item, y)
-        bodies["else_branch"] = rest.finish_as_body()
-    operands = [condition, *(item for item in passed if isinstance(item, str))]
-    return draft.add("StatelessIf", name, operands, wanted, bodies)
+        (selector,) = draft.add("Equal", name, operands, [tf.TensorSpec([], tf.bool)])
+    operands = [selector, *(item for item in inputs if isinstance(item, str))]
+    return draft.add("StatelessIf", name, operands, taken.results, bodies)

@@ -150,7 +150,7 @@ def _from_function(function: Any, samples: Any, signature: Any) -> Source:
         return _flattened(name, arguments, [], lambda a, k: concrete(*a, **k), signature)
     if samples is None and signature is None:
         raise ValueError(
-            f"the tf.function {name!r} has no input signature; pass sample_inputs or input_signature"
+            f"the tf.function {name!r} has no signature; pass sample_inputs or input_signature"
         )
     names = _required_parameters(function.python_function)
     arguments = _as_arguments(signature if signature is not None else samples, names, [])

@@ -5,7 +5,6 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager import context, execute
-from tensorflow.python.ops import handle_data_util
 
 eager_mode = context.eager_mode
 
@@ -17,12 +16,6 @@ def is_stateful(op: Any) -> bool:
 def called_graph(op: Any, function: Any) -> Any:
     """Return the graph of a function that one of the op's attributes names."""
     return op.graph._get_function(function.name).graph
-
-
-def list_dtype(tensor: Any) -> Any:
-    """Return the dtype of the items of a TensorArray."""
-    (item,) = handle_data_util.get_resource_handle_data(tensor).shape_and_type
-    return tf.as_dtype(item.dtype)
 
 
 def run_eagerly(op: Any, inputs: Sequence[Any]) -> list[Any]:

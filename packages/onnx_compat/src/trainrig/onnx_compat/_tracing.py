@@ -25,11 +25,14 @@ class Trace:
     scopes: dict[str, Any]
     """The Keras layer or operation that opened each TensorFlow name scope."""
 
-    def layer_of(self, node: str) -> Any:
-        """Return the innermost layer whose scope a node's name starts with, or None."""
+    def scope_of(self, node: str) -> str:
+        """Return the innermost layer scope that a node's name starts with, or ""."""
         while node and node not in self.scopes:
             node = node.rpartition("/")[0]
-        return self.scopes.get(node)
+        return node
+
+    def layer_of(self, node: str) -> Any:
+        return self.scopes.get(self.scope_of(node))
 
     @contextlib.contextmanager
     def naming_layers(self) -> Iterator[None]:
@@ -136,6 +139,6 @@ def _check_dtype(traced: Trace, role: str, spec: Any, tensor: Any) -> None:
     layer = traced.layer_of(origin(tensor).op.name)
     raise ExportError(
         f"cannot export {repr(traced.name) if layer is None else describe(layer)}: the {role} "
-        f"{spec.name!r} is {spec.dtype.name}, which onnxruntime cannot exchange with NumPy; {advice}",
+        f"{spec.name!r} is {spec.dtype.name}, which onnxruntime cannot give to NumPy; {advice}",
         layer=getattr(layer, "name", None),
     )

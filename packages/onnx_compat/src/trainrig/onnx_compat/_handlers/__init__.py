@@ -1,8 +1,10 @@
 """Handlers for the ops that tf2onnx lacks or gets wrong, one module per family."""
 
 from . import (
+    activations,
     arithmetic,
     convolution,
+    einsum,
     image,
     indexing,
     linalg,
@@ -19,8 +21,10 @@ from .registry import HANDLERS
 
 __all__ = [
     "HANDLERS",
+    "activations",
     "arithmetic",
     "convolution",
+    "einsum",
     "image",
     "indexing",
     "linalg",

@@ -113,32 +113,6 @@ def erf(b: Builder, op: Op) -> Value | None:
     return _erf(b, x) if x.dtype == np.float64 else None
 
 
-def _scaled(value: Value) -> tuple[Value, float]:
-    """See through negations and products with scalars: return (x, c) such that value = c x."""
-    op = value.producer
-    if op.type == "Neg":
-        x, factor = _scaled(op.inputs[0])
-        return x, -factor
-    if op.type == "Mul":
-        for tensor, other in (op.inputs, op.inputs[::-1]):
-            if other.constant is not None and not other.constant.ndim:
-                x, factor = _scaled(tensor)
-                return x, factor * float(other.constant)
-    return value, 1.0
-
-
-@handles("Mul")
-def gelu(b: Builder, op: Op) -> Value | None:
-    """Write x erfc(-x / sqrt 2) / 2 in the form that runtimes fuse into one Gelu kernel."""
-    half, tail = op.inputs
-    if tail.producer.type != "Erfc" or tail.dtype == np.float64:
-        return None
-    (x, outer), (same, inner) = _scaled(half), _scaled(tail.producer.inputs[0])
-    if x.name != same.name or outer != 0.5 or not math.isclose(inner, -(0.5**0.5), rel_tol=2e-3):
-        return None
-    return x * (b.op("Erf", x / math.sqrt(2)) + 1) * 0.5
-
-
 @handles("Erfinv")
 def erfinv(b: Builder, op: Op) -> Value:
     y = op.inputs[0].cast(np.float64)
@@ -167,7 +141,7 @@ def digamma(b: Builder, op: Op) -> Value:
     result = b.op("Log", z) - 0.5 / z - _horner(1 / (z * z), series) - skipped
     turn = (x - b.op("Round", x)) * math.pi
     result = b.where(x < 0, result - math.pi * b.op("Cos", turn) / b.op("Sin", turn), result)
-    return b.where((x <= 0) & turn.eq(0), math.nan, result)
+    return b.where((x < 0) & turn.eq(0), math.nan, b.where(x.eq(0), -math.inf, result))
 
 
 @handles("BesselI0", "BesselI0e", "BesselI1", "BesselI1e")

@@ -1,0 +1,91 @@
+"""The private parts of tf2onnx that we rely on: its optimizer passes, two of them mended."""
+
+from typing import Any
+
+from tf2onnx import optimizer
+from tf2onnx.optimizer.reshape_optimizer import ReshapeOptimizer
+from tf2onnx.optimizer.transpose_optimizer import TransposeOptimizer, invert_perm
+
+
+class _Transposes(TransposeOptimizer):  # type: ignore[misc]
+    def _initialize_handlers(self) -> None:
+        super()._initialize_handlers()
+        self._handler_map.setdefault("Div", self._handle_node_having_branches)
+        self._handler_map.setdefault("HardSigmoid", self._simple_through_handler)
+
+    def _optimize_at_current_graph_level(self, graph: Any) -> Any:
+        """Sweep the graph, where tf2onnx starts over after each move and takes quadratic time.
+
+        This also leaves out its last step, which turns transposes into reshapes on the strength
+        of recorded shapes, and so turns any stale shape into a wrong result.
+        """
+        self._g = graph
+        self._output_names = [graph.get_node_by_output(name).name for name in graph.outputs]
+        while self._sweep(graph):
+            self.graph_been_opt = True
+        self.merge_duplicated_transposes()
+        return graph
+
+    def _sweep(self, graph: Any) -> bool:
+        """Push each transpose, and those that it gives rise to, as far down as it goes."""
+        seen, progress = set(graph.get_nodes()), False
+        pending = graph.get_nodes()[::-1]
+        while pending:
+            node = pending.pop()
+            if node.graph is None or node.type != "Transpose" or "perm" not in node.attr:
+                continue
+            order = node.get_attr_value("perm")
+            if order == sorted(order) and node.output[0] not in graph.outputs:
+                self._remove_useless_tranpose(node)
+            elif self._handle_nhwc_tranpose(node):
+                progress = True
+                pending.append(node)
+            for new in reversed(graph.get_nodes()):  # New nodes are at the end.
+                if new in seen:
+                    break
+                seen.add(new)
+                pending.append(new)
+        return progress
+
+    def _add_handler(self, trans: Any, node: Any) -> Any:
+        # tf2onnx takes any constant for a convolution's bias, and crashes on a scalar.
+        shape = self._g.get_shape(node.input[1])
+        if node.inputs[1].is_const() and (not shape or max(shape) != shape[-1]):
+            return self._handle_node_having_branches(trans, node)
+        return super()._add_handler(trans, node)
+
+    def _mul_handler(self, trans: Any, node: Any) -> Any:
+        # tf2onnx moves a transpose past x * x without updating the shapes.
+        is_square, shape = node.input[0] == node.input[1], self._g.get_shape(node.output[0])
+        moved = super()._mul_handler(trans, node)
+        if moved and is_square and shape:
+            order = invert_perm(trans.get_attr_value("perm"))
+            self._g.set_shape(node.output[0], [shape[axis] for axis in order])
+        return moved
+
+
+class _Reshapes(ReshapeOptimizer):  # type: ignore[misc]
+    def _optimize_reshape(self, node: Any, graph: Any) -> Any:
+        # The constant shape that this pass writes uses 0 for "as in the input".
+        changed = super()._optimize_reshape(node, graph)
+        if changed:
+            node.attr.pop("allowzero", None)
+        return changed
+
+
+OPTIMIZERS: dict[str, Any] = {
+    **optimizer._get_optimizers(),
+    "optimize_transpose": _Transposes,
+    "reshape_optimizer": _Reshapes,
+}
+
+
+def run_pass(name: str, graph: Any, iteration: int) -> bool:
+    """Run a pass in place, and tell whether it wants another round.
+
+    Its public method would also rebuild every proto and count every node twice.
+    """
+    instance = OPTIMIZERS[name]()
+    instance.opt_iteration = iteration
+    instance._optimize(graph)
+    return bool(instance.graph_been_opt)
