@@ -87,9 +87,24 @@ def test_decoder_starts_from_the_encoders_state(path):
     assert op_types(path).count("LSTM") == 2
 
 
-def test_masked_recurrence_with_large_weights(path):
-    stack = layers.Embedding(50, 32, mask_zero=True), layers.Bidirectional(layers.LSTM(20))
-    assert_exports(sequential((None,), *stack, dtype="int32"), path, integers(0, 4, 3, 9))
+@pytest.mark.parametrize(
+    ("make", "loops"),
+    [
+        (lambda **kw: layers.LSTM(3, return_sequences=True, **kw), 0),
+        (lambda **kw: layers.GRU(3, go_backwards=True, **kw), 0),
+        (lambda **kw: layers.SimpleRNN(3, zero_output_for_mask=True, **kw), 0),
+        (lambda **kw: layers.Bidirectional(layers.GRU(3, return_sequences=True, **kw)), 0),
+        (lambda **kw: layers.GRU(40, "gelu", return_sequences=True, **kw), 1),
+    ],
+)
+def test_masks_with_gaps_and_empty_sequences(path, make, loops):
+    tokens = keras.Input((None,), dtype="int32")
+    x, rnn = layers.Embedding(50, 32, mask_zero=True)(tokens), make(return_state=True)
+    _, *state = rnn(keras.ops.cos(x))
+    model = keras.Model(tokens, rnn(x, initial_state=state))
+    ids = np.int32([[3, 0, 0, 4, 0], [0, 0, 1, 2, 3], [0, 0, 0, 0, 0], [1, 2, 3, 4, 5]])
+    assert_exports(model, path, ids)
+    assert op_types(path).count("Loop") == 2 * loops
 
 
 def test_stateful_layer_is_refused(path):

@@ -168,8 +168,8 @@ class TestPatched:
             np.testing.assert_array_equal(node.get_tensor_value(as_list=False), want, strict=True)
 
     def test_folding_does_not_swallow_errors(self):
-        with pytest.raises(ExportError, match="Range fails on its constant inputs"):
-            self.folded(lambda c: tf.range(c(0), c(5), tf.cast(tf.sqrt(c(0.0)), tf.int32)))
+        with pytest.raises(ExportError, match="Cast fails on its constant inputs"):
+            self.folded(lambda c: tf.raw_ops.Cast(x=c("seven"), DstT=tf.int32))
 
     def test_folding_visits_each_node_a_few_times_in_any_order(self, monkeypatch):
         def chain(c):

@@ -17,7 +17,8 @@ from ._onnxruntime_api import ERRORS
 from ._probes import Probe, make_probes, nudged
 from ._protos import all_nodes, inputs_of, opset_of, outputs_of
 from ._report import Report
-from ._source import Source, to_array
+from ._source import Source
+from ._structures import to_array
 from ._tracing import Trace
 
 logger = logging.getLogger("trainrig.onnx_compat")

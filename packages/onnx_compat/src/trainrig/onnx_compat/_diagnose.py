@@ -16,7 +16,8 @@ from ._errors import VerificationError
 from ._handlers.builder import Array
 from ._onnxruntime_api import ERRORS
 from ._probes import Probe
-from ._source import Source, to_array
+from ._source import Source
+from ._structures import to_array
 from ._tracing import describe, observing_layers
 
 # What these call sees one time step at a time, which no tensor of the file does.

@@ -12,8 +12,13 @@ def all_layers(model: Any) -> list[Any]:
     return list(model._flatten_layers())
 
 
-def is_functional(model: Any) -> bool:
-    return isinstance(model, keras.Function)
+def input_structure(model: Any) -> Any:
+    """Return the nested symbolic inputs of a Functional or built Sequential model, else None."""
+    graph = model._functional if isinstance(model, keras.Sequential) else model
+    if not isinstance(graph, keras.Function):
+        return None
+    structure = graph._inputs_struct
+    return structure[0] if isinstance(structure, list) and len(structure) == 1 else structure
 
 
 def build_shapes(model: Any) -> list[Any]:

@@ -51,10 +51,10 @@ def marking_recurrences() -> Iterator[None]:
                 results = inner_loop(layer, sequences, initial_state, mask, training)
             finally:
                 depth -= 1
-            masked = any(m is not None for m in keras.tree.flatten(mask))
-            if masked or training or not _is_native(layer.cell) or tf.executing_eagerly():
+            mask = next(iter(keras.tree.flatten(mask)), None)  # The others are those of states.
+            if training or not _is_native(layer.cell, mask) or tf.executing_eagerly():
                 return results
-            return _mark(layer, sequences, initial_state, results)
+            return _mark(layer, sequences, initial_state, mask, results)
 
         return marked
 
@@ -71,15 +71,16 @@ def _activations(cell: Any) -> list[Any]:
     return [cell.recurrent_activation, *[cell.activation] * repeats]
 
 
-def _is_native(cell: Any) -> bool:
+def _is_native(cell: Any, mask: Any) -> bool:
     return (
         type(cell) in _CELLS
+        and (mask is None or mask.shape.rank == 2)
         and cell.compute_dtype != "float64"  # onnxruntime has no such kernel.
         and all(activation in _ACTIVATIONS for activation in _activations(cell))
     )
 
 
-def _mark(layer: Any, sequences: Any, initial_state: Any, results: Any) -> Any:
+def _mark(layer: Any, sequences: Any, initial_state: Any, mask: Any, results: Any) -> Any:
     cell = layer.cell
     kind, gates = _CELLS[type(cell)]
     activations = [_ACTIVATIONS[activation] for activation in _activations(cell)]
@@ -87,11 +88,17 @@ def _mark(layer: Any, sequences: Any, initial_state: Any, results: Any) -> Any:
     if scaled := [a for a in activations if len(a) > 1]:
         settings["activation_alpha"] = [a[1] for a in scaled]
         settings["activation_beta"] = [a[2] for a in scaled]
+    masking = "zeros" if layer.zero_output_for_mask else "repeat"
+    settings["masking"] = None if mask is None else masking
     if kind == "GRU":
         settings["linear_before_reset"] = int(cell.reset_after)
 
     def cast(x: Any) -> Any:
         return keras.ops.cast(keras.ops.convert_to_tensor(x), cell.compute_dtype)
+
+    def in_time(x: Any) -> Any:
+        x = tf.transpose(x, [1, 0, 2][: x.shape.rank])
+        return tf.reverse(x, [0]) if layer.go_backwards else x
 
     def reorder(weight: Any) -> Any:
         parts = tf.split(cast(weight), len(gates), axis=-1)
@@ -99,21 +106,21 @@ def _mark(layer: Any, sequences: Any, initial_state: Any, results: Any) -> Any:
 
     width = len(gates) * cell.units
     bias = tf.reshape(reorder(cell.bias if cell.use_bias else tf.zeros([width])), [1, -1])
-    steps = tf.transpose(cast(sequences), [1, 0, 2])
     operands = [
         tf.constant(json.dumps(settings)),
-        tf.reverse(steps, [0]) if layer.go_backwards else steps,
+        in_time(cast(sequences)),
         tf.transpose(reorder(cell.kernel))[None],
         tf.transpose(reorder(cell.recurrent_kernel))[None],
         tf.pad(bias, [[0, 0], [0, 2 * width - bias.shape[1]]]),
         *map(cast, keras.tree.flatten(initial_state)),
+        *([] if mask is None else [in_time(tf.cast(mask, tf.bool))]),
     ]
-    _, outputs, states = results
-    wanted = [tf.transpose(outputs, [1, 0, 2]), *keras.tree.flatten(states)]
+    last, outputs, states = results
     if not layer.return_sequences:  # Keras kept the last step only, and will not read it.
-        wanted[0] = tf.zeros([tf.shape(steps)[0], tf.shape(steps)[1], cell.units], outputs.dtype)
-    every_step, *final = tf.identity_n([*wanted, *operands], name=MARK)[: len(wanted)]
-    return final[0], tf.transpose(every_step, [1, 0, 2]), final
+        outputs = tf.zeros([tf.shape(sequences)[0], tf.shape(sequences)[1], cell.units], last.dtype)
+    wanted = [last, tf.transpose(outputs, [1, 0, 2]), *keras.tree.flatten(states)]
+    last, outputs, *states = tf.identity_n([*wanted, *operands], name=MARK)[: len(wanted)]
+    return last, tf.transpose(outputs, [1, 0, 2]), states
 
 
 def marked_results(op: Any) -> int:

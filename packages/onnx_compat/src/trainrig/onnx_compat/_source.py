@@ -1,8 +1,9 @@
 """Brings every kind of model into one form: named flat inputs, and a function of them."""
 
+import functools
 import inspect
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,18 @@ import numpy as np
 import tensorflow as tf
 
 from . import _keras_api
-from ._errors import ExportError, summary
+from ._errors import ExportError
 from ._handlers.builder import Array
 from ._loading import load
+from ._structures import (
+    distinct,
+    in_order,
+    is_array_like,
+    map_leaves,
+    match_samples,
+    named_leaves,
+    to_array,
+)
 
 
 @dataclass
@@ -31,37 +41,6 @@ class Source:
     def run(self, arrays: Sequence[Array]) -> list[Array]:
         tensors = [tf.constant(x, spec.dtype) for x, spec in zip(arrays, self.inputs, strict=True)]
         return [to_array(y) for _, y in named_leaves(self.call(*tensors))]
-
-
-def to_array(value: Any) -> Array:
-    """Convert a tensor to what onnxruntime takes and gives: float32 for bfloat16, str for bytes."""
-    array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
-    if array.dtype.kind in "OSU":
-        texts = [
-            x.decode(errors="replace") if isinstance(x, bytes) else x
-            for x in array.ravel().tolist()
-        ]
-        return np.array(texts, dtype=object).reshape(array.shape)
-    return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
-
-
-def named_leaves(structure: Any) -> Iterator[tuple[str, Any]]:
-    """Yield the leaves that are not None. Those in a dict are named by their path, others ""."""
-    for path, leaf in keras.tree.flatten_with_path(structure):
-        if leaf is not None:
-            has_key = any(isinstance(step, str) for step in path)
-            yield "_".join(map(str, path)) if has_key else "", leaf
-
-
-def distinct(names: Sequence[str], taken: Sequence[str] = ()) -> list[str]:
-    result: list[str] = []
-    for name in names:
-        candidate, count = name, 0
-        while candidate in result or candidate in taken or (count and candidate in names):
-            count += 1
-            candidate = f"{name}_{count}"
-        result.append(candidate)
-    return result
 
 
 def resolve(model: Any, samples: Any, signature: Any) -> Source:
@@ -86,7 +65,7 @@ def resolve(model: Any, samples: Any, signature: Any) -> Source:
             "Keras 3 model, a tf.function, or the path of a .keras file, .h5 file or SavedModel"
         )
     if samples is not None:
-        source.samples = _match_samples(source.inputs, samples)
+        source.samples = match_samples(source.inputs, samples)
     return source
 
 
@@ -107,36 +86,23 @@ def _serving_function(loaded: Any) -> Any:
 
 
 def _from_keras(model: Any, samples: Any, signature: Any) -> Source:
-    graph = model if _keras_api.is_functional(model) else None
-    if isinstance(model, keras.Sequential) and hasattr(model, "inputs"):
-        graph = model
-    keywords: dict[str, Any] = {}
-    output_names: Sequence[str] = ()
-    if graph is not None:
-        structure = model.inputs if isinstance(model, keras.Sequential) else model.input
-        if isinstance(structure, list) and len(structure) == 1:
-            structure = structure[0]
-        arguments, names = [structure], ["input"]
-        output_names = _keras_api.output_names(model)
+    parameters = inspect.signature(model.call).parameters
+    has_mode = isinstance(model, keras.Model) or "training" in parameters
+    call = functools.partial(model, training=False) if has_mode else model
+    if (structure := _keras_api.input_structure(model)) is not None:
+        source = _flattened(model.name, [structure], ["input"], call, signature)
+        source.output_names = _keras_api.output_names(model)
     else:
-        names = _required_parameters(model.call)
-        given = signature if signature is not None else samples
-        if given is None:
-            arguments = _specs_from_build(model)
+        names, built = _required_parameters(model.call), _keras_api.build_shapes(model)
+        if signature is not None:
+            arguments = _as_arguments(signature, names, built)
+        elif samples is not None:
+            arrays = _as_arguments(samples, names, built)
+            arguments = _specs_from_samples(arrays, model.input_dtype, built)
         else:
-            arguments = _as_arguments(given, names, _keras_api.build_shapes(model))
-            if signature is None:
-                arguments = _specs_from_samples(
-                    arguments, model.input_dtype, _keras_api.build_shapes(model)
-                )
-        signature = None
-    source = _flattened(
-        model.name, arguments, names, lambda *args: model(*args, **keywords), signature
-    )
-    parameters = inspect.signature(model.call).parameters.values()
-    if isinstance(model, keras.Model) or any(p.name == "training" for p in parameters):
-        keywords["training"] = False
-    source.output_names, source.layers = output_names, _keras_api.all_layers(model)
+            arguments = _specs_from_build(model)
+        source = _flattened(model.name, arguments, names, call, None)
+    source.layers = _keras_api.all_layers(model)
     return source
 
 
@@ -146,8 +112,12 @@ def _from_function(function: Any, samples: Any, signature: Any) -> Source:
     if concrete is None and function.input_signature is not None:
         concrete = function.get_concrete_function()
     if concrete is not None:
-        arguments = concrete.structured_input_signature
-        return _flattened(name, arguments, [], lambda a, k: concrete(*a, **k), signature)
+        positional, named = concrete.structured_input_signature
+
+        def call(*arguments: Any) -> Any:
+            return concrete(*arguments[:-1], **arguments[-1])
+
+        return _flattened(name, [*positional, named], [], call, signature)
     if samples is None and signature is None:
         raise ValueError(
             f"the tf.function {name!r} has no signature; pass sample_inputs or input_signature"
@@ -170,7 +140,7 @@ def _required_parameters(function: Callable[..., Any]) -> list[str]:
 
 def _as_arguments(given: Any, names: Sequence[str], built: Sequence[Any]) -> list[Any]:
     """Decide whether a list or dict holds the arguments, or is the only one."""
-    if _is_array_like(given):
+    if is_array_like(given):
         return [given]
     if isinstance(given, Mapping):
         return [given[name] for name in names] if set(given) == set(names) else [dict(given)]
@@ -180,35 +150,13 @@ def _as_arguments(given: Any, names: Sequence[str], built: Sequence[Any]) -> lis
     return [given]
 
 
-def _is_array_like(value: Any) -> bool:
-    """Tell an array, which may be written as nested lists of numbers, from a list of arrays."""
-    while isinstance(value, list | tuple) and value:
-        value = value[0]
-        if isinstance(value, int | float | str | bytes):
-            return True
-        if not isinstance(value, list | tuple):
-            return False
-    return not isinstance(value, Mapping | list | tuple)
-
-
 def _is_shape(value: Any) -> bool:
     return isinstance(value, list | tuple) and all(n is None or isinstance(n, int) for n in value)
 
 
-def _map_leaves(
-    function: Callable[[Any], Any], structure: Any, is_leaf: Callable[[Any], bool]
-) -> Any:
-    if is_leaf(structure):
-        return function(structure)
-    if isinstance(structure, Mapping):
-        return {key: _map_leaves(function, value, is_leaf) for key, value in structure.items()}
-    items = [_map_leaves(function, item, is_leaf) for item in structure]
-    return tuple(items) if isinstance(structure, tuple) else items
-
-
 def _built_specs(shapes: Sequence[Any], dtype: str) -> list[Any]:
     return [
-        _map_leaves(lambda shape: tf.TensorSpec([None, *shape[1:]], dtype), each, _is_shape)
+        map_leaves(lambda shape: tf.TensorSpec([None, *shape[1:]], dtype), each, _is_shape)
         for each in shapes
     ]
 
@@ -224,7 +172,7 @@ def _specs_from_build(model: Any) -> list[Any]:
 
 def _specs_from_samples(arguments: list[Any], float_type: str | None, built: Sequence[Any]) -> Any:
     """Make the first axis dynamic, and any other that the model was built to leave open."""
-    arrays = _map_leaves(to_array, arguments, _is_array_like)
+    arrays = map_leaves(to_array, arguments, is_array_like)
     flat, specs = keras.tree.flatten(arrays), []
     hints = keras.tree.flatten(_built_specs(built, "float32"))
     for i, array in enumerate(flat):
@@ -238,85 +186,44 @@ def _specs_from_samples(arguments: list[Any], float_type: str | None, built: Seq
 
 def _flattened(
     name: str,
-    arguments: Sequence[Any],
+    arguments: list[Any],
     parameters: Sequence[str],
     call: Callable[..., Any],
     signature: Any,
 ) -> Source:
     """Flatten structured arguments. `signature`, if given, overrides their shapes."""
-    leaves = keras.tree.flatten(list(arguments))
+    leaves = keras.tree.flatten(arguments)
     places = [i for i, leaf in enumerate(leaves) if hasattr(leaf, "shape")]
-    names = []
-    for position, argument in enumerate(arguments):
-        stem = parameters[position] if position < len(parameters) else "*"
-        found = [(key, leaf) for key, leaf in named_leaves(argument) if hasattr(leaf, "shape")]
-        for i, (key, leaf) in enumerate(found):
-            if (
-                getattr(leaf, "sparse", False)
-                or getattr(leaf, "ragged", False)
-                or (hasattr(leaf, "value_type") and not isinstance(leaf, tf.TensorSpec))
-            ):
-                raise ExportError(f"{name!r} has a sparse or ragged input; ONNX needs dense ones")
-            fallback = (
-                f"input_{len(names)}" if stem == "*" else f"{stem}_{i}" if len(found) > 1 else stem
-            )
-            own = getattr(leaf, "name", None)
-            names.append((key or own if parameters else own or key) or fallback)
-    names = distinct(names)
-    shaped = [leaves[i] for i in places]
+    shaped, names = [leaves[i] for i in places], _input_names(arguments, parameters)
+    if not all(map(_is_dense, shaped)):
+        raise ExportError(f"{name!r} has a sparse or ragged input; ONNX needs dense ones")
     if signature is not None:
-        shaped = _in_order(names, signature, "input_signature")
+        shaped = in_order(names, signature, "input_signature")
     specs = [tf.TensorSpec(x.shape, x.dtype, name) for x, name in zip(shaped, names, strict=True)]
 
     def flat_call(*tensors: Any) -> Any:
         filled = list(leaves)
         for place, tensor in zip(places, tensors, strict=True):
             filled[place] = tensor
-        return call(*keras.tree.pack_sequence_as(list(arguments), filled))
+        return call(*keras.tree.pack_sequence_as(arguments, filled))
 
     return Source(name, specs, flat_call)
 
 
-def _in_order(names: Sequence[str], given: Any, what: str) -> list[Any]:
-    """Line up an array, list or dict with the inputs."""
-    if isinstance(given, Mapping) and set(given) == set(names):
-        return [given[name] for name in names]
-    boxed = _map_leaves(lambda leaf: lambda: leaf, given, _is_array_like)
-    found = [(key, box()) for key, box in named_leaves(boxed)]
-    if isinstance(given, Mapping) and all(map(_is_array_like, given.values())):
-        raise ValueError(f"{what} has the keys {sorted(given)}, but the inputs are {list(names)}")
-    if len(found) != len(names):
-        raise ValueError(f"{what} has {len(found)} entries, but the inputs are {list(names)}")
-    return [leaf for _, leaf in found]
+def _is_dense(spec: Any) -> bool:
+    if isinstance(spec, tf.SparseTensorSpec | tf.RaggedTensorSpec):
+        return False
+    return not (getattr(spec, "sparse", False) or getattr(spec, "ragged", False))
 
 
-def _match_samples(specs: Sequence[Any], samples: Any) -> list[Array]:
-    arrays = []
-    for spec, sample in zip(
-        specs, _in_order([s.name for s in specs], samples, "sample_inputs"), strict=True
-    ):
-        array = to_array(sample)
-        if array.dtype == object and (spec.dtype == tf.string) != isinstance(
-            next(array.flat, ""), str
-        ):
-            raise ValueError(f"input {spec.name!r} takes {spec.dtype.name}, unlike its sample")
-        try:
-            array = array.astype(spec.dtype.as_numpy_dtype, copy=False)
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"bad sample for input {spec.name!r}: {summary(error)}") from error
-        if (
-            spec.shape.rank == array.ndim + 1
-            and spec.shape[-1] == 1
-            and spec.shape[:-1].is_compatible_with(array.shape)
-        ):
-            array = array[..., None]  # Keras accepts a missing last axis of size one, too.
-        if not spec.shape.is_compatible_with(array.shape):
-            lacks_batch = spec.shape[1:].is_compatible_with(array.shape)
-            raise ValueError(
-                f"input {spec.name!r} has shape {spec.shape}, but its sample has {array.shape}"
-                + ("; add the batch axis with sample[None]" if lacks_batch else "")
-            )
-        if not array.size:
-            raise ValueError(f"the sample for input {spec.name!r} is empty: {array.shape}")
-        arrays.append(array)
-    return arrays
+def _input_names(arguments: Sequence[Any], parameters: Sequence[str]) -> list[str]:
+    """Name each input by its dict key, else by its own name, else by its parameter."""
+    names: list[str] = []
+    for position, argument in enumerate(arguments):
+        stem = parameters[position] if position < len(parameters) else "*"
+        found = [(key, leaf) for key, leaf in named_leaves(argument) if hasattr(leaf, "shape")]
+        for i, (key, leaf) in enumerate(found):
+            default = f"{stem}_{i}" if len(found) > 1 else stem
+            default = f"input_{len(names)}" if stem == "*" else default
+            names.append(key or getattr(leaf, "name", None) or default)
+    return distinct(names)

@@ -12,7 +12,8 @@ import tensorflow as tf
 from ._analysis import origin
 from ._errors import ExportError, NodeError, summary
 from ._recurrent import marking_recurrences
-from ._source import Source, distinct, named_leaves
+from ._source import Source
+from ._structures import distinct, named_leaves
 from ._swap import LOCK, swapped
 
 
