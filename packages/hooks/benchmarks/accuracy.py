@@ -41,15 +41,18 @@ def same_op(got, want):
 
 def score(tool):
     exact = {"forward": 0, "backward": 0}
+    lines = 0
     for fault in faults.FAULTS.values():
         torch.manual_seed(0)
         if found := tool(*fault.build()):
+            lines += found[1] == fault.lineno
             exact[fault.phase] += same_op(found[0], fault.op) and found[1] == fault.lineno
     alarms = sum(tool(*build()) is not None for build in faults.HEALTHY.values())
     phases = [fault.phase for fault in faults.FAULTS.values()]
     return [
         f"{sum(exact.values())} of {len(phases)}",
         *(f"{count} of {phases.count(phase)}" for phase, count in exact.items()),
+        f"{lines} of {len(phases)}",
         f"{alarms} of {len(faults.HEALTHY)}",
     ]
 
@@ -57,6 +60,6 @@ def score(tool):
 if __name__ == "__main__":
     print_setup("hooks: naming the cause", "torch")
     print_table(
-        ["tool", "exact op and line", "forward faults", "backward faults", "false alarms"],
+        ["tool", "exact op and line", "forward", "backward", "line alone", "false alarms"],
         [["find_nan", *score(ours)], ["detect_anomaly", *score(detect_anomaly)]],
     )

@@ -1,6 +1,6 @@
 """What HookManager, capture and watch cost, beside the raw hooks that they replace.
 
-Name sections to run only those: python overhead.py manager capture tiny distilgpt2 compiled
+Name keys of SECTIONS to run only those: python overhead.py manager tiny
 """
 
 import contextlib
@@ -45,30 +45,40 @@ def manager():
         yield f"1,000 dispatches to {count}: speed-up over a module each", theirs, ours, ratio
 
 
-def time_capture(build, rounds):
+@contextlib.contextmanager
+def raw_capture(blocks):
+    kept = []
+    with contextlib.ExitStack() as stack:
+        for block in blocks:
+            hook = block.register_forward_hook(lambda m, a, y: kept.append(y.detach().clone()))
+            stack.enter_context(hook)
+        yield
+
+
+def time_capture(build, passes, rounds):
+    """Time attaching, `passes` forward passes and removal, all together."""
     model, tokens = build()
     blocks = list(model.eval().transformer.h)
 
-    def raw():
-        kept = []
-        with contextlib.ExitStack() as stack:
-            for block in blocks:
-                hook = block.register_forward_hook(lambda m, a, y: kept.append(y.detach().clone()))
-                stack.enter_context(hook)
-            model(tokens)
+    @torch.no_grad()
+    def run(hooks):
+        with hooks:
+            for _ in range(passes):
+                model(tokens)
 
-    def ours():
-        with capture(model, type(blocks[0])):
-            model(tokens)
-
-    with torch.no_grad():
-        theirs, ours = interleave({"raw": raw, "ours": ours}, rounds=rounds).values()
-    return f"capture blocks, {build.__name__}", theirs, ours, (ours / theirs).at_most(1.05)
+    variants = {
+        "raw": lambda: run(raw_capture(blocks)),
+        "ours": lambda: run(capture(model, type(blocks[0]))),
+    }
+    theirs, ours = interleave(variants, rounds=rounds).values()
+    name = f"capture blocks, {build.__name__}, {passes} per attachment"
+    return name, theirs, ours, (ours / theirs).at_most(1.05)
 
 
 def captures():
-    yield time_capture(tiny_gpt, 201)
-    yield time_capture(distilgpt2, 11)
+    yield time_capture(tiny_gpt, 1, 201)
+    yield time_capture(tiny_gpt, 10, 31)
+    yield time_capture(distilgpt2, 1, 11)
 
 
 def trainer(build, *, watched, compiled=False, health_every=0):
@@ -112,7 +122,8 @@ SECTIONS = {
     "capture": captures,
     "tiny": lambda: time_watch(tiny_gpt, 1.35, 41),
     "distilgpt2": lambda: time_watch(distilgpt2, 1.05, 7),
-    "compiled": lambda: time_watch(tiny_gpt, 1.05, 41, compiled=True),
+    "tiny-compiled": lambda: time_watch(tiny_gpt, 1.05, 41, compiled=True),
+    "distilgpt2-compiled": lambda: time_watch(distilgpt2, 1.05, 7, compiled=True),
 }
 
 if __name__ == "__main__":

@@ -324,6 +324,24 @@ def caught_by_a_distribution():
     return net(fn)
 
 
+@fault("log")
+def caught_by_a_factorisation():
+    def fn(x):
+        gram = x.log().mT @ x  # root
+        return x @ torch.linalg.cholesky(gram)
+
+    return net(fn)
+
+
+@fault("masked_fill")
+def entropy_of_masked_logits():
+    def fn(x):
+        logits = x.masked_fill(torch.arange(8) > 5, -inf)  # root
+        return logits.softmax(-1) * logits.log_softmax(-1)
+
+    return net(fn)
+
+
 @fault("sqrt")
 def where_hides_a_nan_until_backward():
     return net(lambda x: torch.where(x > 0, x.sqrt(), x))  # root

@@ -11,7 +11,7 @@ from torch import nn
 
 from trainrig.hooks import UnfiredHookWarning, attach, capture, edit, watch
 
-from .helpers import assert_identical, hook_count, mlp, sequential
+from .helpers import assert_identical, gradients, hook_count, mlp, sequential
 
 TOOLS = {
     "attach": lambda model: attach(model, "*", lambda name, value: None, on="grad"),
@@ -70,6 +70,20 @@ def test_copies_and_saved_models_have_no_live_hooks(tool):
         file.seek(0)
         for other in copy.deepcopy(model), torch.load(file, weights_only=False):
             assert_identical(other(x), want)
+
+
+@pytest.mark.parametrize("name", ["attach", "capture", "watch"])
+def test_observing_changes_no_bit(name):
+    model, x = mlp(nn.Sequential(nn.ReLU(inplace=True), nn.Dropout())), torch.randn(2, 3, 4)
+
+    def step():
+        torch.manual_seed(1)
+        output = model(x)
+        return output, gradients(model, output.square().sum())
+
+    want = step()
+    with TOOLS[name](model):
+        assert_identical([step(), step()], [want, want])
 
 
 def test_hook_that_never_fires_is_reported():

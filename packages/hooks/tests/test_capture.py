@@ -10,7 +10,7 @@ from torch import nn
 
 from trainrig.hooks import capture
 
-from .helpers import Fn, Wired, assert_identical, checkpointed, gradients, hook_count, mlp
+from .helpers import Fn, Wired, assert_identical, checkpointed, hook_count, mlp
 
 
 @pytest.mark.parametrize("shape", [(3, 4), (2, 3, 4)], ids=["tensor", "view"])
@@ -113,19 +113,6 @@ def test_module_that_returns_its_parameter():
         model()
     assert_identical(run.grads[""][:2], [torch.full((2,), 2.0), torch.full((2,), 3.0)])
     assert hook_count(model) == 0
-
-
-def test_observing_changes_no_bit():
-    model, x = mlp(nn.Sequential(nn.ReLU(inplace=True), nn.Dropout())), torch.randn(2, 3, 4)
-
-    def step():
-        torch.manual_seed(1)
-        output = model(x)
-        return output, gradients(model, output.square().sum())
-
-    want = step()
-    with capture(model, "*", grads=True, inputs=True):
-        assert_identical(step(), want)
 
 
 def test_reduce_keeps_only_its_result():

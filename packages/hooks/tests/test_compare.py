@@ -85,6 +85,18 @@ def test_module_that_works_by_writing_to_its_input():
     assert compare(reference, copy.deepcopy(reference).half(), torch.randn(9, 4)).culprit is None
 
 
+def test_modules_that_share_a_list_with_their_caller():
+    def wiring(self, x, skips):
+        self.down(self.fc(x) * 3, skips)
+        return self.up(skips) + len(skips)
+
+    down = Fn(lambda x, skips: skips.extend([x * 3, x * 5]) or x)
+    reference = Wired(wiring, fc=nn.Linear(4, 4), down=down, up=Fn(lambda skips: skips.pop()))
+    candidate, skips = copy.deepcopy(reference).half(), []
+    assert compare(reference, candidate, torch.randn(3, 4), skips).culprit is None
+    assert skips == []
+
+
 def test_other_structure_keywords_and_shared_modules():
     shared = nn.Linear(4, 4)
     reference = Wired(lambda self, x: self.net(x), net=nn.Sequential(shared, shared, nn.Tanh()))

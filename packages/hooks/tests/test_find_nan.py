@@ -133,6 +133,23 @@ def test_sees_gradients_that_the_step_clears():
     assert find_nan(model, step).reached == "the gradient of fc1.weight"
 
 
+def test_fault_in_code_that_rescales_gradients():
+    model = mlp()
+
+    def step():
+        (model(torch.randn(4)).sum() * 0).backward()
+        model.fc1.bias.grad /= model.fc1.bias.grad.norm()
+
+    found = find_nan(model, step)
+    assert (found.op, found.reached) == ("div_", "the gradient of fc1.bias")
+
+
+def test_per_sample_gradients():
+    model = mlp(Fn(torch.sqrt))
+    per_sample = torch.vmap(torch.func.grad(lambda x: model(x).sum()))
+    assert find_nan(model, lambda: per_sample(torch.randn(3, 4))).op == "sqrt"
+
+
 def test_fault_in_the_optimizer():
     model = mlp().half()
     optimizer = torch.optim.Adam(model.parameters())  # its epsilon is 0 in float16

@@ -36,6 +36,16 @@ def test_handles_and_ids():
     assert (manager.hooks, manager.history_counter) == ({}, 2)
 
 
+def test_changes_to_the_hooks_dict_take_effect():
+    manager, calls = HookManager(), []
+    manager(0)
+    manager.hooks[7] = lambda module, args, value: calls.append(value)
+    manager(1)
+    manager.hooks.clear()
+    manager(2)
+    assert calls == [1]
+
+
 def test_an_exception_skips_later_hooks_and_removes_none():
     manager, calls = HookManager(), []
     manager.register_hook(lambda module, args, value: 1 / value)

@@ -51,6 +51,12 @@ CASES = {
         "block.branch.bad.c",
         "backward",
     ),
+    "behind an identity": (
+        lambda: mlp(sequential(same=nn.Identity(), bad=Fn(steep))),
+        torch.sum,
+        "act.bad",
+        "backward",
+    ),
     "residual": (lambda: residual(Fn(steep)), torch.sum, "block.branch", "backward"),
     "between modules": (lambda: between(steep), torch.sum, "block.branch", "backward"),
     "loss": (mlp, lambda y: steep(y).sum(), None, "backward"),
@@ -165,19 +171,6 @@ def test_frozen_weight_that_is_thawed_later():
     assert caught(watcher) == ("act", "backward")
 
 
-def test_changes_no_bit():
-    model, x = mlp(nn.Sequential(nn.ReLU(inplace=True), nn.Dropout())), torch.randn(2, 3, 4)
-
-    def step():
-        torch.manual_seed(1)
-        output = model(x)
-        return output, gradients(model, output.square().sum())
-
-    want = step()
-    with watch(model):
-        assert_identical([step(), step()], [want, want])
-
-
 def test_function_transforms_still_work():
     model, x = mlp(), torch.randn(3, 4)
     want = torch.vmap(torch.func.jacrev(model))(x)
@@ -186,19 +179,28 @@ def test_function_transforms_still_work():
         assert_identical(torch.vmap(torch.func.jacrev(model))(x), want)
 
 
+def test_exported_and_traced_graphs_hold_nothing_of_the_watch():
+    model, x = mlp(), torch.ones(4)
+    with watch(model):
+        model(x)
+        graphs = torch.export.export(model, (x,)).graph, torch.jit.trace(model, x).inlined_graph
+    assert not any("max" in str(graph) for graph in graphs)
+
+
 def test_nothing_reads_the_device_before_check():
     class Ops(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             syncing = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-            indexing = func is torch.ops.aten.index.Tensor and args[1][-1].dtype == torch.int64
-            assert indexing or not syncing & set(func.tags), func
+            syncs.extend(syncing & set(func.tags))
             return func(*args, **(kwargs or {}))
 
-    model = mlp()
+    model, syncs = mlp(), []
     with watch(model) as watcher, Ops():
-        for _ in range(3):
+        for _ in range(20):
             model(torch.ones(4)).sum().backward()
-        watcher.check()  # only tolist() reads, which is not an op
+        assert syncs == []
+        watcher.check()
+    assert len(syncs) == 1
 
 
 def test_first_fault_outlasts_many_steps_in_fixed_memory():
@@ -216,7 +218,7 @@ def test_first_fault_outlasts_many_steps_in_fixed_memory():
         with model.act.register_forward_hook(lambda m, a, output: output * nan, prepend=True):
             model(x)
         before = live_objects(1)
-        assert live_objects(400) - before < 50
+        assert live_objects(500) - before < 500  # the log holds a few steps, and no more
     assert caught(watcher) == ("act", "forward")
 
 

@@ -1,10 +1,9 @@
 """From the first bad events to an error that names the module, the direction and the rank."""
 
 import torch.distributed as dist
-from torch import Tensor
 
 from . import _events
-from ._events import INPUT_GRAD, OUTPUT, OUTPUT_GRAD, WEIGHT_GRAD, Event
+from ._events import INPUT_GRAD, OUTPUT, OUTPUT_GRAD, WEIGHT_GRAD, Event, EventLog
 from ._patterns import label
 from ._places import Phase
 
@@ -42,7 +41,8 @@ def _judge(events: list[Event], names: list[str]) -> _Verdict:
     takers: list[str] = []
     for event in events:
         module = names[event.module]
-        if event.role == OUTPUT_GRAD and not takers and module in _lineage(name):
+        same_tensor = event.tick == first.tick or module in _lineage(name)
+        if event.role == OUTPUT_GRAD and not takers and same_tensor:
             makers.append(module)
         elif event.role == INPUT_GRAD and not set(makers) & set(_lineage(module)):
             takers.append(module)
@@ -51,32 +51,32 @@ def _judge(events: list[Event], names: list[str]) -> _Verdict:
     innermost = [t for t in dict.fromkeys(takers) if not any(t in _lineage(o)[1:] for o in takers)]
     if innermost:
         common = next(m for m in _lineage(innermost[0]) if all(m in _lineage(t) for t in innermost))
-        listed = " or ".join(map(label, innermost))
+        listed = " or ".join(map(label, sorted(innermost)))
         return common, "backward", f"NaN or Inf in the gradient that {listed} passed back"
     text = f"NaN or Inf in the gradient of the output of {label(name)}"
-    if around := _lineage(makers[-1])[1:]:
+    if around := min(map(_lineage, makers), key=len)[1:]:
         return around[0], "backward", f"{text}, from code in {label(around[0])}"
     return None, "backward", f"{text}, from code outside the model, such as the loss"
 
 
 def raise_if_bad(
-    keys: Tensor, names: list[str], group: "dist.ProcessGroup | None", *, collective: bool
+    log: EventLog, names: list[str], group: "dist.ProcessGroup | None", *, collective: bool
 ) -> None:
-    """Raise for the first of the events. In a collective, all ranks raise the same error."""
+    """Raise for the first event, and clear the log. In a collective, all ranks raise alike."""
+    bad = log.any_bad()
     if collective:
-        earliest = keys[:1].clone()
-        dist.all_reduce(earliest, dist.ReduceOp.MIN, group)
-        if not _events.is_event(int(earliest)):
-            return
-    events = _events.in_order(keys.tolist())
+        dist.all_reduce(bad, dist.ReduceOp.MAX, group)
+    events = log.first_events() if (failed := bool(bad)) else []
+    log.clear()
+    if not failed:
+        return
     rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else None
     reports = [(events[0].tick, rank, _judge(events, names))] if events else []
     if collective:  # ranks need not hold the same modules, so they send names
         gathered: list[list[tuple[int, int | None, _Verdict]]] = [[]] * dist.get_world_size(group)
         dist.all_gather_object(gathered, reports, group)
         reports = [report for of_rank in gathered for report in of_rank]
-    if reports:
-        _, rank, (module, phase, text) = min(reports, key=lambda report: report[:2])
-        where = f"{phase} pass" if rank is None else f"{phase} pass, rank {rank}"
-        message = f"{text} ({where}); find_nan(model, step) names the op and its line"
-        raise NonFiniteError(message, module, phase, rank)
+    _, rank, (module, phase, text) = min(reports, key=lambda report: report[:2])
+    where = f"{phase} pass" if rank is None else f"{phase} pass, rank {rank}"
+    message = f"{text} ({where}); find_nan(model, step) names the op and its line"
+    raise NonFiniteError(message, module, phase, rank)

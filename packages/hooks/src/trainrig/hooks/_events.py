@@ -4,12 +4,11 @@ An event is one int64: a tick in the high bits, so that events sort by time, and
 A code packs a module's number, the tensor's role for that module, and the kind of bad value.
 """
 
-from array import array
-from collections.abc import Iterable
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, aminmax
 
 from . import _private
 from ._values import floats, widened
@@ -50,10 +49,14 @@ class _Pool:
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         with torch.inference_mode(False):
             self.buffer = torch.zeros(2, _SLOTS, dtype=dtype, device=device)
-            self.slots = list(zip(*(row.unbind() for row in self.buffer), strict=True))
-        self.keys = array("q")  # of the events
-        self.rows = array("q")  # for each event, its slot; several may share one
-        self.used = 0
+        self.slots: list[tuple[Tensor, Tensor]] = []  # views of the buffer's columns
+        self.events: list[tuple[int, list[int]]] = []  # the tick and codes of each used slot
+
+    def next_slot(self) -> tuple[Tensor, Tensor]:
+        if (used := len(self.events)) == len(self.slots):
+            with torch.inference_mode(False):
+                self.slots.append((self.buffer[0, used], self.buffer[1, used]))
+        return self.slots[used]
 
 
 class Mailbox:
@@ -65,20 +68,22 @@ class Mailbox:
             self.forward = torch.zeros((), dtype=torch.int64, device=device)
             self.backward = self.forward.clone()
 
+    # Every op below is traced once per tensor, so their number sets the time to compile.
+
     def on_output(self, values: Tensor, code: Tensor) -> None:
-        high = values.amax()
-        first = ~high.isfinite() & (self.forward == 0)
-        self.forward.data.copy_(torch.where(first, code + high.isnan(), self.forward))
+        box, high = self.forward, values.amax()
+        keep = (high.abs() < math.inf) | (box != 0)
+        box.data.copy_(torch.where(keep, box, code + high.isnan()))
 
     def on_gradient(self, tensor: Tensor, code: Tensor, role: int, *, always: bool) -> None:
         box = self.backward
         _private.allow_writes_in_backward(box)
 
         def hook(gradient: Tensor) -> None:
-            bad = ~gradient.detach().abs().amax().isfinite() & (box < 1 << 2 * _CODE_BITS)
+            keep = (gradient.abs().amax() < math.inf) | (box >= 1 << 2 * _CODE_BITS)
             if not always:  # nested modules share an output, and would fill all three places
-                bad = bad & (box & 12 != OUTPUT_GRAD << 2)
-            box.data.copy_(torch.where(bad, box * _TICK + code + (role << 2), box))
+                keep = keep | (box & 12 == OUTPUT_GRAD << 2)
+            box.data.copy_(torch.where(keep, box, code.add(box, alpha=_TICK) + (role << 2)))
 
         tensor.register_hook(hook)
 
@@ -86,41 +91,39 @@ class Mailbox:
 class EventLog:
     def __init__(self, device: torch.device) -> None:
         self.mailbox = Mailbox(device)
-        self.device = device
-        self._pools: dict[tuple[torch.dtype, torch.device], _Pool] = {}
+        self._device = device
+        self._pools: dict[tuple[bool, torch.dtype, int], _Pool] = {}
         self._mail: list[tuple[int, Tensor]] = []
         self._now = 0
-        self._clear()
-
-    def _clear(self) -> None:
-        self._bad = torch.full((_KEPT,), _NEVER, device=self.device)
-        # Outputs with some -Inf. They may be masks, so they count only right before a bad event.
-        self._doubtful = torch.zeros_like(self._bad)
+        # The first bad events, and the last outputs with some -Inf before them. Those may be
+        # masks, so they count only if a bad event follows at once.
+        self._kept: tuple[Tensor, Tensor] | None = None
 
     def next_step(self) -> None:
         """Jump to a tick that is the same on all ranks, however many modules each one ran."""
         self._now = min((self._now // _STEP + 1) * _STEP, _NEVER - 2 * _STEP)
 
-    def record(self, tensor: Tensor, codes: list[int]) -> None:
-        """Reduce `tensor` once, as an event for each of `codes`."""
-        if (values := floats(tensor)) is None:
-            return
-        pool = self._pools.get((values.dtype, values.device))
-        if pool is None:
+    def record(self, tensor: Tensor, codes: list[int], gradient: bool) -> None:
+        """Reduce `tensor` once, as an event for each of `codes`. This is the hot path."""
+        pool = self._pools.get((gradient, tensor.dtype, tensor.get_device()))
+        if pool and type(tensor) is Tensor and (used := len(pool.events)) < len(pool.slots):
+            self._now = now = self._now + _TICK
+            pool.events.append((now, codes))  # first, as other threads may run during the op
+            try:
+                aminmax(tensor.detach() if tensor.requires_grad else tensor, out=pool.slots[used])
+                return
+            except (RuntimeError, IndexError):  # sparse, nested or empty: slower to ask than try
+                pool.events.pop()
+                self._now -= _TICK
+        if (values := floats(tensor)) is not None:
             values = widened(values)
-            key = values.dtype, values.device
-            pool = self._pools[key] = self._pools.get(key) or _Pool(*key)
-        if pool.used == _SLOTS:
-            self._fold()
-        slot = pool.used
-        pool.used = slot + 1
-        torch.aminmax(values, out=pool.slots[slot])
-        now = self._now
-        for code in codes:
-            now += _TICK
-            pool.keys.append(now + code)
-            pool.rows.append(slot)
-        self._now = now
+            key = gradient, values.dtype, values.get_device()
+            pool = self._pools[key] = self._pools.get(key) or _Pool(values.dtype, values.device)
+            if len(pool.events) == _SLOTS:
+                self._fold()
+            aminmax(values, out=pool.next_slot())
+            self._now += _TICK
+            pool.events.append((self._now, codes))
 
     def reserve_mail(self) -> int:
         """Return a tick for mail that is to count as older than the events from now on."""
@@ -133,54 +136,63 @@ class EventLog:
         if len(self._mail) == _MOST_MAIL:
             self._fold()
 
-    def _tensor(self, numbers: Iterable[int]) -> Tensor:
-        host = torch.frombuffer(array("q", numbers), dtype=torch.int64)
-        return host.to(self.device, non_blocking=self.device.type == "cuda")
+    def _tensor(self, numbers: Any) -> Tensor:
+        host = torch.tensor(numbers, device="cpu")
+        return host.to(self._device, non_blocking=self._device.type == "cuda")
 
-    def _fold(self) -> None:
+    def _fold(self) -> tuple[Tensor, Tensor]:
         """Keep only the first bad events, without waiting for the device."""
-        bad, doubtful = [self._bad], [self._doubtful]
-        for pool in list(self._pools.values()):
-            if pool.keys:
-                keys = self._tensor(pool.keys)
-                low, high = pool.buffer.to(self.device)[:, self._tensor(pool.rows)]
-                negative, is_gradient = low.isneginf(), keys & 12 != 0
-                is_bad = ~high.isfinite() | (negative & is_gradient)
+        kept = self._kept or (self._tensor([_NEVER] * _KEPT), self._tensor([0] * _KEPT))
+        bad, doubtful = [kept[0]], [kept[1]]
+        for (gradient, *_), pool in list(self._pools.items()):
+            if events := list(enumerate(pool.events)):
+                keys = self._tensor([tick + c for _, (tick, codes) in events for c in codes])
+                slots = self._tensor([slot for slot, (_, codes) in events for _ in codes])
+                low, high = pool.buffer.to(self._device).index_select(1, slots)
+                negative = low.isneginf()
+                is_bad = ~high.isfinite() | (negative & gradient)
                 bad.append(torch.where(is_bad, keys + high.isnan(), _NEVER))
                 # An additive mask holds nothing but 0 and -Inf.
                 doubtful.append((keys + MINUS_INF) * (negative & ~is_bad & (high != 0)))
-                pool.keys, pool.rows, pool.used = array("q"), array("q"), 0
+                pool.events = []
         if self._mail:
             ticks, boxes = zip(*self._mail, strict=True)
             self._mail = []
-            packed = torch.stack(boxes)[:, [0, 1, 1, 1]]
-            codes = packed >> self._tensor([0, 2 * _CODE_BITS, _CODE_BITS, 0]) & _CODE_MASK
-            keys = self._tensor([t + i * _TICK for t in ticks for i in range(4)]) + codes.flatten()
-            bad.append(torch.where(codes.flatten() != 0, keys, _NEVER))
-        self._bad = torch.cat(bad).topk(_KEPT, largest=False).values
-        earlier = torch.cat(doubtful)
-        self._doubtful = (earlier * (earlier < self._bad[0])).topk(_KEPT).values
+            first, packed = torch.stack(boxes).unbind(1)
+            unpacked = [packed >> _CODE_BITS * i & _CODE_MASK for i in (2, 1, 0)]
+            mail = torch.stack([first, *unpacked], 1)
+            keys = self._tensor([[tick + i * _TICK for i in range(4)] for tick in ticks]) + mail
+            bad.append(torch.where(mail != 0, keys, _NEVER).flatten())
+        earliest, before = torch.cat(bad).topk(_KEPT, largest=False).values, torch.cat(doubtful)
+        self._kept = earliest, (before * (before < earliest[0])).topk(_KEPT).values
+        return self._kept
 
-    def take(self) -> Tensor:
-        """Return the bad events and then the doubtful ones, and start afresh."""
+    def any_bad(self) -> Tensor:
+        """Return a scalar on the device that is 0 if all is well."""
+        signs = [self.mailbox.forward, self.mailbox.backward]
+        if self._kept:
+            signs.append(_NEVER - self._kept[0][0])
+        for (gradient, *_), pool in self._pools.items():
+            if pool.events:
+                used = pool.buffer[0 if gradient else 1 :, : len(pool.events)]
+                signs.append((used * 0).count_nonzero().to(self._device))  # 0 * Inf is NaN
+        return torch.stack(signs).max()
+
+    def first_events(self) -> list[Event]:
+        """Return the events from the start of the first unbroken run of non-finite tensors."""
         self.collect_mail()
-        self._fold()
-        keys = torch.cat([self._bad, self._doubtful])
+        bad, doubtful = (keys.tolist() for keys in self._fold())
+        events = [_decode(key) for key in bad if key != _NEVER]
+        # Of the events on one tensor, those of the innermost module that returned it come first.
+        events.sort(key=lambda event: (event.tick, event.role, -event.module))
+        for event in map(_decode, filter(None, doubtful)):
+            if events and events[0].tick - event.tick == 1:
+                events.insert(0, event)
+        return events
+
+    def clear(self) -> None:
         self.mailbox.forward.data.zero_()
         self.mailbox.backward.data.zero_()
-        self._now = 0
-        self._clear()
-        return keys
-
-
-def is_event(key: int) -> bool:
-    return 0 < key < _NEVER
-
-
-def in_order(keys: list[int]) -> list[Event]:
-    """Decode what `take` returned, from the start of the unbroken run of non-finite tensors."""
-    events = [_decode(key) for key in keys[:_KEPT] if is_event(key)]
-    for event in map(_decode, filter(is_event, keys[_KEPT:])):
-        if events and events[0].tick - event.tick == 1:
-            events.insert(0, event)
-    return events
+        self._now, self._kept, self._mail = 0, None, []
+        for pool in self._pools.values():
+            pool.events = []

@@ -63,11 +63,11 @@ class _Run(_private.TorchDispatchMode):
             self._tracker.record(
                 op, self._tracker.inputs(op) if inputs is None else inputs, outputs
             )
-        elif isinstance(result, float) and not math.isfinite(result):
+        if isinstance(result, float) and not math.isfinite(result):
             self._tracker.escaped = origin = self._note_test(op)
             self._unjudged += [(origin, "a number that the step read")] if origin else []
-        elif isinstance(result, bool) or getattr(result, "dtype", None) == torch.bool:
-            self._note_test(op)
+        elif isinstance(result, bool) or not all(t.is_floating_point() for t in tensors(result)):
+            self._note_test(op)  # a flag, an index or an error code may now hold the damage
         return result
 
     def _note(self, op: Op) -> None:
@@ -131,9 +131,11 @@ class _Run(_private.TorchDispatchMode):
     def on_output(self, module: nn.Module, args: Any, output: Any) -> None:
         self._model_ran = True
         with self._pause():
-            self._unjudged += self._bad_results(tensors(output), "the model's output")
+            if not _private.transforming():
+                self._unjudged += self._bad_results(tensors(output), "the model's output")
 
     def verdict(self, result: Any) -> Finding | None:
+        self._judge_gradients()  # the step may have scaled or clipped them
         numbers = [leaf for leaf in leaves(result).values() if isinstance(leaf, float)]
         failures = self._failures + self._bad_results(tensors(result), "the step's result")
         if not all(map(math.isfinite, numbers)):
@@ -186,7 +188,7 @@ def find_nan(model: nn.Module, step: Callable[[], object]) -> Finding | None:
         try:
             with run:
                 result = step()
-        except (ArithmeticError, AssertionError, RuntimeError, ValueError) as error:
+        except (ArithmeticError, AssertionError, IndexError, RuntimeError, ValueError) as error:
             if finding := run.explain(error):
                 return finding
             raise

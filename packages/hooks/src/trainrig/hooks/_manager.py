@@ -15,6 +15,40 @@ _MODULE = nn.Identity()
 _ABSENT: Any = object()
 
 
+def _changing(method: Callable[..., Any]) -> Any:
+    def change(self: "_Hooks", *args: Any, **kwargs: Any) -> Any:
+        with _LOCK:
+            try:
+                return method(self, *args, **kwargs)
+            finally:
+                self.snapshot = None
+
+    return change
+
+
+class _Hooks(dict[int, Hook]):
+    """A dict that keeps a tuple of its values; making one per call would cost a third more."""
+
+    __slots__ = ("snapshot",)
+
+    def __init__(self) -> None:
+        self.snapshot: tuple[Hook, ...] | None = ()
+
+    def refresh(self) -> tuple[Hook, ...]:
+        with _LOCK:
+            self.snapshot = snapshot = tuple(self.values())
+        return snapshot
+
+    __setitem__ = _changing(dict.__setitem__)
+    __delitem__ = _changing(dict.__delitem__)
+    __ior__ = _changing(dict.__ior__)
+    clear = _changing(dict.clear)
+    pop = _changing(dict.pop)
+    popitem = _changing(dict.popitem)
+    setdefault = _changing(dict.setdefault)
+    update = _changing(dict.update)
+
+
 class HookManager:
     """Hooks that are called in order with a value, as forward hooks of an identity module are.
 
@@ -31,7 +65,7 @@ class HookManager:
     """
 
     def __init__(self) -> None:
-        self.hooks: dict[int, Hook] = {}
+        self.hooks = _Hooks()
         self.history_counter = 0
 
     def register_hook(self, fn: Hook) -> "HookHandle":
@@ -51,9 +85,9 @@ class HookManager:
             args, value = (), x
         else:
             raise TypeError("expected exactly one value: call manager(value) or manager(x=value)")
-        module = _MODULE
-        for hook in self.hooks.copy().values():
-            hook(module, args, value)
+        hooks = self.hooks.snapshot
+        for hook in self.hooks.refresh() if hooks is None else hooks:
+            hook(_MODULE, args, value)
 
 
 class HookHandle:

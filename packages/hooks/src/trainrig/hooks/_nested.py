@@ -38,11 +38,12 @@ def _rebuild(value: Any, items: dict[Any, Any]) -> Any:
 
 
 def map_with_paths(fn: Callable[[Path, Tensor], Any], value: Any, path: Path = ()) -> Any:
-    """Return a copy of `value`, of the same types, with `fn(path, tensor)` for each tensor."""
+    """Put `fn(path, tensor)` for each tensor, in copies of the containers that this changes."""
     if isinstance(value, Tensor):
         return fn(path, value)
-    items = {key: map_with_paths(fn, item, (*path, key)) for key, item in _items(value)}
-    return _rebuild(value, items) if items else value
+    old = dict(_items(value))
+    new = {key: map_with_paths(fn, item, (*path, key)) for key, item in old.items()}
+    return value if all(new[key] is item for key, item in old.items()) else _rebuild(value, new)
 
 
 def map_tensors(fn: Callable[[Tensor], Any], value: Any) -> Any:

@@ -1,6 +1,7 @@
 """The forward passes of `compare`: one records the reference, and the others measure against it."""
 
 import contextlib
+import copy
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from . import _private
 from ._attachment import Site, register
 from ._distance import cast, dense, relative_error
-from ._nested import Path, map_tensors, map_with_paths, tensors_by_path
+from ._nested import Path, map_with_paths, tensors, tensors_by_path
 from ._state import same_buffers, same_random_state
 
 _Values = dict[Path, Tensor]
@@ -56,7 +57,8 @@ class _Run:
 
     def run(self, model: nn.Module, call: tuple[Any, Any]) -> None:
         with same_random_state(), same_buffers(model), contextlib.ExitStack() as hooks:
-            args, kwargs = map_tensors(torch.clone, call)
+            # A model may write to its inputs, or to a cache among them.
+            args, kwargs = copy.deepcopy(call, {id(t): t.clone() for t in tensors(call)})
             for site in self._sites:
                 if site.names[0]:
                     before, after = self._hooks(site.names[0])
@@ -77,11 +79,11 @@ class Record(_Run):
 
     def _copy(self, tensor: Tensor) -> Tensor:
         """Copy once a tensor that is one module's output and the next one's input."""
-        version, copy = self._copies.get(tensor, (None, None))
+        version, kept = self._copies.get(tensor, (None, None))
         if version != _private.version(tensor):
-            copy = dense(tensor).clone()
-            self._copies[tensor] = _private.version(tensor), copy
-        return copy  # type: ignore[no-any-return]
+            kept = dense(tensor).clone()
+            self._copies[tensor] = _private.version(tensor), kept
+        return kept  # type: ignore[no-any-return]
 
     def inputs(self, key: _Key, call: Any) -> None:
         self.seen_inputs[key] = {p: self._copy(t) for p, t in tensors_by_path(call).items()}
@@ -97,6 +99,16 @@ def _outputs(output: Any) -> _Values:
 def _same_path(path: Path) -> Path:
     """Let a tensor match the first of a tuple, as implementations differ in that."""
     return () if path == (0,) else path
+
+
+def _is_shared(call: Any, path: Path) -> bool:
+    """Tell whether an input sits in a list or the like, which must stay the caller's own."""
+    container = call[path[0]][path[1]]
+    for key in path[2:]:
+        if not isinstance(container, tuple):
+            return True
+        container = container[key]
+    return False
 
 
 class Measure(_Run):
@@ -134,7 +146,7 @@ class Measure(_Run):
             # Implementations pass masks in different forms, which are not theirs to swap.
             if want is None or got.is_nested or want.shape != got.shape:
                 return got
-            if want.is_floating_point() != got.is_floating_point():
+            if want.is_floating_point() != got.is_floating_point() or _is_shared(call, path):
                 return got
             fed = self._measure(caller.key[0], got, want)  # the caller's code made this input
             if fed is not got:

@@ -4,7 +4,7 @@ import difflib
 import fnmatch
 import inspect
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -20,20 +20,20 @@ def named_modules(model: nn.Module) -> dict[str, nn.Module]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module as the model, got {type(model).__name__}")
     wrappers = _private.wrapper_types()
-    wrapper_classes = tuple(wrappers)
+    wrapped: dict[type, str] = {}  # for each class met, the attribute that it wraps, if any
     found: dict[str, nn.Module] = {}
 
-    def visit(name: str, module: nn.Module, ancestors: tuple[int, ...]) -> None:
-        while isinstance(module, wrapper_classes):
-            module = next(getattr(module, a) for c, a in wrappers.items() if isinstance(module, c))
-        found[name] = module
-        if children := _private.children(module):
-            ancestors = (*ancestors, id(module))
-            for key, child in children.items():
-                if child is not None and id(child) not in ancestors:
-                    visit(f"{name}.{key}" if name else key, child, ancestors)
+    def visit(prefix: str, children: Mapping[str, Any], ancestors: tuple[int, ...]) -> None:
+        for key, module in children.items():
+            while wrapped.get(kind := type(module)) != "":
+                wrapped[kind] = next((wrappers[c] for c in kind.__mro__ if c in wrappers), "")
+                module = getattr(module, wrapped[kind]) if wrapped[kind] else module
+            if module is not None and id(module) not in ancestors:
+                found[name := prefix + key] = module
+                if below := _private.children(module):
+                    visit(name and f"{name}.", below, (*ancestors, id(module)))
 
-    visit("", model, ())
+    visit("", {"": model}, ())
     return found
 
 

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from types import CodeType, FrameType
@@ -56,6 +57,15 @@ def keep_order(module: nn.Module, hook_id: int, original_id: int) -> None:
         if hook_id in hooks:
             for later in [key for key in hooks if original_id < key != hook_id]:
                 hooks[later] = hooks.pop(later)
+
+
+def gradient_hooks(tensor: Tensor) -> dict[Any, Any]:
+    """Return the hooks of a non-leaf tensor by key. `register_hook` is this, plus a slow handle."""
+    hooks: Any = tensor._backward_hooks
+    if hooks is None:
+        hooks = tensor._backward_hooks = OrderedDict()
+        tensor.grad_fn._register_hook_dict(tensor)  # type: ignore[union-attr]
+    return hooks  # type: ignore[no-any-return]
 
 
 def view_base(tensor: Tensor) -> Tensor | None:
@@ -183,6 +193,7 @@ def allow_writes_in_backward(tensor: Tensor) -> None:
     torch.ops.trainrig_hooks.allow_writes_in_backward(tensor)
 
 
-def transforming() -> bool:
-    """Tell whether vmap, torch.func.grad or torch.jit.trace is at work on this call."""
-    return bool(torch._C._are_functorch_transforms_active() or torch._C._is_tracing())
+# Whether torch.jit.trace is recording.
+tracing: Callable[[], bool] = torch._C._is_tracing
+# Whether vmap or torch.func.grad is at work on this call.
+transforming: Callable[[], bool] = torch._C._are_functorch_transforms_active

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from . import _private
 from ._alarm import raise_if_bad
@@ -29,6 +30,26 @@ from ._values import REDUCIBLE, floats, widened
 _compiler_sees_hooks = SharedSetting(_private.guarding_on_hooks)
 
 
+def _is_simple(tensor: Tensor) -> bool:
+    """Tell whether a gradient like `tensor` can be reduced as it is, without communication."""
+    plain = tensor.layout == torch.strided and not hasattr(tensor, "to_local")
+    return plain and tensor.dtype in REDUCIBLE and tensor.numel() > 0
+
+
+class _Probe(list[int]):
+    """The one hook on a tensor's gradient, with a code for each module that returns or takes it."""
+
+    __slots__ = ("watch",)
+    __torch_unserializable__ = True
+    watch: "Watch"
+
+    def __call__(self, gradient: Tensor | None) -> None:
+        if gradient is not None and not (watch := self.watch)._removed:
+            if watch._mail_version:
+                watch._log.collect_mail()
+            watch._log.record(gradient, self, True)
+
+
 class _ModuleHook(Hook):
     def __init__(self, watch: "Watch", number: int, mailbox: Mailbox) -> None:
         self.watch, self.number, self.mailbox = watch, number, mailbox
@@ -40,12 +61,10 @@ class _ModuleHook(Hook):
         self.code = mailbox.forward.new_tensor(code_of(number, OUTPUT))
 
     def __call__(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        simple = len(args) == 1 and isinstance(args[0], Tensor) and not kwargs
-        inputs = args if simple else tensors((args, kwargs))
-        if not torch.compiler.is_compiling():
-            self.watch._on_call(self, inputs, tensors(output))
+        if not is_compiling():
+            self.watch._on_call(self, args, kwargs, output)
         elif not torch.compiler.is_exporting():
-            self._trace(inputs, tensors(output))
+            self._trace(tensors((args, kwargs)), tensors(output))
 
     def _trace(self, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         for tensor in outputs:
@@ -53,13 +72,12 @@ class _ModuleHook(Hook):
                 self.mailbox.on_output(widened(values), self.code)
         if not torch.is_grad_enabled():
             return
-        roles = [(tensor, OUTPUT_GRAD) for tensor in outputs]
-        roles += [(tensor, INPUT_GRAD) for tensor in inputs]
-        roles = [(t, role) for t, role in roles if t.requires_grad and t.dtype in REDUCIBLE]
-        for tensor, role in roles:
-            self.mailbox.on_gradient(
-                tensor, self.code, role, always=self.is_root or role == INPUT_GRAD
-            )
+        inputs = [tensor for tensor in inputs if not any(tensor is t for t in outputs)]
+        for role, group in (OUTPUT_GRAD, outputs), (INPUT_GRAD, inputs):
+            always = self.is_root or role == INPUT_GRAD
+            for tensor in group:
+                if tensor.requires_grad and _is_simple(tensor):
+                    self.mailbox.on_gradient(tensor, self.code, role, always=always)
 
 
 # Where the model itself is not being traced, a hook would otherwise become a graph of its own.
@@ -73,7 +91,7 @@ class _UnshardHook(Hook):
         self.watch, self.number = watch, number
 
     def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if not torch.compiler.is_compiling():
+        if not is_compiling():
             self.watch._add_weights(module, self.number)
 
 
@@ -128,9 +146,10 @@ class Watch(Attachment):
         seen, self._mail_version = self._mail_version, _private.version(self._log.mailbox.forward)
         return seen != self._mail_version
 
-    def _on_call(self, hook: _ModuleHook, inputs: list[Tensor], outputs: list[Tensor]) -> None:
-        if _private.transforming():
+    def _on_call(self, hook: _ModuleHook, args: Any, kwargs: Any, output: Any) -> None:
+        if _private.transforming() or _private.tracing():
             return
+        outputs = (output,) if type(output) is Tensor else tensors(output)
         if _private.backward_id() == -1:  # and not a checkpoint's second run
             if not self._in_step:
                 self._begin_step(hook)
@@ -138,14 +157,15 @@ class Watch(Attachment):
                 self._log.collect_mail()
             self._in_step = not hook.is_root
             for tensor in outputs:
-                self._log.record(tensor, hook.output_codes)
+                self._log.record(tensor, hook.output_codes, False)
         for tensor in outputs:
             if self._sampler.active:
                 self._sampler.on_output(hook.number, tensor)
             if tensor.requires_grad:
                 self._expect_gradient(tensor, hook.output_grad_code)
-        for tensor in inputs:
-            if tensor.requires_grad:
+        simple = not kwargs and len(args) == 1 and type(args[0]) is Tensor
+        for tensor in args if simple else tensors((args, kwargs)):
+            if tensor.requires_grad and tensor is not output:
                 self._expect_gradient(tensor, hook.input_grad_code)
 
     def _begin_step(self, hook: _ModuleHook) -> None:
@@ -158,25 +178,19 @@ class Watch(Attachment):
         self._sampler.begin_step(self._weights, possible=not compiled)
 
     def _expect_gradient(self, tensor: Tensor, code: int) -> None:
-        """Give each tensor one hook, however many modules return it or take it."""
-        node: Any = tensor.grad_fn
-        if node is None:
-            if isinstance(tensor, nn.Parameter) or not torch.is_grad_enabled():
-                return
-            node = torch.autograd.graph.get_gradient_edge(tensor).node
-        key = self._log, tensor.output_nr
-        codes = node.metadata.get(key)
-        if codes is None:
-            codes = node.metadata[key] = [code]
-            node.register_prehook(partial(self._on_gradient, key[1], codes))
-        elif code not in codes:
-            codes.append(code)
-
-    def _on_gradient(self, index: int, codes: list[int], gradients: tuple[Tensor, ...]) -> None:
-        if gradients[index] is not None and not self._removed:
-            if self._mail_version:
-                self._log.collect_mail()
-            self._log.record(gradients[index], codes)
+        if not tensor.is_leaf:
+            hooks = _private.gradient_hooks(tensor)
+        elif isinstance(tensor, nn.Parameter) or not torch.is_grad_enabled():
+            return
+        else:  # A hook on a leaf would stay forever, but its node goes with the graph.
+            node: Any = torch.autograd.graph.get_gradient_edge(tensor).node
+            if self not in (hooks := node.metadata):
+                node.register_prehook(lambda gradients: hooks[self](gradients[0]))
+        if (probe := hooks.get(self)) is None:
+            probe = hooks[self] = _Probe((code,))
+            probe.watch = self
+        elif code not in probe:
+            probe.append(code)
 
     def _on_weight_gradient(self, number: int, codes: list[int], weight: Tensor) -> None:
         if (backward := _private.backward_id()) != self._backward:
@@ -186,7 +200,7 @@ class Watch(Attachment):
                 # A compiled graph's weight gradients arrive after all that happened inside it.
                 _private.after_backward(partial(self._end_backward, self._log.reserve_mail()))
         if (gradient := weight.grad) is not None:
-            self._log.record(gradient, codes)
+            self._log.record(gradient, codes, True)
             if id(weight) in self._sampler.weights_left and not hasattr(gradient, "to_local"):
                 self._sampler.on_weight_gradient(number, weight, gradient)
 
@@ -197,11 +211,8 @@ class Watch(Attachment):
 
     def _unfired(self) -> list[str]:
         """Name modules only if none ran: a quiet part is covered by the module around it."""
-        ran = (
-            self._sampler.steps
-            or self._backward != -1
-            or _private.version(self._log.mailbox.forward)
-        )
+        compiled_calls = _private.version(self._log.mailbox.forward)
+        ran = self._sampler.steps or compiled_calls or self._backward != -1
         return [] if ran else super()._unfired()
 
     def check(self, *, group: "dist.ProcessGroup | None" = None, local: bool = False) -> None:
@@ -213,7 +224,7 @@ class Watch(Attachment):
         self._in_step = False
         self._has_new_mail()
         collective = not local and dist.is_available() and dist.is_initialized()
-        raise_if_bad(self._log.take(), self._names, group, collective=collective)
+        raise_if_bad(self._log, self._names, group, collective=collective)
 
     def health(self, dtype: torch.dtype = torch.float16) -> Health:
         """Tell how the values of the latest sampled step would fare in `dtype`."""
