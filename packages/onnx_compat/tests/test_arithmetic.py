@@ -127,3 +127,19 @@ def test_float64_ops_without_a_kernel(path):
     x = normal(2, 5, 5, 3, dtype="float64")
     kernel = normal(3, 3, 3, 2, dtype="float64")
     assert_converts(path, lambda x: tf.atan(tf.nn.conv2d(x, kernel, 1, "SAME")), x)
+
+
+def test_cross_entropy_of_large_logits(path):
+    def losses(x, labels):
+        dense = tf.nn.softmax_cross_entropy_with_logits(tf.one_hot(labels, 5), x)
+        return dense, tf.nn.sparse_softmax_cross_entropy_with_logits(labels, x)
+
+    assert_converts(path, losses, normal(3, 5) * 90, integers(0, 5, 3))
+
+
+def test_hard_activations(path):
+    assert_converts(
+        path,
+        lambda x: (ops.hard_silu(x), ops.hard_sigmoid(x), x * tf.nn.relu6(x + 3) / 6),
+        normal(3, 9) * 3,
+    )

@@ -57,3 +57,12 @@ def test_colour_spaces(path):
         return i.rgb_to_hsv(x), i.hsv_to_rgb(x), i.adjust_hue(x, -0.3), i.adjust_saturation(x, 1.5)
 
     assert_converts(path, colours, integers(0, 4, 2, 9, 9, 3, dtype="float32") / 3)
+
+
+def test_patches(path):
+    def patches(x):
+        extract = tf.image.extract_patches
+        same = extract(x, [1, 3, 2, 1], [1, 2, 3, 1], [1, 1, 1, 1], "SAME")
+        return same, extract(x, [1, 2, 2, 1], [1, 1, 1, 1], [1, 2, 1, 1], "VALID")
+
+    assert_converts(path, patches, normal(2, 8, 7, 3), dynamic=(0, 1))

@@ -138,3 +138,21 @@ def test_tables(path):
         return numbers[x], ids[names[tf.cast(x, tf.int32)]], ids.size()
 
     assert_converts(path, look_up, np.int64([[2**40, -3, 2], [1, 0, 2]]))
+
+
+def test_sparse_operands(path):
+    def products(x):
+        sparse = tf.sparse.from_dense(tf.nn.relu(x))
+        product = tf.sparse.sparse_dense_matmul(sparse, x, adjoint_a=True)
+        return product, tf.sparse.segment_mean(tf.transpose(x), [0, 1, 1], [0, 0, 2])
+
+    assert_converts(path, products, normal(3, 4))
+
+
+def test_offset_diagonals(path):
+    def diagonals(x):
+        parts = [tf.linalg.diag_part(x, k=k) for k in (-1, 0, 2)]
+        replaced = tf.linalg.set_diag(x, -parts[0], k=-1), tf.linalg.set_diag(x, -parts[2], k=2)
+        return parts, replaced, tf.linalg.diag(x, k=-2), tf.eye(3, tf.shape(x)[0])
+
+    assert_converts(path, diagonals, normal(2, 4, 6))

@@ -141,3 +141,37 @@ def test_quantized_weights_stay_small(path):
     model.quantize("int8")
     assert export(model, path).verified
     assert path.stat().st_size < 1.1 * 256 * 1024
+
+
+def test_channels_first_transposed_convolution_with_a_bias(path):
+    layer = layers.Conv2DTranspose(2, 3, 2, data_format="channels_first")
+    for size in (5, None):
+        assert_exports(sequential((3, size, size), layer), path, normal(3, 3, 5, 5))
+
+
+def test_bias_of_a_1d_convolution_is_fused(path):
+    assert_exports(sequential((9, 3), layers.Conv1D(4, 3)), path, normal(3, 9, 3))
+    assert "Add" not in op_types(path)
+
+
+@pytest.mark.parametrize("options", [{"mask_token": ""}, {"num_oov_indices": 0}])
+def test_string_lookup_options(path, options):
+    lookup = layers.StringLookup(vocabulary=["a", "b"], **options)
+    export(sequential((2,), lookup, dtype="string"), path)
+    words = np.array([["b", options.get("mask_token", "a")]], object)
+    np.testing.assert_array_equal(run(path, words)[0], lookup(words))
+
+
+@pytest.mark.parametrize("steps", [None, 6])
+def test_time_distributed_is_not_unrolled(path, steps):
+    inner = sequential((5, 3), layers.Conv1D(2, 2), layers.GRU(2))
+    assert_exports(
+        sequential((steps, 5, 3), layers.TimeDistributed(inner)), path, normal(3, 6, 5, 3)
+    )
+    assert op_types(path).count("GRU") == 1
+
+
+def test_resizing_rounds_bytes_as_in_a_direct_call(path):
+    stack = layers.Resizing(4, 4, "nearest"), layers.Resizing(8, 8), layers.Rescaling(1 / 255)
+    model = sequential((None, None, 3), *stack, dtype="uint8")
+    assert_exports(model, path, integers(0, 256, 3, 8, 8, 3, dtype="uint8"))

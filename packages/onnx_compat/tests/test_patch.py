@@ -202,6 +202,8 @@ def test_private_apis_are_where_we_expect_them():
     assert _keras_api.output_names(model) == ["last"]
     assert model.layers[0] in _keras_api.all_layers(model)
     assert _keras_api.build_shapes(model.layers[0]) == [(None, 2)]
+    assert issubclass(layers.Resizing, _keras_api.data_layer())
+    assert _keras_api.input_structure(model).name == "x"
     assert callable(_keras_api.onnx_exporter().get_concrete_fn)
     assert onnx.TensorProto.FLOAT in _onnxruntime_api.kernel_types("Conv", "T", 18)
     inner = tf.function(keras.ops.negative, autograph=False)

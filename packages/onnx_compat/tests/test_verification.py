@@ -149,3 +149,9 @@ def test_mixed_precision_gets_its_own_tolerance(path):
     stack = [layers.Dense(64, "tanh", dtype="mixed_float16") for _ in range(3)]
     report = export(sequential((64,), *stack, keras.layers.Dense(2)), path)
     assert 1e-5 < report.max_error < 1e-2
+
+
+def test_model_that_changes_under_tracing(path):
+    layer = Apply(lambda x: x + int(tf.executing_eagerly()), name="moody")
+    with pytest.raises(VerificationError, match=r"'moody'.*differently under tf\.function"):
+        export(sequential((3,), layer), path)

@@ -12,8 +12,15 @@ BRANCHES = frozenset(["If", "StatelessIf", "Case", "StatelessCase"])
 IDENTITIES = frozenset(
     ["Identity", "StopGradient", "PreventGradient", "Snapshot", "EnsureShape", "CheckNumerics"]
 )
-_WRITES = ("Assign", "ResourceScatter", "ResourceApply", "ResourceStridedSliceAssign")
-_WRITES += ("LookupTableInsert", "LookupTableRemove", "RngReadAndSkip")
+_WRITES = (
+    "Assign",
+    "ResourceScatter",
+    "ResourceApply",
+    "ResourceStridedSliceAssign",
+    "LookupTableInsert",
+    "LookupTableRemove",
+    "RngReadAndSkip",
+)
 
 
 def branch_graphs(op: Any) -> list[Any]:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import onnx
 import onnxruntime
+import tensorflow as tf
 
 from ._compare import Tolerance, errors, outliers, same_result
 from ._errors import VerificationError, summary
@@ -74,6 +75,15 @@ class Checker:
         self._warnings: list[str] = []
         self._reruns: dict[int, list[list[Array]]] = {}
 
+    def settle_output_ranks(self) -> None:
+        """ONNX wants the rank of each output; where tracing left it open, run the model to see."""
+        outputs = self.trace.outputs
+        if all(spec.shape.rank is not None for spec in outputs):
+            return
+        (probe, *_), _ = make_probes(self.source, [spec.shape for spec in self.trace.inputs])
+        for i, (spec, result) in enumerate(zip(outputs, probe.expected, strict=True)):
+            outputs[i] = tf.TensorSpec(spec.shape.with_rank(result.ndim), spec.dtype, spec.name)
+
     def feeds(self, model: onnx.ModelProto, probe: Probe) -> dict[str, Array]:
         return dict(zip(self._input_names(model), probe.inputs, strict=True))
 
@@ -132,9 +142,6 @@ class Checker:
             zip(self.trace.inputs, self._input_names(model), strict=True)
         ):
             sample = self.source.samples[i] if self.source.samples else None
-            if spec.shape.rank is None:
-                shapes.append([] if sample is None else list(sample.shape))
-                continue
             shape, other = spec.shape.as_list(), declared[name] or ()
             for axis, size in enumerate(other if len(other) == len(shape) else ()):
                 if shape[axis] is None and isinstance(size, int):
@@ -193,7 +200,6 @@ class Checker:
     def _insensitive(self, tolerance: Tolerance) -> list[str]:
         first, *others = self._probes
         others = [probe for probe in others if probe.shapes == first.shapes]
-        others = [p for p in others if not all(map(np.array_equal, p.inputs, first.inputs))]
         if not first.inputs:
             return []
         if not others:

@@ -10,7 +10,7 @@ import onnx
 from tf2onnx import tf_loader, tfonnx
 
 from ._draft import Shared
-from ._errors import summary
+from ._errors import ExportError, summary
 from ._folding import fold_constants
 from ._freeze import freeze
 from ._handlers import with_handlers
@@ -91,7 +91,13 @@ def convert(trace: Trace, opset: int, skipped: Collection[str] = ()) -> Converte
         inputs = [spec.name for spec in trace.inputs]
         outputs = [spec.name for spec in trace.outputs]
         graph, shared = freeze(trace.function, inputs, outputs, hold_out=True)
-        graph = run_tf2onnx(graph, shared, opset)
+        try:
+            graph = run_tf2onnx(graph, shared, opset)
+        except ExportError:
+            raise
+        except Exception as error:  # Its rewriters raise errors of every type.
+            problem = f"{type(error).__name__}: {summary(error)}"
+            raise ExportError(f"tf2onnx fails on {trace.name!r} with {problem}") from error
         active = _optimize(graph, [name for name in OPTIMIZERS if name not in skipped])
         model = graph.make_model(f"converted from {trace.name}", graph_name=trace.name)
     weights = settle_weights(model, shared.weights)
@@ -132,17 +138,14 @@ def _declare(model: onnx.ModelProto, trace: Trace) -> None:
     for info, spec in zip(model.graph.input, trace.inputs, strict=False):
         _set_shape(info, spec, ["batch"] if len(trace.inputs) == 1 else [])
     given = {size for tensor in inputs_of(model) for size in tensor.shape or ()}
-    for info, spec in zip(model.graph.output, trace.outputs, strict=True):
-        if spec.shape.rank is not None:
-            info.type.tensor_type.ClearField("shape")
+    for info in model.graph.output:
+        info.type.tensor_type.ClearField("shape")
     inferred = outputs_of(onnx.shape_inference.infer_shapes(model))
     for info, spec, found in zip(model.graph.output, trace.outputs, inferred, strict=True):
         _set_shape(info, spec, [size if size in given else None for size in found.shape or ()])
 
 
 def _set_shape(info: onnx.ValueInfoProto, spec: Any, names: Sequence[int | str | None]) -> None:
-    if spec.shape.rank is None:
-        return
     labels = {axis: name for axis, name in enumerate(names) if isinstance(name, str)}
     shape = [
         labels.get(axis, f"{spec.name}_dim{axis}") if size is None else size

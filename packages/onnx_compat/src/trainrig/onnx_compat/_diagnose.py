@@ -11,7 +11,7 @@ import onnx
 import tensorflow as tf
 
 from ._checker import Checker, Failure, logger, open_session
-from ._compare import Tolerance, outliers
+from ._compare import Tolerance, outliers, same_result
 from ._errors import VerificationError
 from ._handlers.builder import Array
 from ._onnxruntime_api import ERRORS
@@ -41,11 +41,26 @@ def explain(
         logger.info("looking for the first layer that diverges")
         layer = _first_divergence(path, checker, failure.probe, tolerance)
         verb = "The first to diverge is"
+    message = f"{lead}: {failure}" + (f". {verb} {describe(layer)}" if layer is not None else "")
+    if failure.probe is not None and _tracing_differs(checker, failure.probe, tolerance):
+        message += (
+            ". The model already behaves differently under tf.function than when called directly; "
+            "static sizes in input_signature may help"
+        )
     return VerificationError(
-        f"{lead}: {failure}" + (f". {verb} {describe(layer)}" if layer is not None else ""),
+        message,
         layer=getattr(layer, "name", None),
         op=failure.op,
     )
+
+
+def _tracing_differs(checker: Checker, probe: Probe, tolerance: Tolerance) -> bool:
+    try:
+        results = checker.trace.function(*map(tf.constant, probe.inputs))
+    except tf.errors.OpError:
+        return True
+    pairs = zip(probe.expected, map(to_array, results), strict=True)
+    return not all(same_result(*pair, tolerance) for pair in pairs)
 
 
 def _first_divergence(path: Path, checker: Checker, probe: Probe, tolerance: Tolerance) -> Any:

@@ -13,6 +13,7 @@ from tf2onnx.graph import ExternalTensorStorage
 
 from ._convert import run_tf2onnx
 from ._freeze import freeze
+from ._graph_mode import as_when_called
 from ._recurrent import marking_recurrences
 from ._source import resolve
 from ._swap import LOCK
@@ -111,4 +112,9 @@ def _convert(
 
 def get_concrete_fn(model: Any, input_signature: Any) -> Any:
     """Keras leaves `training` unset here, so augmentation layers stay switched on."""
-    return tf.function(lambda *args: model(*args, training=False), autograph=False)
+
+    def infer(*args: Any) -> Any:
+        with LOCK, as_when_called():
+            return model(*args, training=False)
+
+    return tf.function(infer, autograph=False)

@@ -61,6 +61,7 @@ def export(
         source = resolve(model, sample_inputs, input_signature)
         logger.info("tracing %s", source.name)
         checker = Checker(source, trace(source))
+        checker.settle_output_ranks()
         job = _Job(checker, path, folder / path.name, int(opset), verify, tolerance, external_data)
         report = job.run()
         if report.external_data:

@@ -182,10 +182,9 @@ def _static_size(op: Any, inputs: Sequence[Item]) -> list[Known] | None:
 
 def _read(draft: Draft, op: Any, name: str, inputs: Sequence[Item]) -> Sequence[Item]:
     """Convert a read of a variable or table at positions that are only known at run time."""
-    resource, *rest = inputs or [None]
+    resource, operands = inputs[0] if inputs else None, list(inputs[1:])
     if not isinstance(resource, Known) or op.type not in _READS:
         raise NodeError(name, op.type, "uses a TensorFlow resource that has no ONNX form")
-    operands = [item for item in rest if item is not None]
     if op.type == "LookupTableFindV2":
         table = tf.raw_ops.LookupTableExportV2(
             table_handle=resource.tensor, Tkeys=op.get_attr("Tin"), Tvalues=op.get_attr("Tout")
@@ -263,7 +262,7 @@ def _branch(
         rest, _branch(rest, op, name, items, wanted, first + 1), wanted
     )
     if not is_if:
-        operands = [selector, Known(tf.constant(first))]
-        (selector,) = draft.add("Equal", name, operands, [tf.TensorSpec([], tf.bool)])
-    operands = [selector, *(item for item in inputs if isinstance(item, str))]
+        number = Known(tf.constant(first))
+        (selector,) = draft.add("Equal", name, [selector, number], [tf.TensorSpec([], tf.bool)])
+    operands: list[Item] = [selector, *(item for item in inputs if isinstance(item, str))]
     return draft.add("StatelessIf", name, operands, taken.results, bodies)

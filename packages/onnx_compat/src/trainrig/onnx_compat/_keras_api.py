@@ -5,8 +5,6 @@ from typing import Any
 
 import keras
 
-ONNX_EXPORTER = "keras.src.export.onnx"
-
 
 def all_layers(model: Any) -> list[Any]:
     return list(model._flatten_layers())
@@ -28,9 +26,14 @@ def build_shapes(model: Any) -> list[Any]:
 
 def onnx_exporter() -> Any:
     """Return the module behind `model.export(format="onnx")`; it traces in `get_concrete_fn`."""
-    return importlib.import_module(ONNX_EXPORTER)
+    return importlib.import_module("keras.src.export.onnx")
 
 
 def output_names(model: Any) -> list[str]:
     """Return the name of the layer behind each output of a Functional or Sequential model."""
     return [tensor._keras_history.operation.name for tensor in model.outputs]
+
+
+def data_layer() -> Any:
+    """Return the base class of the preprocessing layers."""
+    return importlib.import_module("keras.src.layers.preprocessing.data_layer").DataLayer

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import h5py
+import h5py  # type: ignore[import-untyped]
 import keras
 import tensorflow as tf
 
@@ -77,7 +77,8 @@ def _named_with(path: Path, suffix: str) -> Iterator[Path]:
 
 
 def _explain(error: BaseException) -> str:
-    texts, cause = [], error
+    texts = []
+    cause: BaseException | None = error
     while cause is not None:
         texts.append(str(cause))
         cause = cause.__cause__ or cause.__context__

@@ -13,7 +13,14 @@ from ._handlers.builder import Array
 from ._source import Source
 
 _MOST_ROWS = 64
-_LENGTHS = (8, 32, 64, 256, 1024)  # Tried in turn for a dynamic axis when there is no sample.
+_LENGTHS = (
+    8,
+    32,
+    64,
+    256,
+    1024,
+    16384,
+)  # Tried in turn for a dynamic axis without a sample.
 _WORDS = ("the", "Cat", "", "naïve café", "42")
 
 
@@ -35,7 +42,8 @@ def make_probes(source: Source, shapes: Sequence[Any]) -> tuple[list[Probe], lis
     """Return the probes, the sample's first, and warnings. `shapes` tells which axes may vary."""
     rng = np.random.default_rng(0)
     first = _first_probe(source, shapes, rng)
-    fresh = _first_accepted(source, _other_values(first.inputs, rng), first.is_finite)
+    others = (xs for xs in _other_values(first.inputs, rng) if not _same(xs, first.inputs))
+    fresh = _first_accepted(source, others, first.is_finite)
     probes, warnings = [first, *filter(None, [fresh])], []
     axes = [[a for a, size in enumerate(shape) if size is None] for shape in shapes]
     sizes = {
@@ -45,7 +53,9 @@ def make_probes(source: Source, shapes: Sequence[Any]) -> tuple[list[Probe], lis
         small = [lambda n: n // 2 + 1, lambda n: max(n // 2, 1), lambda n: n + 1]
         large = [lambda n: n + 3, lambda n: 2 * n]
         for base, batch, rules in ((first, 1, small), (probes[-1], 5, large)):
-            plans = [(batch, rule) for rule in [*(rules if sizes else []), lambda n: n]]
+            plans: list[tuple[int | None, Any]] = [
+                (batch, rule) for rule in [*(rules if sizes else []), lambda n: n]
+            ]
             plans += [(None, rule) for rule in (rules if sizes else [])]
             candidates = (_resized(base.inputs, axes, *plan, rng) for plan in plans)
             probes += filter(None, [_first_accepted(source, candidates, first.is_finite)])
@@ -59,6 +69,10 @@ def make_probes(source: Source, shapes: Sequence[Any]) -> tuple[list[Probe], lis
     if not first.is_finite and source.samples is None:
         warnings.append("the model gives NaN or infinity on generated inputs; pass sample_inputs")
     return probes, warnings
+
+
+def _same(first: Sequence[Array], second: Sequence[Array]) -> bool:
+    return all(x.tobytes() == y.tobytes() for x, y in zip(first, second, strict=True))
 
 
 def _first_accepted(
@@ -80,7 +94,7 @@ def _first_probe(source: Source, shapes: Sequence[Any], rng: np.random.Generator
         rows = {
             len(x) for x, shape in zip(inputs, shapes, strict=True) if x.ndim and shape[0] is None
         }
-        if len(rows) == 1 and rows > set() and max(rows) > _MOST_ROWS:
+        if len(rows) == 1 and max(rows) > _MOST_ROWS:
             inputs = [
                 x[:_MOST_ROWS] if x.ndim and shape[0] is None else x
                 for x, shape in zip(inputs, shapes, strict=True)
@@ -111,8 +125,6 @@ def _generated(
     source: Source, shapes: Sequence[Any], rng: np.random.Generator
 ) -> Iterator[list[Array]]:
     """Yield guesses at valid inputs, from the most telling to the most harmless."""
-    if any(spec.shape.rank is None for spec in source.inputs):
-        raise ValueError("an input has unknown rank, so none can be generated; pass sample_inputs")
     known: list[Any] = [
         word
         for layer in source.layers
@@ -120,27 +132,36 @@ def _generated(
         for word in layer.get_vocabulary()[:50]
     ]
     embeddings = [x.input_dim for x in source.layers if isinstance(x, keras.layers.Embedding)]
-    words = np.array([*_WORDS, *(str(w) for w in known if isinstance(w, str))], dtype=object)
+    words = [str(w) for w in known if isinstance(w, str)]
     numbers = [int(w) for w in known if not isinstance(w, str) and w >= 0]
+    pools = [
+        ([*range(min([*embeddings, 1000]) if embeddings else 10), *numbers], [*_WORDS, *words]),
+        (numbers or [0, 1], words or ["1", "2"]),
+    ]
     has_lengths = any(None in list(shape)[1:] for shape in shapes)
     for length in _LENGTHS if has_lengths else _LENGTHS[:1]:
         sizes = [[n or (length if axis else 2) for axis, n in enumerate(shape)] for shape in shapes]
         if length > _LENGTHS[0] and max(map(np.prod, sizes)) > 2**25:
             return
         for floats in ("normal", "ids", "positive"):
-            for ids in ([*range(min([*embeddings, 1000]) if embeddings else 10), *numbers], [0, 1]):
+            for ids, texts in pools:
                 yield [
-                    _draw(spec.dtype, size, floats, ids, words, rng)
+                    _draw(spec.dtype, size, floats, ids, texts, rng)
                     for spec, size in zip(source.inputs, sizes, strict=True)
                 ]
 
 
 def _draw(
-    dtype: Any, size: list[int], floats: str, ids: list[int], words: Array, rng: np.random.Generator
+    dtype: Any,
+    size: list[int],
+    floats: str,
+    ids: list[int],
+    words: list[str],
+    rng: np.random.Generator,
 ) -> Array:
     values: Any
     if dtype == tf.string:
-        return np.array(rng.choice(words, size), dtype=object)
+        return np.array(rng.choice(np.array(words, object), size), object)
     if dtype == tf.bool:
         values = rng.random(size) < 0.7
     elif dtype == tf.uint8 and len(size) > 2:
@@ -170,7 +191,7 @@ def _other_values(inputs: Sequence[Array], rng: np.random.Generator) -> Iterator
 
     yield [drawn(x, 1) for x in inputs]
     yield [drawn(x, 0.05) for x in inputs]
-    yield [rng.permutation(x.ravel()).reshape(x.shape) for x in inputs]
+    yield [np.roll(x, 1) for x in inputs]
 
 
 def _resized(

@@ -6,14 +6,13 @@ further inputs. So the traced graph stays correct for TensorFlow, wherever it en
 
 import contextlib
 import json
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from ._swap import swapped
+from ._swap import intercepted
 
 MARK = "native_recurrence"
 
@@ -35,32 +34,31 @@ _CELLS = {
 
 @contextlib.contextmanager
 def marking_recurrences() -> Iterator[None]:
-    thread = threading.get_ident()
-    depth = 0
+    active: set[int] = set()
 
-    def wrap(inner_loop: Callable[..., Any]) -> Callable[..., Any]:
-        def marked(
-            layer: Any, sequences: Any, initial_state: Any, mask: Any, training: Any = False
-        ) -> Any:
-            nonlocal depth
-            # LSTM and GRU fall back on the method of their base class.
-            if threading.get_ident() != thread or depth:
-                return inner_loop(layer, sequences, initial_state, mask, training)
-            depth += 1
-            try:
-                results = inner_loop(layer, sequences, initial_state, mask, training)
-            finally:
-                depth -= 1
-            mask = next(iter(keras.tree.flatten(mask)), None)  # The others are those of states.
-            if training or not _is_native(layer.cell, mask) or tf.executing_eagerly():
-                return results
-            return _mark(layer, sequences, initial_state, mask, results)
-
-        return marked
+    def marked(
+        plain: Callable[..., Any],
+        layer: Any,
+        sequences: Any,
+        initial_state: Any,
+        mask: Any,
+        training: Any = False,
+    ) -> Any:
+        if id(layer) in active:  # LSTM and GRU fall back on the method of their base class.
+            return plain(layer, sequences, initial_state, mask, training)
+        active.add(id(layer))
+        try:
+            results = plain(layer, sequences, initial_state, mask, training)
+        finally:
+            active.remove(id(layer))
+        mask = next(iter(keras.tree.flatten(mask)), None)  # The others are those of states.
+        if training or not _is_native(layer.cell, mask) or tf.executing_eagerly():
+            return results
+        return _mark(layer, sequences, initial_state, mask, results)
 
     with contextlib.ExitStack() as stack:
         for kind in (keras.layers.LSTM, keras.layers.GRU, keras.layers.RNN):
-            stack.enter_context(swapped(kind, "inner_loop", wrap(kind.inner_loop)))
+            stack.enter_context(intercepted(kind, "inner_loop", marked))
         yield
 
 

@@ -4,7 +4,7 @@ import functools
 import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -36,11 +36,20 @@ class Source:
     """Takes one tensor per input, and returns any structure of tensors."""
     samples: list[Array] | None = None
     output_names: Sequence[str] = ()
-    layers: Sequence[Any] = field(default_factory=list)
+    layers: Sequence[Any] = ()
+    owner: Any = None
+    """A loaded SavedModel, whose functions do not keep its variables alive."""
 
     def run(self, arrays: Sequence[Array]) -> list[Array]:
         tensors = [tf.constant(x, spec.dtype) for x, spec in zip(arrays, self.inputs, strict=True)]
-        return [to_array(y) for _, y in named_leaves(self.call(*tensors))]
+        try:
+            results = self.call(*tensors)
+        except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError) as error:
+            # Some channels_first and dilated ops have a CPU kernel in XLA only.
+            if "support" not in error.message:
+                raise
+            results = tf.function(self.call, jit_compile=True, autograph=False)(*tensors)
+        return [to_array(y) for _, y in named_leaves(results)]
 
 
 def resolve(model: Any, samples: Any, signature: Any) -> Source:
@@ -58,7 +67,7 @@ def resolve(model: Any, samples: Any, signature: Any) -> Source:
         source = _from_function(model, samples, signature)
     elif isinstance(getattr(model, "signatures", None), Mapping):
         source = _from_function(_serving_function(model), samples, signature)
-        source.layers = [model]  # The function does not keep its variables alive.
+        source.owner = model
     else:
         raise TypeError(
             f"cannot export a {type(model).__module__}.{type(model).__qualname__}; expected a "
@@ -66,6 +75,11 @@ def resolve(model: Any, samples: Any, signature: Any) -> Source:
         )
     if samples is not None:
         source.samples = match_samples(source.inputs, samples)
+    for i, spec in enumerate(source.inputs):
+        if spec.shape.rank is None:  # ONNX wants to know it.
+            if source.samples is None:
+                raise ValueError(f"input {spec.name!r} has unknown rank; pass sample_inputs")
+            source.inputs[i] = tf.TensorSpec([None] * source.samples[i].ndim, spec.dtype, spec.name)
     return source
 
 

@@ -1,8 +1,9 @@
 """Temporary replacement of other libraries' attributes."""
 
 import contextlib
+import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 LOCK = threading.RLock()
@@ -23,3 +24,18 @@ def swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
             delattr(owner, name)
         else:
             setattr(owner, name, before)
+
+
+def intercepted(
+    owner: type, name: str, wrapper: Callable[..., Any]
+) -> contextlib.AbstractContextManager[None]:
+    """Route this thread's calls of a method to `wrapper(method, self, ...)`. Hold `LOCK`."""
+    thread, plain = threading.get_ident(), getattr(owner, name)
+
+    @functools.wraps(plain)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() == thread:
+            return wrapper(plain, *args, **kwargs)
+        return plain(*args, **kwargs)
+
+    return swapped(owner, name, method)

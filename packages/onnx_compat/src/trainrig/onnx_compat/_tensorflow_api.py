@@ -6,6 +6,8 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.eager import context, execute
 
+from ._errors import NodeError
+
 eager_mode = context.eager_mode
 
 
@@ -15,7 +17,10 @@ def is_stateful(op: Any) -> bool:
 
 def called_graph(op: Any, function: Any) -> Any:
     """Return the graph of a function that one of the op's attributes names."""
-    return op.graph._get_function(function.name).graph
+    found = op.graph._get_function(function.name)
+    if not hasattr(found, "graph"):
+        raise NodeError(op.name, op.type, "calls a TensorFlow 1 function, which has no ONNX form")
+    return found.graph
 
 
 def run_eagerly(op: Any, inputs: Sequence[Any]) -> list[Any]:

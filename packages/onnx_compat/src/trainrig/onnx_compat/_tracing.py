@@ -1,7 +1,6 @@
 """Traces a model for inference, and remembers which layer made which op."""
 
 import contextlib
-import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,10 +10,11 @@ import tensorflow as tf
 
 from ._analysis import origin
 from ._errors import ExportError, NodeError, summary
+from ._graph_mode import as_when_called
 from ._recurrent import marking_recurrences
 from ._source import Source
 from ._structures import distinct, named_leaves
-from ._swap import LOCK, swapped
+from ._swap import LOCK, intercepted
 
 
 @dataclass
@@ -57,17 +57,12 @@ def describe(layer: Any) -> str:
 @contextlib.contextmanager
 def observing_layers(around: Callable[[Any, Any, Callable[[], Any]], Any]) -> Iterator[None]:
     """Run this thread's calls of Keras layers and operations as `around(layer, inputs, call)`."""
-    thread = threading.get_ident()
-    with LOCK:
-        plain = keras.Operation.__call__
 
-        def observed(layer: Any, *args: Any, **kwargs: Any) -> Any:
-            if threading.get_ident() != thread:
-                return plain(layer, *args, **kwargs)
-            return around(layer, (args, kwargs), lambda: plain(layer, *args, **kwargs))
+    def observed(plain: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return around(layer, (args, kwargs), lambda: plain(layer, *args, **kwargs))
 
-        with swapped(keras.Operation, "__call__", observed):
-            yield
+    with LOCK, intercepted(keras.Operation, "__call__", observed):
+        yield
 
 
 def trace(source: Source) -> Trace:
@@ -99,7 +94,9 @@ def trace(source: Source) -> Trace:
         tf.TensorSpec(spec.shape, spec.dtype, f"arg{i}") for i, spec in enumerate(source.inputs)
     ]
     try:
-        with observing_layers(scoped), marking_recurrences():
+        # A tf.function is its own reference, so it is traced as it is.
+        adjusted = as_when_called() if source.layers else contextlib.nullcontext()
+        with observing_layers(scoped), marking_recurrences(), adjusted:
             function = tf.function(flat, autograph=False).get_concrete_function(*specs)
     except ExportError:
         raise

@@ -1,6 +1,7 @@
 """Activations that TensorFlow spells as several ops, in forms that runtimes have kernels for."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -60,3 +61,16 @@ def hard_activations(b: Builder, op: Op) -> Value | None:
     x, gate = value.producer.inputs
     scaled = _hard_sigmoid(b, gate)
     return None if scaled is None else x * scaled
+
+
+@handles("SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCrossEntropyWithLogits")
+def cross_entropy(b: Builder, op: Op) -> Sequence[Value]:
+    """tf2onnx exponentiates the raw logits, which overflows."""
+    logits, labels = op.inputs
+    logs = b.op("LogSoftmax", logits, axis=-1)
+    if op.type.startswith("Sparse"):
+        chosen = labels.cast(np.int64).unsqueeze(1).eq(b.arange(logits.size(1)))
+        terms, labels = b.where(chosen, logs, 0), chosen.cast(logs.dtype)
+    else:
+        terms = logs * labels
+    return -terms.reduce("Sum", 1), b.op("Exp", logs) - labels

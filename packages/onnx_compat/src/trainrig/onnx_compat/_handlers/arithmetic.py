@@ -135,7 +135,7 @@ def is_finite(b: Builder, op: Op) -> Value:
 @handles("ApproximateEqual")
 def approximately_equal(b: Builder, op: Op) -> Value:
     x, y = op.inputs
-    return abs(x - y) < op.attr("tolerance")
+    return abs(x - y) < float(op.attr("tolerance"))
 
 
 @handles("NextAfter")

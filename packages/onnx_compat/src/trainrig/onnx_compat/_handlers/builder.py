@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,7 +14,7 @@ import numpy.typing as npt
 import onnx
 from tf2onnx import utils
 
-from .._errors import Unsupported
+from .._errors import NodeError, Unsupported
 
 Array: TypeAlias = npt.NDArray[Any]
 Operand: TypeAlias = "Value | float | Array"
@@ -69,7 +71,9 @@ class Value:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(self.b.graph.get_dtype(self.name)))
+        if not (dtype := self.b.graph.get_dtype(self.name)):
+            raise Unsupported("has an input whose type ONNX lacks")
+        return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(dtype))
 
     @property
     def shape(self) -> list[int | None]:
@@ -186,6 +190,15 @@ class Builder:
     def _name(self, kind: str) -> str:
         return str(utils.make_name(f"{self.scope}/{kind}"))
 
+    @contextlib.contextmanager
+    def converting(self, node: Any) -> Iterator[Op]:
+        """Name new nodes after `node`, and blame it if it proves unsupported."""
+        self.scope = node.name
+        try:
+            yield Op(self, node)
+        except Unsupported as error:
+            raise NodeError(node.name, node.type, str(error)) from None
+
     def require(self, opset: int) -> None:
         if self.opset < opset:
             raise Unsupported(f"needs opset {opset} or later, not {self.opset}")
@@ -254,7 +267,7 @@ class Builder:
         """Return a number of halvings that is enough to bring `size` to zero."""
         if isinstance(size, int):
             return size.bit_length()
-        return (self.op("Log", (size + 1).cast(np.float64)) / np.log(2)).cast(np.int64) + 1
+        return (self.op("Log", (size + 1).cast(np.float64)) / math.log(2)).cast(np.int64) + 1
 
     def pad(self, x: Value, before: Sequence[Size], after: Sequence[Size]) -> Value:
         """Pad with zeros; a negative amount crops."""
@@ -271,7 +284,7 @@ class Builder:
         outer = self.graph
         dtypes = [onnx.TensorProto.INT64, onnx.TensorProto.BOOL]
         dtypes += [outer.get_dtype(value.name) for value in state]
-        shapes = [[], [], *(outer.get_shape(value.name) for value in state)]
+        shapes: list[list[int]] = [[], [], *(outer.get_shape(value.name) for value in state)]
         self.graph = inner = outer.create_new_graph_with_same_config()
         inner.parent_graph = outer
         try:

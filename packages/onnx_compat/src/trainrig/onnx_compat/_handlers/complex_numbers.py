@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from .._errors import NodeError, Unsupported
+from .._errors import Unsupported
 from . import fourier
 from .arithmetic import atan2
 from .builder import Builder, Op, Value, onnx_type
@@ -36,16 +36,13 @@ def split_complex(graph: Any, skip: Container[str]) -> None:
     b = Builder(graph)
     pairs: dict[str, Pair] = {}
     for node in nodes:
-        op, b.scope = Op(b, node), node.name
-        try:
+        with b.converting(node) as op:
             if node.is_graph_input() or any(name in graph.outputs for name in node.output):
                 raise Unsupported(
                     "passes a complex tensor into or out of the model, a loop or a branch, and "
                     "onnxruntime has no complex dtype; pass the real and imaginary parts"
                 )
             results = _split(b, op, [pairs.get(x.name, x) for x in op.inputs])
-        except Unsupported as error:
-            raise NodeError(node.name, op.type, str(error)) from None
         for old, new in zip(op.outputs, results, strict=True):
             if isinstance(new, Value):
                 b.replace(old, new)

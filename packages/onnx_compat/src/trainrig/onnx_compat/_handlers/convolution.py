@@ -20,8 +20,9 @@ class _Layout:
         self.channels_last = not op.attr("data_format", "NHWC").startswith("NC")
         self.axes = [i + (1 if self.channels_last else 2) for i in range(self.rank)]
         self.strides = self.spatial(op.attr("strides"))
-        self.dilations = self.spatial(op.attr("dilations") or [1] * self.rank)
-        self.window = self.spatial(op.attr("ksize") if kernel is None else kernel.shape[:-2])
+        self.dilations = self.spatial(op.attr("dilations") or op.attr("rates") or [1] * self.rank)
+        window = op.attr("ksize") or op.attr("ksizes") if kernel is None else kernel.shape[:-2]
+        self.window = self.spatial(window)
         self.spans = [(k - 1) * d + 1 for k, d in zip(self.window, self.dilations, strict=True)]
         self.padding = op.attr("padding")
         explicit = op.attr("explicit_paddings") or [0] * 2 * self.rank
@@ -127,9 +128,42 @@ def transposed_convolution(b: Builder, op: Op) -> Value:
     if crops is not None and all(np.less(np.negative(crops[layout.rank :]), layout.strides)):
         options["pads"] = [max(crop, 0) for crop in crops]
         options["output_padding"] = [max(-crop, 0) for crop in crops[layout.rank :]]
-        y = b.op("ConvTranspose", x, layout.kernel(kernel), **options)
-    else:
-        y = b.op("ConvTranspose", x, layout.kernel(kernel), **options)
-        y = b.pad(y, [0, 0, *(-n for n in before)], [0, 0, *(-n for n in after)])
-    y = layout.from_onnx(y)
-    return y + bias[0] if bias else y
+        return layout.from_onnx(b.op("ConvTranspose", x, layout.kernel(kernel), *bias, **options))
+    y = b.op("ConvTranspose", x, layout.kernel(kernel), **options)
+    y = b.pad(y, [0, 0, *(-n for n in before)], [0, 0, *(-n for n in after)])
+    return layout.from_onnx(y + bias[0].unsqueeze(*range(1, layout.rank + 1)) if bias else y)
+
+
+@handles("BiasAdd", "AddV2")
+def bias_of_1d_convolution(b: Builder, op: Op) -> Value | None:
+    """TensorFlow squeezes a 2-D convolution before adding the bias, so they cannot fuse."""
+    squeeze, bias = op.inputs[0].producer, op.inputs[1]
+    if squeeze.type != "Squeeze" or op.attr("data_format", "NHWC") != "NHWC":
+        return None
+    (wide,) = squeeze.inputs
+    if wide.producer.type != "Conv2D" or squeeze.attr("squeeze_dims") not in ([1], [-3]):
+        return None
+    if (
+        (values := bias.constant) is None
+        or not 1 <= values.ndim <= 3
+        or values.size != values.shape[-1]
+    ):
+        return None
+    return (wide + values.ravel()).squeeze(1)
+
+
+@handles("ExtractImagePatches")
+def patches(b: Builder, op: Op) -> Value:
+    layout, (x,) = _Layout(op), op.inputs
+    before, after = layout.pads(b, layout.to_onnx(x))
+    x = b.pad(x, [0, *before, 0], [0, *after, 0])
+    batch, *sizes, channels = x.sizes()
+    counts = [
+        (n - span) // step + 1
+        for n, span, step in zip(sizes, layout.spans, layout.strides, strict=True)
+    ]
+    for i in (1, 0):
+        starts = b.arange(counts[i]).unsqueeze(1) * layout.strides[i]
+        x = x.take(starts + np.arange(layout.window[i]) * layout.dilations[i], i + 1)
+    depth = layout.window[0] * layout.window[1] * channels
+    return x.transpose([0, 1, 3, 2, 4, 5]).reshape([batch, *counts, depth])

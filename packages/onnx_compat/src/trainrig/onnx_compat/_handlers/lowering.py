@@ -8,8 +8,8 @@ import functools
 from collections.abc import Callable, Container
 from typing import Any
 
-from .._errors import NodeError, Unsupported, summary
-from .builder import Builder, Op, Value
+from .._errors import NodeError, summary
+from .builder import Builder, Value
 from .complex_numbers import split_complex
 from .kernels import widen_for_kernels
 from .registry import HANDLERS
@@ -91,20 +91,16 @@ def _lower(graph: Any, skip: Container[str]) -> None:
     for node in reversed(list(graph.get_nodes())):
         if b.used.isdisjoint(node.output):
             continue
-        results = None
         if node.type in HANDLERS and node.type not in skip and not node.need_skip():
-            op, b.scope = Op(b, node), node.name
-            try:
+            with b.converting(node) as op:
                 results = HANDLERS[op.type](b, op)
-            except Unsupported as error:
-                raise NodeError(node.name, op.type, str(error)) from None
-        if results is None:
-            b.used.update(node.input, node.get_implicit_inputs())
-            continue
-        changed = True
-        results = [results] if isinstance(results, Value) else results
-        for old, new in zip(op.outputs, results, strict=True):
-            b.replace(old, new)
+                if results is not None:
+                    results = [results] if isinstance(results, Value) else results
+                    for old, new in zip(op.outputs, results, strict=True):
+                        b.replace(old, new)
+                    changed = True
+                    continue
+        b.used.update(node.input, node.get_implicit_inputs())
     if changed:
         graph.delete_unused_nodes(graph.outputs)
         graph.topological_sort(graph.get_nodes())

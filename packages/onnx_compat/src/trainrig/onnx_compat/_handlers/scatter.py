@@ -94,11 +94,16 @@ def sorted_segments(b: Builder, op: Op) -> Value:
     result = _segments(b, data, ids, count, how, _neutral(data.dtype, how))
     if kind in ("Sum", "Prod") or given:
         return result
-    members = _segments(b, b.const(1, np.int64).expand(ids.sizes()), ids, count, "add", 0)
-    members = members.unsqueeze(*range(1, data.rank))
+    members = _members(b, ids, count, data.rank)
     if kind == "Mean":
         return result / b.op("Max", members, 1).cast(data.dtype)
     return b.where(members > 0, result, 0)
+
+
+def _members(b: Builder, ids: Value, count: Size, rank: int = 1) -> Value:
+    """Count the ids of each segment, along the first of `rank` axes."""
+    ones = b.const(1, np.int64).expand(ids.sizes())
+    return _segments(b, ones, ids, count, "add", 0).unsqueeze(*range(1, rank))
 
 
 def _count_for(b: Builder, ids: Value) -> Value:
@@ -129,7 +134,7 @@ def histogram(b: Builder, op: Op) -> Value:
     bins, low = op.inputs[2].scalar(), limits.take(0)
     last = b.lift(bins, np.float64) - 1
     ids = b.op("Floor", (values - low) / ((limits.take(1) - low) / (last + 1))).clip(0, last)
-    return _segments(b, b.const(1, np.int64).expand(ids.sizes()), ids, bins, "add", 0)
+    return _members(b, ids, bins)
 
 
 def _window(b: Builder, x: Value, starts: Value, sizes: Sequence[Size]) -> list[Size]:
@@ -170,3 +175,24 @@ def update_strided_slice(b: Builder, op: Op) -> Value:
     return b.op("ScatterElements", target.reshape([total]), chosen.reshape([-1]), update).reshape(
         sizes
     )
+
+
+@handles(
+    *(f"SparseSegment{k}{n}" for k in ("Sum", "Mean", "SqrtN") for n in ("", "WithNumSegments"))
+)
+def sparse_segments(b: Builder, op: Op) -> Value:
+    data, indices, ids, *given = op.inputs
+    count = given[0].scalar() if given else _count_for(b, ids)
+    total = _segments(b, data.take(indices), ids, count, "add", 0)
+    if "Sum" in op.type:
+        return total
+    members = b.op("Max", _members(b, ids, count, data.rank), 1).cast(data.dtype)
+    return total / (members if "Mean" in op.type else b.op("Sqrt", members))
+
+
+@handles("SparseTensorDenseMatMul")
+def sparse_product(b: Builder, op: Op) -> Value:
+    indices, values, shape, dense = op.inputs
+    row, dense = op.attr("adjoint_a"), dense.swap() if op.attr("adjoint_b") else dense
+    terms = dense.take(indices.take(1 - row, 1)) * values.unsqueeze(1)
+    return _segments(b, terms, indices.take(row, 1), shape.entry(row), "add", 0)
