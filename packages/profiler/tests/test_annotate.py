@@ -317,18 +317,19 @@ def test_under_eager_grad_it_is_still_a_span():
     assert len(durations(recording, "loss")) == 1
 
 
-def test_inside_tf_function_it_is_a_name_scope_and_autograph_still_converts():
+def test_inside_tf_function_it_does_not_time_the_tracing_and_autograph_still_converts():
     @tf.function
-    @trace_function(name="my block!")
+    @trace_function(name="block")
     def step(x):
         if tf.reduce_sum(x) > 0:
             x = -x
         with TraceContext("head"):
-            return tf.tanh(x)
+            return profiler.wait(tf.tanh(x))
 
-    assert step(tf.ones(1)).numpy() < 0
-    graph = step.get_concrete_function(tf.ones(1)).graph
-    assert "my_block/head/Tanh" in [op.name for op in graph.get_operations()]
+    assert step(tf.ones(1)).numpy()[0] < 0
+    with record(frameworks=["tensorflow"]) as recording:
+        assert step(tf.ones(2)).numpy()[0] < 0
+    assert profiler.summarize(recording.trace).annotations == []
 
 
 def test_torch_compile_sees_no_graph_break_and_does_not_recompile():
@@ -337,20 +338,20 @@ def test_torch_compile_sees_no_graph_break_and_does_not_recompile():
         from trainrig.profiler import StepTraceContext, TraceContext, record, trace_function, wait
         import torch
 
-        graphs, shared = [], TraceContext("shared")
+        graphs = []
         def backend(graph, inputs):
             graphs.append(graph)
             return graph
 
         double = trace_function(lambda x: x * 2, "double", k=1)
         def step(x):
-            with StepTraceContext("step", 1), TraceContext("block", size=3), shared:
+            with StepTraceContext("step", 1), TraceContext("block", size=3):
                 return wait(double(x)) + 1
 
         compiled = torch.compile(step, fullgraph=True, backend=backend)
         assert compiled(torch.ones(1)) == 3
         with record():
-            with shared:
+            with TraceContext("outside"):
                 assert compiled(torch.ones(1)) == 3
             assert torch.compile(double, fullgraph=True, backend=backend)(torch.ones(1)) == 2
         assert len(graphs) == 2, graphs

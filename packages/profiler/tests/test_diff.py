@@ -83,3 +83,22 @@ def test_what_cannot_be_compared_is_said(tmp_path):
         diff(stepless, short)
     with pytest.raises(ValueError, match="percentage"):
         diff(short, short, fail_above=float("nan"))
+
+
+def test_a_slower_cpu_is_noise_but_slower_code_on_it_is_not(tmp_path):
+    def job(machine, mm=1.0, pause=0):
+        built, now = Kineto(), 0.0
+        for number in range(12):
+            start = now
+            for name, us in (*((f"aten::view{i}", 2) for i in range(9)), ("aten::mm", 5_000 * mm)):
+                built.host(name, now, us * machine, "cpu_op")
+                now += (us + 1) * machine
+            now += pause
+            built.step(number, start, now - start)
+        return built.save(tmp_path / f"{machine}-{mm}-{pause}")
+
+    busy = diff(job(1), job(1.4), fail_above=10)
+    assert not busy.regression
+    assert "about 40% slower" in busy.warnings[0]
+    for slower in (job(1, mm=1.2), job(1.4, mm=1.2), job(1.4, pause=1_500), job(2)):
+        assert diff(job(1), slower, fail_above=10).regression

@@ -122,6 +122,13 @@ def test_launch_bound(summary_of, kernel_us, expected):
     assert kinds(summary_of(loop(body, count=4))) == expected
 
 
+def test_launch_bound_needs_no_steps(summary_of):
+    job = Kineto()
+    for start in range(0, 10_000, 25):
+        job.kernel("add", start + 1, 4, launched=start)
+    assert only(summary_of(job), "launch_bound").evidence["launches_per_step"] == 400
+
+
 def rank(number, compute, hidden=False):
     def body(job, now):
         job.kernel("gemm", now, compute)

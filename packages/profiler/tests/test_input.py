@@ -101,6 +101,22 @@ def test_xspace_fields_left_out_because_they_are_zero(tmp_path):
     assert [step["number"] for step in summarize(tmp_path / "t").steps] == [4]
 
 
+def test_xspace_with_many_events_programs_and_awkward_times(tmp_path):
+    draw, space = random.Random(0), _schema.Space()
+    writer, expected = PlaneWriter(space, "/host:CPU"), {}
+    line = writer.plane.lines.add(name=b"tf_XLAEigen/1")
+    for index in range(20_000):
+        # The first ten thousand are of one program; 127 ps is the reader's own divider.
+        program, picoseconds = draw.randrange(3) * (index > 10_000), draw.choice([0, 127, 5_000])
+        stats = {"pad": 1} if index % 3 else {}
+        stats |= {"hlo_op": "dot", "program_id": program, "source": f"model.py:{program}"}
+        line.events.append(writer.event("dot", index * 10**6, picoseconds, stats))
+        expected[stats["source"]] = expected.get(stats["source"], 0) + picoseconds / 1e6
+    (tmp_path / "t").write_bytes(space.SerializeToString())
+    got = {entry["name"]: entry["total_us"] for entry in summarize(tmp_path / "t").sources}
+    assert got == pytest.approx(expected)
+
+
 BAD = {
     "empty": (b"", "JAX leaves an empty file when a trace passes 2 GB"),
     "blank": (b" \n", "empty"),
@@ -110,7 +126,7 @@ BAD = {
     "cut array": (ARRAY[:-30].encode(), "cut off"),
     "cut gzip": (gzip.compress(TEXT.encode())[:-20], "cut off"),
     "cut XSpace": (xspace()[:-9], "cut-off"),
-    "damaged JSON": (TEXT.replace('"ts":', '"ts"', 1).encode(), "invalid at line 10"),
+    "damaged JSON": (TEXT.replace('"ts":', '"ts"', 1).encode(), "invalid in the entry at line 4"),
     "other JSON": (b'{"a": [1, 2]}', "not a trace"),
     "a list of numbers": (b"[1, 2]", "not a trace"),
     "a list of records": (b'[{"a": 1}]', "not a trace"),

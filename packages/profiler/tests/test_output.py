@@ -45,7 +45,8 @@ def test_json_has_the_documented_fields(stalled, capsys):
         "findings": "kind message advice cost_us evidence",
         "traces": "name path events duration_us",
         "steps": "name number start_us duration_us busy_us compile_us outlier inferred trace",
-        "devices": "name events span_us busy_us idle_us compute_us communication_us overlap_us trace",
+        "devices": "name events span_us busy_us idle_us compute_us communication_us overlap_us"
+        " trace",
         "ops": "name count total_us self_us scope source",
         "annotations": "name count total_us self_us",
         "scopes": "name total_us forward_us backward_us",

@@ -53,7 +53,7 @@ def test_jax_recompile(change, own_profiler, tmp_path):
     assert "`train_step` recompiled because " in finding.message
     assert cause in finding.message
     if change == "static" and not own_profiler:
-        assert "25" in finding.message.partition(" to ")[2]
+        assert finding.message.endswith("from 1 to 25")
     assert 0 < summary.steps[5]["compile_us"] <= finding.cost_us <= summary.steps[5]["duration_us"]
 
 
@@ -62,6 +62,12 @@ def test_a_function_jitted_anew_in_each_step():
     finding = only(summarize(trace), "recompile")
     assert finding.evidence["count"] == 2
     assert "defined anew" in finding.message
+
+
+def test_eager_ops_that_meet_new_shapes_make_one_finding():
+    trace = run("jax", lambda number: jnp.cos(X[: 201 + number]) * 2, count=4)
+    finding = only(summarize(trace), "recompile")
+    assert finding.evidence["steps"] == [1, 2, 3]
 
 
 def test_first_compilations_are_not_recompiles():

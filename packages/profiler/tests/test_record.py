@@ -20,7 +20,7 @@ from .helpers import only, python, row
 def test_three_frameworks_share_one_file_one_clock_and_one_copy_of_each_span(tmp_path):
     work = {
         "in jax": jax.jit(lambda x=None: jnp.cos(jnp.arange(9.0) + x)),
-        "in tensorflow": lambda x: tf.math.sinh(x),
+        "in tensorflow": lambda x: tf.matmul([[x]], [[x]]),
         "in torch": lambda x: torch.tensor(x).erf(),
     }
     for function in work.values():
@@ -39,7 +39,9 @@ def test_three_frameworks_share_one_file_one_clock_and_one_copy_of_each_span(tmp
     trace = profiler.load(recording.path)
     assert len(trace) == len(recording.trace)
     events = list(trace.events())
-    for name, op in zip(work, ("PjitFunction", "Sinh:Sinh", "aten::erf"), strict=True):
+    for name, op in zip(
+        work, ("PjitFunction", "EagerLocalExecute: MatMul", "aten::erf"), strict=True
+    ):
         first, _ = trace.events(name)
         start = next(event.start_us for event in events if event.name.startswith(op))
         assert first.start_us < start < first.start_us + first.duration_us
@@ -52,7 +54,11 @@ def test_three_frameworks_share_one_file_one_clock_and_one_copy_of_each_span(tmp
     planes = jax.profiler.ProfileData.from_file(str(recording.path)).planes
     (host,) = (plane for plane in planes if plane.name == "/host:CPU")
     names = [event.name for line in host.lines for event in line.events]
-    assert [names.count(name) for name in ("train", "aten::erf", "Sinh:Sinh")] == [2, 2, 2]
+    assert [names.count(name) for name in ("train", "aten::erf", "EagerLocalExecute: MatMul")] == [
+        2,
+        2,
+        2,
+    ]
 
 
 def test_an_exception_still_leaves_the_trace(tmp_path):

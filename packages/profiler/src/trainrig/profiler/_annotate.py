@@ -27,8 +27,8 @@ class TraceContext:
 
     The span runs from `__enter__` to `__exit__`. One object can be entered again, nested, and
     shared by threads and tasks. Numbers in `metadata` stay numbers; the rest becomes text.
-    Inside `jax.jit` or `tf.function` it names the ops that are traced in the block instead,
-    and inside `torch.compile` it does nothing.
+    Inside `jax.jit` it is a `named_scope` instead. Inside `tf.function` and `torch.compile` it
+    does nothing.
 
     >>> with TraceContext("load_batch", shard="007"):
     ...     batch = [1, 2, 3]
@@ -54,6 +54,7 @@ class TraceContext:
         if not isinstance(self._name, str):
             raise TypeError(f"an annotation's name must be a str, got {self._name!r}")
         entry = _caller(), _frameworks.open_spans(self._name, self._metadata)
+        # Made first, so that no thread switch can come between the test and the store.
         fresh: list[tuple[tuple[int, int], ExitStack]] = []
         if self._open is None:
             self._open = fresh
@@ -131,7 +132,7 @@ def trace_function(func: Any = None, name: str | None = None, **metadata: object
 
 def _wrap_call(func: Any, name: str, metadata: dict[str, object]) -> Callable[..., Any]:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if not active():
+        if not active() or _frameworks.dynamo_tracing():
             return func(*args, **kwargs)
         with TraceContext(name, **metadata):
             return func(*args, **kwargs)

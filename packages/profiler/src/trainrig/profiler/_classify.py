@@ -16,6 +16,14 @@ _COLLECTIVE = (
     r"|(send|recv)(-done)?\b|psum|pmean|ppermute)|nccl.*Kernel|rccl|mscclKernel|gloo:"
     r"|[^:]*:(Collective(Reduce|Gather|Bcast|AllToAll)|Nccl)"
 )
+_COLLECTIVE_CATEGORIES = (
+    "all-reduce",
+    "all-gather",
+    "all-to-all",
+    "reduce-scatter",
+    "all-reduce-scatter fusion",
+    "collective-permute",
+)
 _MEMORY = r".*(Memcpy|Sync)|Memset|dma|%?(copy-(start|done)|infeed|outfeed)"
 _CONTROL = r"%?(while|conditional|call)(\.\d+)?( |\Z)"
 _CALL = r"PjitFunction\(|Torch-Compiled Region"
@@ -55,7 +63,7 @@ _JAX_OP = (
     r"_\w+|add|subtract|multiply|true_divide|negative|matmul|dot|dot_general|einsum|tanh|exp|log"
     r"|sqrt|square|relu|maximum|minimum|(broadcast_in_dim|convert_element_type|integer_pow)"
     r"|reshape|squeeze|transpose|concatenate|stack|iota|copy|slice|gather|scatter.*|dynamic_.*"
-    r"|select_n|reduce_\w+|equal|less|greater|mul|sub|div|sin|cos|abs|clip|argmax|(log_)?softmax"
+    r"|select_n|reduce_\w+|equal|less|greater|mul|sub|div|sin|cos|abs|mean|sum|clip|argmax|(log_)?softmax"
 )
 
 
@@ -80,9 +88,8 @@ def interpret(raw: Raw, path: str) -> Trace:
     if trace._devices != [HOST]:
         trace._kind[ops & trace._named(_MEMORY)] = Kind.MEMORY
     trace._kind[ops & trace._named(_CONTROL)] = Kind.CONTROL
-    codes, categories = trace._attribute("hlo_category")
-    collective = np.array([bool(re.match(_COLLECTIVE, str(c))) for c in categories])[codes]
-    trace._kind[ops & (collective | trace._named(_COLLECTIVE))] = Kind.COMMUNICATION
+    collective = trace._named(_COLLECTIVE) | trace._has("hlo_category", *_COLLECTIVE_CATEGORIES)
+    trace._kind[ops & collective] = Kind.COMMUNICATION
     _join_split_events(trace)
     if raw.escaped:
         spans = trace._of(Kind.ANNOTATION, Kind.STEP)
@@ -117,14 +124,18 @@ def _mark_host_events(trace: Trace, host: Array) -> None:
     python = trace._named(r"\$") | trace._has("cat", "python_function")
     calls = trace._named(_CALL) | trace._has("tf_function_call")
     compiles = trace._named(_COMPILE)
-    # XLA names the threads that it starts "pool/1234".
-    pooled = [re.fullmatch(r"(?!main/|python).*/-?\d+", t.thread) for t in trace._raw.tracks]
-    bookkeeping = [t.process in ("Spans", "Traces", "") for t in trace._raw.tracks]
-    elsewhere = np.array([bool(p or b) for p, b in zip(pooled, bookkeeping, strict=True)], bool)
+    # XLA names the threads that it starts "pool/1234"; Kineto frames a trace in "Spans".
+    elsewhere = trace._on_tracks(
+        lambda track: (
+            re.fullmatch(r"(?!main/|python).*/-?\d+", track.thread)
+            or track.process in ("Spans", "Traces", "")
+        )
+    )
     runtime = trace._named(_RUNTIME) | trace._has("cat", *_TORCH_RUNTIME) | trace._has("hlo_op")
     runtime = (runtime | calls | compiles | trace._named(_READ)) & ~python & ~declared
-    spans = ~runtime & ~python & ~elsewhere[trace._track] & (trace._inside(runtime) < 0)
-    spans |= trace._has("cat", "user_annotation") & (trace._inside(compiles) < 0)
+    spans, torch = ~runtime & ~python & ~elsewhere, trace._has("cat", "user_annotation")
+    spans &= trace._inside(runtime, spans) < 0
+    spans |= torch & (trace._inside(compiles, torch) < 0)
     spans &= ~trace._named(r"(gloo|nccl):|\w+_data: .*compile_id=")
     spans |= declared | trace._named(_TORCH_ANNOTATION)
     kind[host & spans] = Kind.ANNOTATION
@@ -136,10 +147,9 @@ def _mark_host_events(trace: Trace, host: Array) -> None:
     kind[host & compiles & ~declared] = Kind.COMPILE
     kind[host & (trace._has("step_num") | trace._named(r"ProfilerStep#\d+\Z"))] = Kind.STEP
     # A copy to pageable host memory holds the host until the stream has drained.
-    correlation, _ = trace._attribute("correlation")
-    fetches = correlation[trace._named(r"Memcpy DtoH \((?!.*Pinned)") & (correlation >= 0)]
-    if len(fetches):
-        kind[host & np.isin(correlation, fetches)] = Kind.READ
+    if (fetches := trace._named(r"Memcpy DtoH \((?!.*Pinned)")).any():
+        correlation, _ = trace._attribute("correlation")
+        kind[host & np.isin(correlation, correlation[fetches & (correlation >= 0)])] = Kind.READ
 
 
 def _mark_cpu_ops(trace: Trace, host: Array) -> None:
@@ -153,15 +163,21 @@ def _mark_cpu_ops(trace: Trace, host: Array) -> None:
     ops = (torch | tensorflow | trace._named("gloo:") | trace._has("hlo_op")) & unclaimed
     # Inductor's CPU kernels leave no events, so the region stands for them.
     ops |= trace._named("Torch-Compiled Region")
-    ops &= host & (trace._inside(trace._of(Kind.COMPILE, Kind.READ) | trace._named(INPUT)) < 0)
-    ops &= ~np.array([track.thread.startswith("tf_data") for track in trace._raw.tracks])[
-        trace._track
-    ]
+    ops &= host & ~trace._on_tracks(lambda track: track.thread.startswith("tf_data"))
+    ops &= trace._inside(trace._of(Kind.COMPILE, Kind.READ) | trace._named(INPUT), ops) < 0
+    # TensorFlow leaves no op event for most eager ops, only that of their execution.
+    eager = host & trace._named(r"EagerLocalExecute: (?!__inference|_EagerConst|\w*Iterator)")
+    eager &= trace._inside(trace._of(Kind.COMPILE), eager) < 0
+    around = trace._inside(eager, ops)[ops]
+    eager[around[around >= 0]] = False
+    ops |= eager
     # An op that stops to compile, as a region with a graph break does, is not computing.
-    paused = trace._inside(ops)[trace._of(Kind.COMPILE)]
-    while len(paused := paused[paused >= 0]):
-        ops[paused] = False
-        paused = trace._inside(ops)[paused]
+    paused = trace._of(Kind.COMPILE)
+    while paused.any():
+        around = trace._inside(ops, paused)[paused]
+        paused[:] = False
+        paused[around[around >= 0]] = True
+        ops &= ~paused
     if ops.any():
         trace._devices = [HOST]
         trace._device[ops] = 0
@@ -182,9 +198,11 @@ def _join_split_events(trace: Trace) -> None:
     if trace._devices != [HOST] or not (closes >= 0).any():
         return
     marks, ops = np.flatnonzero(closes[trace._name] >= 0), np.flatnonzero(trace._device >= 0)
-    # Complex numbers sort by their real part, here the name, and then by the other, the time.
-    keys = np.sort(closes[trace._name[marks]] + 1j * trace._start[marks], kind="stable")
-    index = np.searchsorted(keys, trace._name[ops] + 1j * trace._start[ops])
-    following = np.append(keys, -1)[index]
-    late = (following.real == trace._name[ops]) & (following.imag > trace._end[ops] + 20)
-    trace._end[ops[late]] = following.imag[late]
+    # Sorted by name and then time, an op is directly followed by the mark of its end.
+    rows, names = np.append(ops, marks), np.append(trace._name[ops], closes[trace._name[marks]])
+    order = np.argsort(trace._start[rows], kind="stable")
+    order = order[np.argsort(names[order].astype(np.min_scalar_type(len(closes))), kind="stable")]
+    pairs = (order[:-1] < len(ops)) & (order[1:] >= len(ops)) & (np.diff(names[order]) == 0)
+    op, ended = rows[order[:-1][pairs]], trace._start[rows[order[1:][pairs]]]
+    late = ended > trace._end[op] + 20
+    trace._end[op[late]] = ended[late]

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from . import _chrome, _labels, _schema
 from ._planes import ENVIRONMENT, HOST, START_TIME, PlaneWriter
 
@@ -18,7 +20,7 @@ def from_kineto(data: bytes, recompiles: Iterable[tuple[int, dict[str, Any]]]) -
     environment.add_stats(environment.plane.stats, {START_TIME: raw.origin_ns, **rank})
     writers = {HOST: PlaneWriter(space, HOST)}
     lines: dict[int, Any] = {}
-    for row in raw.time_order().tolist():
+    for row in np.arange(len(raw.name))[raw.time_order()].tolist():
         track, metadata = raw.tracks[raw.track[row]], raw.metadata(row)
         if not isinstance(track.id, int):
             continue  # the profiler's own frame around the trace

@@ -10,6 +10,7 @@ import numpy as np
 from . import _text
 from ._files import TraceError
 from ._load import Source, load_all
+from ._planes import HOST
 from ._raw import Array, Codes
 from ._recompiles import find_recompiles
 from ._sites import attribute
@@ -19,6 +20,7 @@ from ._tables import NO_SCOPE
 from ._trace import Kind, Trace
 
 _TABLES = ("ops", "scopes", "annotations")
+_MAX_SLOWDOWN = 1.6
 _ABSENT = np.zeros(3)
 
 
@@ -120,16 +122,50 @@ class _Run:
         for code, quartiles in _per_step(trace._name[rows], start, end - start, count).items():
             self._count("annotations", trace._names[code], quartiles)
 
+        if trace._devices == [HOST]:
+            self._count_overheads(trace)
+
         # A median hides what happens in few steps, and recompiling is no noise.
         found = find_recompiles(trace, every)
         self.recompiles += sum(finding.evidence["count"] for finding in found)
         self._count("totals", "recompiling", np.full(3, sum(f.cost_us for f in found) / count))
 
+    def _count_overheads(self, trace: Trace) -> None:
+        """The framework's own tiny events do the same work in any program."""
+        times = trace._end - trace._start
+        rows = np.flatnonzero(trace._of(Kind.RUNTIME, Kind.COMPUTE) & (times > 0) & (times < 20))
+        rows = rows[np.argsort(trace._name[rows], kind="stable")]
+        calls = np.bincount(trace._name)
+        for group in np.split(rows, np.flatnonzero(np.diff(trace._name[rows])) + 1):
+            if len(group) >= 10 and len(group) > 0.8 * calls[trace._name[group[0]]]:
+                self._count("overheads", trace._text(group[0]), _quartiles(times[group]))
 
-def _compare(name: str, before: Array, after: Array) -> dict[str, Any]:
+
+def _machine_slowdown(old: _Run, new: _Run) -> float:
+    """Return how much slower the CPU itself ran, which the spread within a run does not show.
+
+    A busy machine slows both the framework's fixed overheads and most of the ops. A change to
+    the program seldom does both, so the smaller of the two factors is taken.
+    """
+
+    def medians(table: str) -> Array:
+        a, b = old.tables[table], new.tables[table]
+        return np.array([(a[n][1], b[n][1]) for n in a if n in b and a[n][1]]).reshape(-1, 2).T
+
+    (fixed_before, fixed_after), (before, after) = medians("overheads"), medians("ops")
+    if len(fixed_before) < 8 or not len(before):
+        return 1.0
+    order = np.argsort(after / before)
+    typical = order[np.searchsorted(np.cumsum(before[order]), before.sum() / 2)]
+    factor = min(np.median(fixed_after / fixed_before), after[typical] / before[typical])
+    return float(np.clip(factor, 1, _MAX_SLOWDOWN))
+
+
+def _compare(name: str, before: Array, after: Array, slowdown: float) -> dict[str, Any]:
     change = after[1] - before[1]
     slower, faster = (after, before) if change > 0 else (before, after)
     noise = (slower[1] - slower[0]) + (faster[2] - faster[1])
+    noise += before[2] * (slowdown - 1) if change > 0 else 0
     return {
         "name": name,
         "before_us": float(before[1]),
@@ -144,8 +180,9 @@ def _compare(name: str, before: Array, after: Array) -> dict[str, Any]:
 def diff(before: Source, after: Source, *, fail_above: float | None = None) -> Diff:
     """Compare the median step of two traces, trace files or log folders.
 
-    Noise is the distance from each median to its quartile on the side of the other. It is a
-    `regression` if the step is slower by more than `fail_above` percent once noise is taken off.
+    Noise is the distance from each median to its quartile on the side of the other, plus any
+    sign that the CPU ran slower as a whole. It is a `regression` if the step is slower by more
+    than `fail_above` percent once noise is taken off.
     """
     if fail_above is not None and not 0 <= fail_above < math.inf:
         raise ValueError(f"fail_above must be a percentage of 0 or more, got {fail_above}")
@@ -153,10 +190,18 @@ def diff(before: Source, after: Source, *, fail_above: float | None = None) -> D
     if old.has_steps != new.has_steps:
         lacking = (new if old.has_steps else old).traces[0].path
         raise TraceError(f"only {lacking} has no steps; mark both runs with StepTraceContext")
-    tables = {}
+    slowdown, tables = _machine_slowdown(old, new), {}
+    if slowdown >= 1.05:
+        new.warnings.append(
+            f"the machine ran about {slowdown - 1:.0%} slower in the second run, going by the "
+            "framework's fixed overheads; that much counts as noise"
+        )
     for table in ("totals", *_TABLES):
         a, b = old.tables[table], new.tables[table]
-        rows = [_compare(name, a.get(name, _ABSENT), b.get(name, _ABSENT)) for name in {**a, **b}]
+        rows = [
+            _compare(name, a.get(name, _ABSENT), b.get(name, _ABSENT), slowdown)
+            for name in {**a, **b}
+        ]
         tables[table] = [r for r in rows if r["before_us"] or r["after_us"] or r["name"] == "step"]
     for table in _TABLES:
         tables[table].sort(key=lambda row: (not row["significant"], -abs(row["change_us"])))

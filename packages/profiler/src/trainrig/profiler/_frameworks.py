@@ -1,9 +1,9 @@
 """Which frameworks the program has loaded, and the spans that an annotation opens in them."""
 
-import functools
 import importlib
 import sys
 import threading
+import types
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack
@@ -60,36 +60,31 @@ class Route:
                     pass
 
 
-class _Absent:
-    value = None
-    stack = ()
-
-
 route: Route | None = None
 adapters: dict[str, Adapter] = {}
 _undiscovered = set(NAMES)
 _discovering = threading.RLock()
 
-# The probes behind `active`. Each first asks whether its framework has been imported, and
-# `discover` then swaps it for the framework's own check. None of them runs Python code.
-_jax_on: Callable[[], object] = functools.partial(sys.modules.get, "jax")
-_jax_trace: Any = _Absent()
+# Each framework's own checks, none of which runs Python code. They are None until `discover`
+# has seen the framework. Plain globals are the fastest thing for `active` to read.
+_jax_on: Any = None
+_jax_trace: Any = None
 _jax_idle: object = None
-_tf_on: Callable[[], object] = functools.partial(sys.modules.get, "tensorflow")
-_tf_graphs: Any = _Absent()
-_torch_flags: Mapping[str, object] = sys.modules
-_torch_flag = "torch"
+_tf_on: Any = None
+_torch_profiler: Any = None
 dynamo_tracing: Callable[[], bool] = bool
+_modules = sys.modules
+_UNSUPPORTED = types.SimpleNamespace(value=None, _is_profiler_enabled=False)
 
 
 def active() -> bool:
     """Whether an annotation may have work to do. This is its whole cost when it has none."""
     if (
-        _jax_on()
-        or _jax_trace.value is not _jax_idle
-        or _tf_on()
-        or _tf_graphs.stack
-        or _torch_flags.get(_torch_flag)
+        ("jax" in _modules if _jax_on is None else _jax_on() or _jax_trace.value is not _jax_idle)
+        or ("tensorflow" in _modules if _tf_on is None else _tf_on())
+        or (
+            "torch" in _modules if _torch_profiler is None else _torch_profiler._is_profiler_enabled
+        )
     ):
         discover()
         return True
@@ -115,7 +110,7 @@ def discover() -> dict[str, Adapter]:
 
 def _adopt(name: str) -> None:
     global adapters, dynamo_tracing
-    global _jax_on, _jax_trace, _jax_idle, _tf_on, _tf_graphs, _torch_flags, _torch_flag
+    global _jax_on, _jax_trace, _jax_idle, _tf_on, _torch_profiler
     adapter: Any = None
     try:
         adapter = importlib.import_module(f"{__package__}._{name}")
@@ -129,27 +124,26 @@ def _adopt(name: str) -> None:
     else:
         adapters = {**adapters, name: adapter}  # a copy, since other threads iterate over it
     _undiscovered.discard(name)
+    # In each line, the name that `active` tests comes last.
     if name == "jax":
-        _jax_on, _jax_trace, _jax_idle = adapter.PROBES if adapter else (bool, _Absent(), None)
+        _jax_trace, _jax_idle, _jax_on = adapter.PROBES if adapter else (_UNSUPPORTED, None, bool)
     elif name == "tensorflow":
-        _tf_on, _tf_graphs = adapter.PROBES if adapter else (bool, _Absent())
+        _tf_on = adapter.recording if adapter else bool
     else:
-        _torch_flags, _torch_flag, dynamo_tracing = adapter.PROBES if adapter else ({}, "", bool)
+        dynamo_tracing, _torch_profiler = adapter.PROBES if adapter else (bool, _UNSUPPORTED)
 
 
 def open_spans(name: str, metadata: Mapping[str, object]) -> ExitStack:
     """Enter the annotation wherever it belongs, and return what closes it."""
     with ExitStack() as stack:
-        staged = False
         for adapter in adapters.values():
             if (scope := adapter.scope(name)) is not None:
                 stack.enter_context(scope)
-                staged = staged or adapter.staging()
         shared = route
         muted = shared.muted if shared else ()
         sinks = [a for a in adapters.values() if a.recording() and a not in muted]
         # A span opened while staging would time the tracing of the code, and only once.
-        if sinks and not staged:
+        if sinks and not any(adapter.staging() for adapter in adapters.values()):
             label, suffix = _labels.escape_name(name), _labels.suffix(metadata)
             if shared:
                 shared.names.add(label)

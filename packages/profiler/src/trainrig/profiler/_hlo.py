@@ -13,8 +13,8 @@ _TYPES = dict(
     enumerate(
         re.findall(
             r"\w+",
-            "invalid pred s8 s16 s32 s64 u8 u16 u32 u64 f16 f32 f64 tuple opaque c64 bf16 token c128"
-            " f8e5m2 f8e4m3fn s4 u4 f8e4m3b11fnuz f8e5m2fnuz f8e4m3fnuz",
+            "invalid pred s8 s16 s32 s64 u8 u16 u32 u64 f16 f32 f64 tuple opaque c64 bf16 token"
+            " c128 f8e5m2 f8e4m3fn s4 u4 f8e4m3b11fnuz f8e5m2fnuz f8e4m3fnuz",
         )
     )
 )
@@ -59,7 +59,8 @@ class Program:
         return (text(metadata.op_name), self._source(metadata)) if metadata else ("", "")
 
     def _source(self, metadata: Any) -> str:
-        index, places = self._module.frames, []
+        index = self._module.frames
+        places: list[str] = []
         frame_id = metadata.frame_id
         while 0 < frame_id <= len(index.frames) and len(places) < len(index.frames):
             frame = index.frames[frame_id - 1]

@@ -6,6 +6,7 @@ import html
 import re
 import statistics
 from importlib import resources
+from pathlib import Path
 from typing import Any
 
 from ._finding import printable, time_text
@@ -109,7 +110,7 @@ def page(summary: dict[str, Any]) -> str:
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
     traces = summary["traces"]
-    title = _escape(traces[0]["name"] if len(traces) == 1 else f"{len(traces)} traces")
+    title = _escape(Path(traces[0]["path"]).name if len(traces) == 1 else f"{len(traces)} traces")
     events = sum(trace["events"] for trace in traces)
     duration = time_text(max(trace["duration_us"] for trace in traces))
     parts = [

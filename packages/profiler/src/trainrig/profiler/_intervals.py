@@ -82,10 +82,13 @@ def parents(track: Array, start: Array, end: Array) -> Array:
     return parent
 
 
-def nearest(parent: Array, chosen: Array) -> Array:
-    """Return for each row its closest chosen ancestor, not counting itself, or -1."""
+def nearest(parent: Array, chosen: Array, asked: Array | None = None) -> Array:
+    """Return for each row its closest chosen ancestor, not counting itself, or -1.
+
+    Only the rows in the mask `asked` are sure to be worked out.
+    """
     found = parent.copy()
-    todo = np.flatnonzero(found >= 0)
+    todo = np.flatnonzero(found >= 0 if asked is None else asked & (found >= 0))
     while len(todo := todo[~chosen[found[todo]]]):
         found[todo] = found[found[todo]]
         todo = todo[found[todo] >= 0]

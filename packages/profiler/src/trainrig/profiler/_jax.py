@@ -14,7 +14,7 @@ from . import _labels
 
 recording = jax.profiler.TraceAnnotation.is_enabled
 _current_trace = core.trace_state_strong_ref
-PROBES = recording, _current_trace, core.eval_trace
+PROBES = _current_trace, core.eval_trace, recording
 
 _EXPLAIN = "jax_explain_cache_misses"
 _LOGGERS = ("interpreters.partial_eval", "compiler", "compilation_cache")
@@ -42,9 +42,9 @@ def wait(value: object) -> None:
 
 
 def _reason(explanation: str) -> tuple[str, str] | None:
-    """Turn JAX's account of a cache miss into the function's name and a clause."""
-    if again := re.search(r"never seen function:\s+(\S+).*same line", explanation, re.S):
-        return again[1], "it is defined anew for each call, so jit's cache never holds it"
+    """Turn JAX's account of a cache miss into the function's name and a clause, if any."""
+    if unseen := re.search(r"never seen function:\s+(\S+)", explanation):
+        return unseen[1], _labels.DEFINED_ANEW if "same line" in explanation else ""
     found = re.search(r"^  for (\S+).*closest previous key:\s*(.*)", explanation, re.S | re.M)
     if not found:
         return None
@@ -57,7 +57,10 @@ def _reason(explanation: str) -> tuple[str, str] | None:
         _, new, old = types[0]
         old = old.partition(", so ")[0]
         if "metadata" in new:
-            old, new = (side.partition("metadata ")[2] for side in (old, new))
+            old, new = (
+                re.sub(r"^Static\(val=(.*)\)$", r"\1", side.partition("metadata ")[2])
+                for side in (old, new)
+            )
             return name, f"a static argument went from {old} to {new}"
         return name, f"the structure of its arguments went from {old} to {new}"
     return name, " ".join(detail.split())
@@ -68,7 +71,6 @@ class _Recorder(logging.Filter):
 
     def __init__(self, python_tracer: bool) -> None:
         super().__init__()
-        jax.devices()  # an accelerator's tracer exists only once its back end does
         options = jax.profiler.ProfileOptions()
         options.python_tracer_level = int(python_tracer)
         options.raise_error_on_start_failure = True
@@ -91,7 +93,8 @@ class _Recorder(logging.Filter):
         jax.config.update(_EXPLAIN, self._explained)
         for logger in self._loggers:
             logger.removeFilter(self)
-        return self._session.stop()
+        space: bytes = self._session.stop()
+        return space
 
 
 start = _Recorder

@@ -41,7 +41,8 @@ class Stream:
             not _NEXT_EVENT.search(self.text, at)
         ):
             return TraceError("its JSON is cut off; copy the file again, or let its writer finish")
-        return TraceError(f"its JSON is invalid at line {self.text.count(chr(10), 0, at) + 1}")
+        line = self.text.count("\n", 0, at) + 1
+        return TraceError(f"its JSON is invalid in the entry at line {line}")
 
     def event_at(self, at: int) -> tuple[Any, int]:
         """Return the event that starts at an offset, and the offset of its end."""

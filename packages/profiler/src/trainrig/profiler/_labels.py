@@ -8,8 +8,9 @@ METADATA = "trainrig.metadata"  # inside a torch span, which has no metadata of 
 RECOMPILE = "trainrig.recompile"  # a framework's reason for compiling again
 THREAD = "trainrig.thread"  # ties together the lines that each framework keeps for one thread
 WAIT = "trainrig.wait"  # a deliberate wait for the device
+DEFINED_ANEW = "it is defined anew for each call, so jit's cache never holds it"
 
-_CODE = r"[0-7][0-9A-F]|u[0-9A-F]{4}|_"
+_CODE = r"[0-7][0-9A-F]|u[0-9A-F]{6}|_"
 _ESCAPE = re.compile(f"%({_CODE})")
 _ALWAYS = rf'[#"\\\x00-\x1f\x7f\ud800-\udfff]|^ | $|%(?={_CODE})'
 _IN_NAME = re.compile(_ALWAYS)
@@ -21,11 +22,15 @@ _IN_VALUE = re.compile(f"{_IN_KEY.pattern}|{_NUMBER}")
 
 def _code(match: re.Match[str]) -> str:
     point = ord(match[0])
-    return f"%{point:02X}" if point < 0x80 else f"%u{point:04X}"
+    return f"%{point:02X}" if point < 0x80 else f"%u{point:06X}"
 
 
 def escape_name(name: str) -> str:
     return _IN_NAME.sub(_code, name) or "%_"
+
+
+def ascii_only(label: str) -> str:
+    return label if label.isascii() else re.sub(r"[^\x00-\x7f]", _code, label)
 
 
 def _escape_value(value: object) -> str:

@@ -4,14 +4,16 @@ import gzip
 import os
 import re
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from . import _chrome, _xplane
+from . import _chrome, _schema, _xplane
 from ._classify import interpret
 from ._files import MAX_BYTES, TraceError
+from ._raw import Raw
 from ._trace import Trace
 
 Source = Trace | str | os.PathLike[str]
@@ -55,21 +57,23 @@ def parse(data: bytes, origin: str) -> Trace:
     if not data or data.isspace():
         cause = "; JAX leaves an empty file when a trace passes 2 GB, so record fewer steps"
         raise TraceError("it is empty" + (cause if ".json" not in Path(origin).name else ""))
+    head = data[:4096]
+    read: Callable[[Any], Raw]
     try:
-        if _chrome.is_json(data[:4096]):
-            raw = _chrome.read(_chrome.decode(data))
-        elif _is_xspace(data[:4096]):
-            raw = _xplane.read(data)
+        if _chrome.is_json(head):
+            content, read = _chrome.decode(data), _chrome.read
+        elif _is_xspace(head):
+            content, read = _schema.Space.FromString(data), _xplane.read
         else:
             raise TraceError(_NOT_A_TRACE)
+        del data  # the file's bytes are the largest thing in memory
+        return interpret(read(content), origin)
     except DecodeError:
-        if re.search(rb"/host:|/device:|Task Environment", data[:4096]):
+        if re.search(rb"/host:|/device:|Task Environment", head):
             raise TraceError("it is a cut-off or damaged .xplane.pb; copy it again") from None
         raise TraceError(_NOT_A_TRACE) from None
     except RecursionError:
         raise TraceError("it is not a trace: its JSON is nested too deeply") from None
-    del data
-    return interpret(raw, origin)
 
 
 def _load_file(path: Path) -> Trace:

@@ -51,7 +51,7 @@ class PlaneWriter:
         found = [plane for plane in space.planes if text(plane.name) == name]
         self.plane = found[0] if found else space.planes.add(name=_encode(name))
         reader = PlaneReader(self.plane)
-        self._stat_ids = {name: key for key, name in reader.stat_names.items()}
+        self._stat_ids: dict[str, int] = {name: key for key, name in reader.stat_names.items()}
         self._types = {text(kind.name): kind for kind in reader.event_types.values()}
         self._last_id = max([0, *reader.stat_names, *reader.event_types])
 

@@ -63,6 +63,10 @@ class Raw:
     losses: list[str] = field(default_factory=list)  # evidence that events were dropped
     warnings: list[str] = field(default_factory=list)
 
-    def time_order(self) -> Array:
-        """Return the rows by track and then start, with an event before those inside it."""
+    def time_order(self) -> Array | slice:
+        """Index the rows by track and then start, with an event before those inside it."""
+        track, start = np.diff(self.track), np.diff(self.start)
+        tied = (start == 0) & (np.diff(self.duration) <= 0)
+        if ((track > 0) | ((track == 0) & ((start > 0) | tied))).all():  # as XLA writes them
+            return slice(None)
         return np.lexsort((-self.duration, self.start, self.track))

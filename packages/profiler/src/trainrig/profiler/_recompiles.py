@@ -1,8 +1,9 @@
 """Finding `recompile`: a function that had been compiled was compiled again."""
 
 import collections
+import functools
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from . import _labels
 from ._classify import function_name, is_eager_op
 from ._finding import Finding, shorten, time_text
 from ._hlo import Program
+from ._raw import Array
 from ._steps import Steps
 from ._trace import Kind, Trace
 
@@ -31,7 +33,7 @@ class _Compile:
     end: float
     why: str = ""
     certain: bool = False  # the framework itself says that it compiled this before
-    called_before: bool = False
+    earlier_calls: Array = field(default_factory=lambda: np.zeros(0))  # their times
     namesake: bool = False  # an older program has the same name
 
 
@@ -45,9 +47,13 @@ def find_recompiles(trace: Trace, steps: Steps) -> list[Finding]:
     for one in sorted(compiles, key=lambda one: one.start):
         # Until the first step is over, compiling is warming up unless there is proof otherwise.
         warm = len(steps) > 1 and one.start >= steps.start[1]
-        eager = one.framework == "jax" and is_eager_op(one.function)
-        proven = one.certain or one.called_before
-        if (proven and not eager) or (warm and (proven or one.namesake)):
+        if one.framework == "jax" and is_eager_op(one.function):
+            # Unrelated code shares these functions, so they count only as part of the loop.
+            now = int(steps.index(np.array([one.start]))[0])
+            if now > 0 and now - 1 in steps.index(one.earlier_calls):
+                one.why = one.why or "its operands had new shapes or dtypes"
+                by_function[""].append(one)
+        elif one.certain or len(one.earlier_calls) or (warm and one.namesake):
             by_function[one.function].append(one)
     return [_finding(group, steps) for group in by_function.values()]
 
@@ -60,15 +66,14 @@ def _in_calls(trace: Trace) -> list[_Compile]:
     # Tracing alone is no compilation in JAX: grad and vmap outside jit do it on every call.
     phases = trace._of(Kind.COMPILE) & ~trace._named("trace_to_jaxpr")
     compiling = np.isin(calls, trace._inside(outermost)[phases])
-    _, firsts = np.unique(trace._name[calls], return_index=True)
-    repeats = np.ones(len(calls), bool)
-    repeats[firsts] = False
+    times = functools.cache(lambda name: trace._start[calls[trace._name[calls] == name]])
     found = []
-    for row, repeat in zip(calls[compiling].tolist(), repeats[compiling].tolist(), strict=True):
+    for row in calls[compiling].tolist():
         name = trace._text(row)
         framework = "jax" if name.startswith("PjitFunction(") else "tensorflow"
         one = _Compile(framework, function_name(name), trace._start[row], trace._end[row])
-        one.called_before = repeat
+        alike = times(int(trace._name[row]))
+        one.earlier_calls = alike[: np.searchsorted(alike, one.start)]
         if framework == "tensorflow":
             # A first call that creates variables is traced twice.
             one.namesake = str(trace._metadata(row).get("tracing_count")) not in ("1", "2", "None")
@@ -131,8 +136,10 @@ def _apply_notes(trace: Trace, compiles: list[_Compile]) -> None:
                 one.function = function
             if function == one.function:
                 one.why = str(note.get("why"))
-                # A function that is new each time is news only if it has been called before.
-                one.certain = one.certain or "defined anew" not in one.why
+                if not one.why:  # JAX has never seen this function, whatever its name
+                    one.namesake, one.earlier_calls = False, one.earlier_calls[:0]
+                # One that is new each time is news only if its name has been called before.
+                one.certain = one.certain or one.why not in ("", _labels.DEFINED_ANEW)
                 break
 
 
@@ -141,13 +148,14 @@ def _finding(group: list[_Compile], steps: Steps) -> Finding:
     cost = float(sum(one.end - one.start for one in group))
     indices = steps.index(np.array([one.start for one in group]))
     why = worst.why or next((one.why for one in group if one.why), "")
-    message = f"`{worst.function}` recompiled"
+    others = len({one.function for one in group}) - 1
+    message = f"`{worst.function}` {f'and {others} other eager ops ' if others else ''}recompiled"
     if len(group) > 1:
         message += f" {len(group)} times"
     if why:
         message += f"{', once' if len(group) > 1 else ''} because {shorten(why, 400)}"
     else:
-        message += "; this trace does not say why, but one from record() would"
+        message += "; the trace does not say why"
     index = int(steps.index(np.array([worst.start]))[0])
     if index >= 0 and worst.start < steps.end[index]:
         took = steps.duration[index]

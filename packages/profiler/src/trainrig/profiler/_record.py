@@ -16,7 +16,8 @@ from ._trace import Trace
 _one_at_a_time = threading.Lock()
 
 
-def _choose(names: Iterable[str] | None) -> dict[str, _frameworks.Adapter]:
+def choose(names: Iterable[str] | None = None) -> dict[str, _frameworks.Adapter]:
+    """Return the adapters of the named frameworks, or of all that are imported."""
     wanted = [names] if isinstance(names, str) else list(names or ())
     for name in wanted:
         if name not in _frameworks.NAMES:
@@ -40,8 +41,7 @@ def _choose(names: Iterable[str] | None) -> dict[str, _frameworks.Adapter]:
 class Session:
     """The profilers of the chosen frameworks, running from construction until `stop`."""
 
-    def __init__(self, frameworks: Iterable[str] | None, python_tracer: bool) -> None:
-        chosen = _choose(frameworks)
+    def __init__(self, chosen: dict[str, _frameworks.Adapter], python_tracer: bool) -> None:
         self.frameworks = tuple(chosen)
         self._spaces: list[bytes] = []
         self._route = _frameworks.Route(list(chosen.values()))
@@ -117,7 +117,12 @@ def record(
     target = None if path is None else Path(path).absolute()
     if target:
         check_writable(target)
-    session = Session(frameworks, python_tracer)
+    chosen = choose(frameworks)
+    if "jax" in chosen and (frameworks is not None or len(chosen) == 1):
+        # An accelerator's tracer exists only once its back end does. A JAX that another library
+        # merely imported is left alone, since its back end would take the GPU.
+        importlib.import_module("jax").devices()
+    session = Session(chosen, python_tracer)
     recording = Recording(target, session.frameworks)
     try:
         yield recording

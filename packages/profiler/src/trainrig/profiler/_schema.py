@@ -25,8 +25,8 @@ _MESSAGES = {
     "StatMetadata": "id:int64:1 name:bytes:2",
     # Two views of many events laid end to end. Protobuf appends to a repeated field each time it
     # meets it, so parsing the lot as one message yields columns.
-    "EventColumns": "metadata_id:*int64:1 offset_ps:*int64:2 duration_ps:*int64:3 stats:*bytes:4",
-    "StatColumns": "stats:StatIds:4",
+    "EventColumns": "metadata_id:*int64:1 offset_ps:*int64:2 duration_ps:*int64:3 stats:StatIds:4",
+    "RawStats": "stats:*bytes:4",
     "StatIds": "metadata_id:*int64:1",
     "Hlo": "module:HloModule:1",
     "HloModule": "computations:*Computation:3 entry_id:int64:6 frames:FrameIndex:17",
@@ -79,7 +79,7 @@ Space = _message("Space")
 Event = _message("Event")
 Stat = _message("Stat")
 EventColumns = _message("EventColumns")
-StatColumns = _message("StatColumns")
+RawStats = _message("RawStats")
 Hlo = _message("Hlo")
 ProfileRequest = _message("ProfileRequest")
 ProfileResponse = _message("ProfileResponse")

@@ -11,7 +11,7 @@ import grpc
 
 from . import _schema
 from ._files import TraceError
-from ._record import Session
+from ._record import Session, choose
 
 
 class _DaemonThreads(concurrent.futures.ThreadPoolExecutor):
@@ -42,7 +42,7 @@ class _Service:
         try:
             options = request.options
             done.wait(min(options.start_timestamp_ns / 1e9 - time.time(), threading.TIMEOUT_MAX))
-            session = Session(None, python_tracer=options.python_tracer_level > 0)
+            session = Session(choose(), python_tracer=options.python_tracer_level > 0)
             done.wait(
                 min((options.duration_ms or request.duration_ms) / 1e3, threading.TIMEOUT_MAX)
             )

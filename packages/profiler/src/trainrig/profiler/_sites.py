@@ -58,17 +58,18 @@ def _groups(*columns: Array) -> tuple[Array, Array]:
         if int(key.max(initial=0)) * size >= 2**62:
             key = np.unique(key, return_inverse=True)[1]
         key = key * size + column + 1
-    _, first, group = np.unique(key, return_index=True, return_inverse=True)
-    return first, group
+    distinct = np.unique(key)
+    group, example = np.searchsorted(distinct, key), np.zeros(len(distinct), int)
+    example[group] = np.arange(len(key))
+    return example, group
 
 
 def attribute(trace: Trace) -> Ops:
     is_op = trace._device >= 0
     rows = np.flatnonzero(is_op)
-    above = trace._inside(is_op)
+    above = trace._inside(is_op, is_op)
     # Kernels on one stream can overlap, but one is never part of another.
-    streams = np.array([track.thread.startswith("Stream #") for track in trace._raw.tracks], bool)
-    above[streams[trace._track]] = -1
+    above[trace._on_tracks(lambda track: track.thread.startswith("Stream #"))] = -1
     sites: Codes[Site] = Codes()
     site = np.zeros(len(rows), np.int32)
     torch = trace._has("cat")[rows]

@@ -21,8 +21,14 @@ _LONG_GAP_US = 500.0
 
 
 def find_stalls(trace: Trace, steps: Steps) -> list[Finding]:
-    if len(steps) < 2 or not trace._devices:
+    if not trace._devices:
         return []
+    if not len(steps):
+        # Only many tiny launches can be told from a stretch of work that has no steps.
+        start, end = trace._busy.start[:1], trace._busy.end[-1:]
+        whole = Steps(np.zeros(1, int), [""], [0], start, end, end, inferred=True)
+        everywhere = trace._on_tracks(lambda track: not track.thread.startswith("tf_"))
+        return _launch_bound(trace, whole, everywhere, Intervals(start, end) - trace._busy)
     # The threads that drive the device. On a GPU, torch runs the backward pass on one of its own.
     drivers = np.append(steps.rows, trace._rows("autograd::engine"))
     if trace._raw.tracks[trace._track[steps.rows[0]]].thread == "Steps":
@@ -33,7 +39,8 @@ def find_stalls(trace: Trace, steps: Steps) -> list[Finding]:
     # Syncs leave many short gaps too, and are then the better explanation of them.
     explained = sum(finding.cost_us for finding in syncs)
     launches = [f for f in _launch_bound(trace, steps, loop, idle) if f.cost_us > 2 * explained]
-    return [*_input_stalls(trace, steps, loop, idle), *syncs, *launches]
+    inputs = _input_stalls(trace, steps, loop, idle) if len(steps) > 1 else []
+    return [*inputs, *syncs, *launches]
 
 
 def _share(lost: Array, steps: Steps) -> float:
@@ -107,12 +114,14 @@ def _sync_rows(trace: Trace, loop: Array) -> Array:
     # Reading a tensor that is on the host, such as Adam's step count, waits for nothing.
     if trace._devices == [HOST]:
         internal = (trace._device >= 0) | trace._named(r"Optimizer\.") | trace._named(INPUT)
-        syncs &= ~scalar_reads | (trace._inside(internal) < 0)
+        syncs &= ~scalar_reads | (trace._inside(internal, scalar_reads) < 0)
     else:
         real = syncs & ~scalar_reads
-        syncs &= ~scalar_reads | (trace._cover(real).within(trace._start, trace._end) > 0)
+        syncs[scalar_reads] = (
+            trace._cover(real).within(trace._start[scalar_reads], trace._end[scalar_reads]) > 0
+        )
     deliberate = trace._named(re.escape(_labels.WAIT))
-    excused = deliberate | (trace._inside(deliberate | trace._of(Kind.COMPILE)) >= 0)
+    excused = deliberate | (trace._inside(deliberate | trace._of(Kind.COMPILE), syncs) >= 0)
     return trace._outermost(syncs & ~excused)
 
 
@@ -140,7 +149,7 @@ def _host_sync(trace: Trace, steps: Steps, loop: Array) -> list[Finding]:
         costly = count >= 5 and share >= 0.05  # torch's CPU ops have no queue to drain
     else:
         # One wait a step is how a loop is paced or timed.
-        costly = (count >= 3 and share >= 0.02) or (reads >= 1 and share >= 0.1)
+        costly = (count >= 3 and share >= 0.02) or (reads >= 1 and share >= 0.05)
     if not costly:
         return []
     name = trace._names[int(np.argmax(np.bincount(trace._name[rows])))]
@@ -163,9 +172,10 @@ def _host_sync(trace: Trace, steps: Steps, loop: Array) -> list[Finding]:
 def _launch_bound(trace: Trace, steps: Steps, loop: Array, idle: Intervals) -> list[Finding]:
     ops = trace._device >= 0
     if trace._devices == [HOST]:
-        rows = trace._outermost(loop & (ops | trace._of(Kind.CALL)))
+        rows = trace._outermost(loop & (ops | trace._of(Kind.CALL) | trace._named("EagerExecute")))
         # An eager torch step on a small model has a few hundred ops and is as it should be.
         many = 500 if trace._has("cat")[rows].any() else 100
+        many *= 1 if steps.names[0] else 10
     else:
         rows = np.flatnonzero(trace._device == np.argmax(np.bincount(trace._device[ops])))
         many = 20
@@ -178,8 +188,8 @@ def _launch_bound(trace: Trace, steps: Steps, loop: Array, idle: Intervals) -> l
         return []
     each = float(np.median(working)) / count
     message = (
-        f"the host launches {count:.0f} ops a step that run for {time_text(each)} each, and the "
-        f"device is idle between them for {share:.0%} of the loop"
+        f"the host launches {count:.0f} ops{' a step' if steps.names[0] else ''} that run for "
+        f"{time_text(each)} each, and the device is idle between them for {share:.0%} of the time"
     )
     advice = (
         "Launch fewer, larger ops: compile the whole step (jax.jit, tf.function, torch.compile), "

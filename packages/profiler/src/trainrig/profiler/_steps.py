@@ -85,21 +85,23 @@ def _marked(trace: Trace) -> Array:
         lines = (np.flatnonzero(trace._track == track) for track in tracks)
         return max(lines, key=len, default=np.zeros(0, int))
     # A step around several others is an epoch. One around a single other marks the same step.
-    inner = trace._inside(marked)[marked]
-    marked &= np.bincount(inner[inner >= 0], minlength=len(trace)) < 2
+    inner = trace._inside(marked, marked)[marked]
+    outer, count = np.unique(inner[inner >= 0], return_counts=True)
+    marked[outer[count >= 2]] = False
     rows = trace._outermost(marked)
     # Two profilers or threads can each hold a copy of one step.
     same = trace._name[rows[1:]] == trace._name[rows[:-1]]
     same &= np.diff(trace._attribute("step_num", rows)[0]) == 0
     same &= (trace._start[rows[1:]] < trace._end[rows[:-1]]) & (np.diff(trace._track[rows]) != 0)
-    return rows[np.append(True, ~same)]
+    distinct: Array = rows[np.append(True, ~same)]
+    return distinct
 
 
 def _repeated(trace: Trace) -> Array:
     eager = np.array([is_eager_op(function_name(name)) for name in trace._names], bool)
     calls = trace._of(Kind.CALL) & ~eager[trace._name]
     for chosen in (trace._named(r"Optimizer\.step#"), calls, trace._of(Kind.ANNOTATION)):
-        rows = trace._outermost(chosen & (trace._inside(trace._of(Kind.COMPILE)) < 0))
+        rows = trace._outermost(chosen & (trace._inside(trace._of(Kind.COMPILE), chosen) < 0))
         key = trace._name[rows].astype(np.int64) * len(trace._raw.tracks) + trace._track[rows]
         _, group, count = np.unique(key, return_inverse=True, return_counts=True)
         if (count >= 3).any():

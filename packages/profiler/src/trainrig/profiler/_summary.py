@@ -4,7 +4,7 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from . import _devices, _html, _tables, _text
+from . import _devices, _tables, _text
 from ._finding import Finding
 from ._load import Source, load_all
 from ._recompiles import find_recompiles
@@ -41,6 +41,8 @@ class Summary:
 
     def to_html(self) -> str:
         """Return the self-contained page that `report` writes."""
+        from . import _html  # its imports would add a tenth to the time of a small summary
+
         return _html.page(self.to_dict())
 
     def __repr__(self) -> str:
@@ -103,7 +105,7 @@ def summarize(*traces: Source) -> Summary:
             summary.warnings.append(f"{prefix}no ops were recorded, so stalls were not looked for")
         elif len(steps) < 2:
             summary.warnings.append(
-                f"{prefix}fewer than two steps, so stalls were not looked for; "
+                f"{prefix}fewer than two steps, so a stall could be missed; "
                 "mark each step with StepTraceContext"
             )
     for table in (summary.ops, summary.annotations, summary.scopes, summary.sources):

@@ -67,7 +67,7 @@ def op_rows(trace: Trace, ops: Ops) -> list[Row]:
 def annotation_rows(trace: Trace) -> list[Row]:
     chosen = trace._of(Kind.ANNOTATION)
     rows = np.flatnonzero(chosen)
-    own = self_times(rows, trace._inside(chosen), trace._start, trace._end)
+    own = self_times(rows, trace._inside(chosen, chosen), trace._start, trace._end)
     return list(_by_name(trace, rows, own).values())
 
 

@@ -1,7 +1,6 @@
-"""TensorFlow's profiler and graph state, with every private name of it that the package uses."""
+"""TensorFlow's profiler, with every private name of it that the package uses."""
 
 import inspect
-import re
 import tempfile
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -9,12 +8,11 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager.polymorphic_function.transform import CONCRETE_FUNCTION_CALLBACKS
-from tensorflow.python.framework.ops import _default_graph_stack
-from tensorflow.python.profiler.trace import enabled as recording
+from tensorflow.python.profiler.trace import enabled
 
 from . import _labels
 
-PROBES = recording, _default_graph_stack
+recording = enabled
 
 
 def span(name: str, suffix: str) -> AbstractContextManager[object]:
@@ -23,15 +21,11 @@ def span(name: str, suffix: str) -> AbstractContextManager[object]:
 
 
 def scope(name: str) -> AbstractContextManager[object] | None:
-    if not staging():
-        return None
-    legal = re.sub(r"[^A-Za-z0-9_.\-]+", "_", name).strip("_-") or "scope"
-    name_scope: AbstractContextManager[object] = tf.name_scope(legal)
-    return name_scope
+    return None
 
 
 def staging() -> bool:
-    return bool(_default_graph_stack.stack) and bool(tf.inside_function())
+    return bool(tf.inside_function())
 
 
 def wait(value: object) -> None:
@@ -73,11 +67,22 @@ def _note_retrace(function: Any) -> None:
             pass
 
 
+class _Level:
+    """TensorFlow 2.22 reads an option that has a truth value as a bool, and then ignores it."""
+
+    def __init__(self, value: int) -> None:
+        self._value = value
+
+    def __index__(self) -> int:
+        return self._value
+
+
 class _Recorder:
     def __init__(self, python_tracer: bool) -> None:
         # TensorFlow hands its XSpace over only as a file.
         self._folder = tempfile.TemporaryDirectory()
-        options = tf.profiler.experimental.ProfilerOptions(python_tracer_level=int(python_tracer))
+        levels = _Level(2), _Level(int(python_tracer)), _Level(1), _Level(0)
+        options = tf.profiler.experimental.ProfilerOptions(*levels)
         tf.profiler.experimental.start(self._folder.name, options)
         CONCRETE_FUNCTION_CALLBACKS.append(_note_retrace)
 

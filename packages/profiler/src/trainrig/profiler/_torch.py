@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from . import _labels
 
-PROBES = vars(_autograd_profiler), "_is_profiler_enabled", torch.compiler.is_dynamo_compiling
+PROBES = torch.compiler.is_dynamo_compiling, _autograd_profiler
 
 
 def recording() -> bool:
@@ -26,10 +26,11 @@ def recording() -> bool:
 
 @contextlib.contextmanager
 def span(name: str, suffix: str) -> Iterator[None]:
-    with torch.profiler.record_function(name):
+    # torch 2.13 exports a name that is not ASCII as "unknown".
+    with torch.profiler.record_function(_labels.ascii_only(name)):
         if suffix:
             # In a child, the metadata leaves the name as torch's own tables should show it.
-            with _RecordFunctionFast(_labels.METADATA + suffix):
+            with _RecordFunctionFast(_labels.METADATA + _labels.ascii_only(suffix)):
                 pass
         yield
 

@@ -3,14 +3,14 @@
 import enum
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from . import _labels
 from ._intervals import Intervals, nearest, parents
-from ._raw import Array, Raw
+from ._raw import Array, Raw, Track
 
 
 class Kind(enum.IntEnum):
@@ -39,6 +39,11 @@ class Event(NamedTuple):
     metadata: dict[str, Any]
 
 
+def _look_up(table: list[bool], codes: Array) -> Array:
+    mask: Array = np.array(table).take(codes) if any(table) else np.zeros(len(codes), bool)
+    return mask
+
+
 class Trace:
     """A loaded trace. `len(trace)` counts its events.
 
@@ -52,11 +57,12 @@ class Trace:
         self.warnings = raw.warnings
         self._raw = raw
         # The columns, sorted by track and time. `_classify` fills in the last three.
-        self._source_row = raw.time_order().astype(np.int32)
+        order = raw.time_order()
+        self._source_row = np.arange(len(raw.name), dtype=np.int32)[order]
         self._names = raw.names
-        self._name, self._track = raw.name[self._source_row], raw.track[self._source_row]
-        self._start = raw.start[self._source_row]
-        self._end = self._start + raw.duration[self._source_row]
+        self._name, self._track = raw.name[order], raw.track[order]
+        self._start = raw.start[order]
+        self._end = self._start + raw.duration[order]
         self._parent = parents(self._track, self._start, self._end)
         self._kind = np.zeros(len(self), np.int8)
         self._device = np.full(len(self), -1, np.int16)
@@ -99,17 +105,18 @@ class Trace:
     def _named(self, pattern: str) -> Array:
         """Return a mask of the events whose name starts with a match of the pattern."""
         match = re.compile(pattern).match
-        mask: Array = np.array([bool(match(name)) for name in self._names], bool)[self._name]
-        return mask
+        return _look_up([bool(match(name)) for name in self._names], self._name)
+
+    def _on_tracks(self, test: Callable[[Track], object]) -> Array:
+        """Return a mask of the events whose track passes the test."""
+        return _look_up([bool(test(track)) for track in self._raw.tracks], self._track)
 
     def _rows(self, pattern: str) -> Array:
         return np.flatnonzero(self._named(pattern))
 
     def _of(self, *kinds: Kind) -> Array:
         """Return a mask of the events of these kinds."""
-        table = np.zeros(len(Kind), bool)
-        table[list(kinds)] = True
-        mask: Array = table[self._kind]
+        mask: Array = functools.reduce(np.logical_or, (self._kind == kind.value for kind in kinds))
         return mask
 
     def _attribute(self, key: str, rows: Array | None = None) -> tuple[Array, list[Any]]:
@@ -119,23 +126,27 @@ class Trace:
             return np.full(len(order), -1, np.int32), [None]
         codes = np.full(len(self), -1, np.int32)
         codes[attribute.rows] = attribute.codes
-        return codes[order], [*attribute.values, None]
+        return codes.take(order), [*attribute.values, None]
 
     def _has(self, key: str, *values: object) -> Array:
         """Return a mask of the events with this metadata, or with one of these values for it."""
         if key not in self._raw.attributes:
             return np.zeros(len(self), bool)
         codes, known = self._attribute(key)
-        mask: Array = np.array([v in values if values else v is not None for v in known])[codes]
-        return mask
+        return _look_up([v in values if values else v is not None for v in known], codes)
 
-    def _inside(self, chosen: Array) -> Array:
-        """Return the row of the innermost chosen event around each one, or -1."""
-        return nearest(self._parent, chosen) if chosen.any() else np.full(len(self), -1, np.int32)
+    def _inside(self, chosen: Array, asked: Array | None = None) -> Array:
+        """Return the row of the innermost chosen event around each one, or -1.
+
+        Given a mask of the events `asked` about, the answers for the others mean nothing.
+        """
+        if not chosen.any() or (asked is not None and not asked.any()):
+            return np.full(len(self), -1, np.int32)
+        return nearest(self._parent, chosen, asked)
 
     def _outermost(self, chosen: Array) -> Array:
         """Return the rows, in order of start, of the chosen events that no other one encloses."""
-        rows = np.flatnonzero(chosen & (self._inside(chosen) < 0))
+        rows = np.flatnonzero(chosen & (self._inside(chosen, chosen) < 0))
         return rows[np.argsort(self._start[rows], kind="stable")]
 
     def _cover(self, chosen: Array) -> Intervals:
