@@ -1,3 +1,9 @@
+import os
+
+# On a busy machine, torch's threads spend far longer waiting for each other than computing.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
 def pytest_configure(config):
     for rule in (
         # torch.profiler says this when its own profile() starts.

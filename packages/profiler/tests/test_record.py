@@ -61,6 +61,15 @@ def test_three_frameworks_share_one_file_one_clock_and_one_copy_of_each_span(tmp
     ]
 
 
+@pytest.mark.parametrize("framework", ["jax", "tensorflow", "torch"])
+def test_a_block_that_does_nothing_says_so(framework):
+    with record(frameworks=[framework]) as recording:
+        pass
+    summary = profiler.summarize(recording.trace)
+    assert "no ops were recorded" in summary.to_text()
+    assert "no ops were recorded" in summary.to_html()
+
+
 def test_an_exception_still_leaves_the_trace(tmp_path):
     with pytest.raises(KeyError), record(tmp_path / "t.pb") as recording, TraceContext("failing"):
         raise KeyError

@@ -15,7 +15,15 @@ import pytest
 import tensorflow as tf
 import torch
 
-from trainrig.profiler import TraceContext, _schema, load, record, start_server, summarize
+from trainrig.profiler import (
+    TraceContext,
+    TraceError,
+    _schema,
+    load,
+    record,
+    start_server,
+    summarize,
+)
 
 from .helpers import command, python, row, until
 
@@ -72,14 +80,17 @@ def test_the_profilers_stop_when_the_client_dies(tmp_path):
 
 
 def test_tensorboards_client_captures_a_torch_job(tmp_path):
+    names = set()
     with start_server(0) as server, working():
         for attempt in range(6):  # a loaded machine may not run the job within a short capture
             folder = tmp_path / str(attempt)
             address = f"grpc://127.0.0.1:{server.port}"
             tf.profiler.experimental.client.trace(address, str(folder), 200 * 4**attempt)
-            if names := {event.name for event in load(folder).events()} & {"job", "aten::erf"}:
+            with contextlib.suppress(TraceError):
+                names = {event.name for event in load(folder).events()}
+            if names >= {"job", "aten::erf"}:
                 break
-    assert names == {"job", "aten::erf"}
+    assert names >= {"job", "aten::erf"}
 
 
 def test_the_server_writes_nothing_where_the_client_says(tmp_path):

@@ -117,7 +117,8 @@ class _Reader:
     def describe(self, pid: Any, tid: Any) -> Track:
         process, thread = self.titles.get((pid,), str(pid)), self.titles.get((pid, tid), str(tid))
         if pid in self.devices and "/device:" not in process:
-            return Track(f"/device:GPU:{self.devices[pid]}", f"Stream #{tid}", tid)
+            number = str(self.devices[pid]).removesuffix(".0")
+            return Track(f"/device:GPU:{number}", f"Stream #{tid}", tid)
         return Track(process, thread, tid)
 
 

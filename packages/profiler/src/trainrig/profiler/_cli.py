@@ -104,7 +104,9 @@ def _capture(args: argparse.Namespace) -> int:
     single = args.output.suffix == ".pb"
     if single and len(targets) > 1:
         raise TraceError(f"{args.output} can hold one host's trace; give a folder for several")
-    run = args.output / "plugins" / "profile" / time.strftime("%Y_%m_%d_%H_%M_%S")
+    runs = args.output / "plugins" / "profile"
+    while (run := runs / time.strftime("%Y_%m_%d_%H_%M_%S")).exists():
+        time.sleep(0.2)  # the last capture began within this second
     names = {target: re.sub(r"[^\w.-]", "_", target) + ".xplane.pb" for target in targets}
     paths = {target: args.output if single else run / name for target, name in names.items()}
     check_writable(paths[targets[0]])

@@ -46,12 +46,13 @@ class Stream:
 
     def event_at(self, at: int) -> tuple[Any, int]:
         """Return the event that starts at an offset, and the offset of its end."""
-        try:
-            # Through a window: a failure costs time in proportion to the text before it.
-            event, length = _decode(self.text[at : at + 2048])
+        # Through a window: a failure costs time in proportion to the text before it.
+        for window in (2048, 1 << 16):
+            try:
+                event, length = _decode(self.text[at : at + window])
+            except ValueError:
+                continue
             return event, at + length
-        except ValueError:
-            pass
         boundary = _NEXT_EVENT.search(self.text, at, at + _LONGEST_EVENT)
         piece = self.text[at : boundary.end()] if boundary else ""
         for attempt in (piece, _requote(piece), _NO_VALUE.sub(r"\1null", _requote(piece))):

@@ -13,6 +13,8 @@ from . import _schema
 from ._files import TraceError
 from ._record import Session, choose
 
+_GRACE_SECONDS = 300
+
 
 class _DaemonThreads(concurrent.futures.ThreadPoolExecutor):
     """Python joins a pool's threads at exit, which would hold the program until a capture ends."""
@@ -63,9 +65,13 @@ class _Service:
         return b""
 
     def shut_down(self, server: grpc.Server) -> None:
-        for done in self._captures.copy():
-            done.set()
-        server.stop(grace=60).wait()  # a capture in progress still gets its answer
+        stopped = server.stop(_GRACE_SECONDS)  # a capture in progress still gets its answer
+        deadline = time.monotonic() + _GRACE_SECONDS
+        while self._captures and time.monotonic() < deadline:
+            for done in self._captures.copy():
+                done.set()
+            time.sleep(0.01)
+        stopped.wait()
 
 
 def _refuse(context: grpc.ServicerContext, error: Exception) -> NoReturn:
