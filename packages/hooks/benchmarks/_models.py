@@ -22,7 +22,7 @@ def tiny_gpt():
 
 
 def distilgpt2():
-    """The architecture of distilbert/distilgpt2, on 2 x 128 tokens. Weights do not affect time."""
+    """The architecture of distilbert/distilgpt2, on 128 tokens. Weights do not affect time."""
     torch.manual_seed(0)
     config = GPT2Config(n_layer=6, use_cache=False)
-    return gpt(config), torch.randint(config.vocab_size, (2, 128))
+    return gpt(config), torch.randint(config.vocab_size, (1, 128))

@@ -5,6 +5,7 @@ Name keys of SECTIONS to run only those: python overhead.py manager tiny
 
 import contextlib
 import sys
+import time
 
 import torch
 from _models import distilgpt2, tiny_gpt
@@ -81,12 +82,12 @@ def captures():
     yield time_capture(distilgpt2, 1, 11)
 
 
-def trainer(build, *, watched, compiled=False, health_every=0):
+def trainer(build, *, watched, compiled=False):
     """Return a function that does a training step, and one that leaves out the optimizer."""
     model, tokens = build()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
-    watcher = watch(model, health_every=health_every) if watched else None
-    run = torch.compile(model, fullgraph=True) if compiled else model
+    watcher = watch(model) if watched else None
+    run = torch.compile(model, fullgraph=True, isolate_recompiles=True) if compiled else model
 
     def passes():
         optimizer.zero_grad()
@@ -105,14 +106,16 @@ def time_watch(build, target, rounds, *, compiled=False):
     name = f"watch{', compiled' * compiled}, {build.__name__}"
     plain = trainer(build, watched=False, compiled=compiled)
     watched = trainer(build, watched=True, compiled=compiled)
-    variants = dict(enumerate([*plain, *watched]))
-    if not compiled:
-        variants["sampled"] = trainer(build, watched=True, health_every=1)[0]
-    times = interleave(variants, rounds=rounds)
-    if not compiled:  # charge each step its share of one that takes histograms
-        extra = (times["sampled"].median - times[2].median) / SAMPLE_EVERY
-        for ours in times[2], times[3]:
-            ours.seconds = [seconds + extra for seconds in ours.seconds]
+    # The baseline must not pay for the guards that a watch turns on.
+    with torch._dynamo.config.patch(skip_nnmodule_hook_guards=True):
+        plain[0]()
+    start = time.perf_counter()
+    watched[0]()
+    # The first eager step takes histograms. Every step is charged its share of that whole step.
+    extra = 0 if compiled else (time.perf_counter() - start) / SAMPLE_EVERY
+    times = interleave(dict(enumerate([*plain, *watched])), rounds=rounds, warmup=0)
+    for ours in times[2], times[3]:
+        ours.seconds = [seconds + extra for seconds in ours.seconds]
     yield f"{name}: AdamW step", times[0], times[2], (times[2] / times[0]).at_most(target)
     yield f"{name}: no optimizer", times[1], times[3], times[3] / times[1]
 
@@ -121,9 +124,9 @@ SECTIONS = {
     "manager": manager,
     "capture": captures,
     "tiny": lambda: time_watch(tiny_gpt, 1.35, 41),
-    "distilgpt2": lambda: time_watch(distilgpt2, 1.05, 7),
+    "distilgpt2": lambda: time_watch(distilgpt2, 1.05, 9),
     "tiny-compiled": lambda: time_watch(tiny_gpt, 1.05, 41, compiled=True),
-    "distilgpt2-compiled": lambda: time_watch(distilgpt2, 1.05, 7, compiled=True),
+    "distilgpt2-compiled": lambda: time_watch(distilgpt2, 1.05, 9, compiled=True),
 }
 
 if __name__ == "__main__":
