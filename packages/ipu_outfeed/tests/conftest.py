@@ -5,7 +5,19 @@ os.environ["JAX_NUM_CPU_DEVICES"] = "2"
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
-THIRD_PARTY_WARNINGS = []
+THIRD_PARTY_WARNINGS = [
+    # Keras 3.16 calls np.array on torch tensors.
+    "__array__ implementation doesn't accept a copy keyword:DeprecationWarning",
+    # torch 2.13 imports its own deprecated modules when it compiles.
+    "`torch.jit.script_method` is deprecated:DeprecationWarning",
+]
+
+
+collect_ignore = (
+    []
+    if os.environ.get("KERAS_BACKEND", "tensorflow") == "tensorflow"
+    else ["models/test_tensorflow_only.py"]
+)
 
 
 def pytest_addoption(parser):

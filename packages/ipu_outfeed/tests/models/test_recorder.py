@@ -69,8 +69,20 @@ def test_second_fit_new_compile_early_stopping_and_two_recorders():
 def test_data_of_unknown_length():
     recorder, (x, y) = Recorder("y_true"), counting(67)
     batches = ((x[i : i + 2], y[i : i + 2]) for i in range(0, 67, 2))
-    zero_model().fit(batches, callbacks=[recorder], **QUIET)
+    model = zero_model()
+    model.fit(x[:2], y[:2], **QUIET)  # or Keras on torch spends the first batches on building
+    model.fit(batches, callbacks=[recorder], **QUIET)
     assert_array_equal(np.concatenate(recorder.train["y_true"]), y)
+
+
+def test_steps_per_epoch_takes_the_same_batches_as_without_a_recorder():
+    def fit(*callbacks):
+        model = zero_model(steps_per_execution=min(MANY, 2))
+        options = {"batch_size": 1, "steps_per_epoch": 4, "epochs": 2, **QUIET}
+        return model.fit(*counting(9), callbacks=list(callbacks), **options).history
+
+    assert fit(recorder := Recorder("y_true")) == fit()
+    assert recorder.train["y_true"] == list(range(8))
 
 
 def test_streaming_gives_every_step_to_each_target_and_keeps_none(tmp_path):

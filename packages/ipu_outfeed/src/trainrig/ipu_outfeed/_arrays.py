@@ -22,10 +22,8 @@ def not_an_array(value: object) -> TypeError:
 
 def unwrap(value: Any) -> Any:
     """Return a Keras variable's tensor, and anything else as it is."""
-    keras = sys.modules.get("keras")
-    if keras is not None and isinstance(value, getattr(keras, "Variable", ())):
-        return value.value
-    return value
+    variable: Any = getattr(sys.modules.get("keras"), "Variable", ())
+    return value.value if isinstance(value, variable) else value
 
 
 def snapshot(value: Any) -> Any:
@@ -52,5 +50,5 @@ def to_numpy(value: Any) -> NDArray[Any]:
 
         torch = sys.modules["torch"]
         bits = value.view(torch.int16 if value.itemsize == 2 else torch.int8)
-        return to_numpy(bits).view(getattr(ml_dtypes, name))
+        return np.asarray(to_numpy(bits).view(getattr(ml_dtypes, name)))
     return np.asarray(value.numpy(force=True))

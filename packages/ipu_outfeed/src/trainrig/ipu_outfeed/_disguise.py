@@ -19,7 +19,7 @@ def disguise(subclass: Any, base: type, keras: Any) -> None:
 
     def reduce(self: Any, protocol: int) -> Any:
         if type(self) is not subclass:  # a user's own subclass of it
-            return base.__reduce_ex__(self, protocol)  # type: ignore[call-arg, arg-type]
+            return base.__reduce_ex__(self, protocol)  # type: ignore[call-arg]
         plain: Any = object.__new__(original)
         vars(plain).update(vars(self))
         return operator.getitem, ((plain,), 0)

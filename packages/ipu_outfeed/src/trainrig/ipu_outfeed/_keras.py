@@ -66,7 +66,9 @@ def check_model(model: Any) -> None:
 @contextlib.contextmanager
 def patched(patches: Sequence[Patch]) -> Iterator[None]:
     """Shadow methods on instances, out of sight of Keras's attribute tracking."""
-    saved = [(vars(obj), name, vars(obj).get(name, _MISSING)) for obj, name, _ in patches]
+    saved: list[Patch] = [
+        (vars(obj), name, vars(obj).get(name, _MISSING)) for obj, name, _ in patches
+    ]
     for obj, name, value in patches:
         vars(obj)[name] = value
     try:
@@ -89,6 +91,18 @@ def loop_around(model: Any, kind: str, step: Any) -> Any:
     with patched(patches):
         getattr(type(model), f"make_{kind}_function")(model)
         return getattr(model, f"{kind}_function")
+
+
+def has_stock_tensorflow_loop(model: Any, kind: str) -> bool:
+    """Whether nothing about the loop around the step was changed, nor is distributed."""
+    stock = sys.modules["keras"].Model
+    methods = (f"make_{kind}_function", "_make_function")
+    return (
+        kind != "predict"
+        and all(getattr(type(model), name) is getattr(stock, name) for name in methods)
+        and model._distribute_strategy is None
+        and model.unrolled_steps_per_execution == 1
+    )
 
 
 def compiled_loss(model: Any) -> Any:

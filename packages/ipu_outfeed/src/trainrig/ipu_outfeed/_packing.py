@@ -1,13 +1,14 @@
-"""TensorFlow tensors as one vector of bytes, so that a step costs one transfer whatever it holds.
+"""TensorFlow tensors as one vector of 32-bit words, so that a step costs one transfer.
 
-A record is a header of 32-bit integers (its own length, the number of the layout, then each
-tensor's rank and dimensions), followed by the tensors' bytes.
+A record is a header (its own length, the number of the layout, then each tensor's rank and
+dimensions), followed by the tensors' bits. Words rather than bytes, because XLA is slow to change
+the width of a tensor, and cannot where its size depends on the data.
 """
 
 import itertools
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,6 @@ import tensorflow as tf
 from . import _arrays
 from ._block import Array, Block, Column, Route
 from ._staging import Entries
-from ._tensorflow_private import in_xla
 
 
 def as_tensor(leaf: Any) -> Any:
@@ -31,20 +31,25 @@ def as_tensor(leaf: Any) -> Any:
     return tf.stop_gradient(tensor)
 
 
-def to_bytes(tensor: Any) -> Any:
+def to_words(tensor: Any) -> list[Any]:
+    """Return a word for each element; for 64-bit elements, all low words and then all high ones."""
     if tensor.dtype.is_complex:
         tensor = tf.stack([tf.math.real(tensor), tf.math.imag(tensor)], axis=-1)
-    flat = tf.reshape(tensor, [-1])
-    if flat.dtype.is_bool:
-        return tf.cast(flat, tf.uint8)
-    if not in_xla() or flat.shape.is_fully_defined():
-        return tf.reshape(tf.bitcast(flat, tf.uint8), [-1])
-    # XLA cannot change the width of a tensor whose size depends on the data (TensorFlow 2.22).
-    bits = 8 * flat.dtype.size
-    words = tf.bitcast(flat, tf.as_dtype(f"uint{bits}"))
-    shifts = tf.constant(list(range(0, bits, 8)), words.dtype)
-    shifted = tf.bitwise.right_shift(words[:, None], shifts)
-    return tf.reshape(tf.cast(shifted, tf.uint8), [-1])
+    bits = tf.reshape(tensor, [-1])
+    if not bits.dtype.is_bool:
+        bits = tf.bitcast(bits, tf.as_dtype(f"uint{8 * bits.dtype.size}"))
+    halves = [bits, tf.bitwise.right_shift(bits, 32)] if bits.dtype.size == 8 else [bits]
+    return [tf.cast(half, tf.uint32) for half in halves]
+
+
+def from_words(words: Array, dtype: Any) -> Array:
+    """Undo `to_words` along the last axis."""
+    size = dtype.itemsize // 2 if dtype.kind == "c" else dtype.itemsize
+    bits = words.astype(f"u{size}", order="C")
+    if size == 8:
+        low, high = np.split(bits, 2, axis=-1)
+        bits = low | high << 32
+    return np.asarray(bits.view(dtype))
 
 
 class _Field(NamedTuple):
@@ -70,36 +75,47 @@ class Codec:
         tensors = [x for _, leaves in entries for x in leaves]
         shapes = [part for x in tensors for part in ([tf.rank(x)], tf.shape(x, tf.int32))]
         header = tf.concat([[self._layouts.index(layout)], *shapes], 0)
-        length = tf.reshape(tf.size(header, tf.int32), [1])
-        return tf.concat([to_bytes(x) for x in (tf.concat([length, header], 0), *tensors)], 0)
+        header = tf.concat([[1 + tf.size(header, tf.int32)], header], 0)
+        return tf.concat([words for x in (header, *tensors) for words in to_words(x)], 0)
 
-    def unpack(self, records: Sequence[Array], replicas: int = 1) -> Iterator[Block]:
-        """Unpack steps of one record per replica. Records may have padding at their ends."""
-        steps = zip(*[iter(records)] * replicas, strict=False)
-        for headers, run in itertools.groupby(steps, lambda step: list(map(_header, step))):
-            shards = list(zip(*run, strict=True))
-            parts = [self._split(*pair) for pair in zip(headers, shards, strict=True)]
+    def unpack(self, records: Any, replicas: int = 1) -> Iterator[Block]:
+        """Unpack steps of one record per replica: a list, or the padded rows of one array."""
+        for start, stop in _runs_of_one_shape(records, replicas):
+            shards = [records[start + replica : stop : replicas] for replica in range(replicas)]
+            parts = [self._split(np.asarray(shard)) for shard in shards]
             routes = [route for route, _ in parts[0]]
             if any([route for route, _ in part] != routes for part in parts):
                 raise RuntimeError("every replica must enqueue the same structures in each step")
             columns = [Column(r, [part[i][1] for part in parts]) for i, r in enumerate(routes)]
             yield Block(len(shards[0]), columns)
 
-    def _split(self, header: bytes, records: Sequence[Array]) -> Entries:
-        numbers = iter(np.frombuffer(header, np.int32)[1:].tolist())
+    def _split(self, records: Array) -> Entries:
+        start = int(records[0, 0])
+        numbers = iter(records[0, 1:start].tolist())
         entries: Entries = []
-        start = len(header)
         for route, dtypes in self._layouts[next(numbers)]:
             leaves = []
             for dtype in dtypes:
                 shape = list(itertools.islice(numbers, next(numbers)))
-                end = start + math.prod(shape) * dtype.itemsize
-                raw = np.concatenate([record[start:end] for record in records])
-                leaves.append(raw.view(dtype).reshape(len(records), *shape))
+                end = start + math.prod(shape) * max(1, dtype.itemsize // 4)
+                leaves.append(
+                    from_words(records[:, start:end], dtype).reshape(len(records), *shape)
+                )
                 start = end
             entries.append((route, leaves))
         return entries
 
 
-def _header(record: Array) -> bytes:
-    return record[: 4 + 4 * int.from_bytes(record[:4].tobytes(), "little")].tobytes()
+def _runs_of_one_shape(records: Any, replicas: int) -> Iterator[tuple[int, int]]:
+    count = len(records) - len(records) % replicas  # an error may have cut the last step short
+    if count and isinstance(records, np.ndarray):
+        headers = records[:count, : records[0, 0]]
+        if (headers == headers[0]).all():  # the usual case, and much the quicker
+            yield 0, count
+            return
+    keys = (record[: record[0]].tobytes() for record in records)
+    start = 0
+    for _, run in itertools.groupby(zip(*[keys] * replicas, strict=False)):
+        stop = start + replicas * len(list(run))
+        yield start, stop
+        start = stop

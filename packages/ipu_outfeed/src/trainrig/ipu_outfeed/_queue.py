@@ -4,6 +4,7 @@ import collections
 import enum
 import heapq
 import itertools
+import math
 import threading
 import warnings
 import weakref
@@ -13,13 +14,12 @@ from typing import Any, Literal
 import numpy as np
 
 from . import _staging, _tree
-from ._block import Block, unstack
-from ._entries import Entry, join, join_none
+from ._block import Backlog, Block, Column, Route
+from ._entries import Run, join
 
 Phase = Literal["train", "validation", "predict"]
+Lane = collections.deque[Run]
 PHASES = ("train", "validation", "predict")
-# Roughly what Python spends on holding one array, so that scalars count for their real cost.
-OVERHEAD_BYTES = 256
 
 # Compiled torch code can only name its queue by a string.
 by_key: "weakref.WeakValueDictionary[str, OutfeedQueue]" = weakref.WeakValueDictionary()
@@ -72,14 +72,12 @@ class OutfeedQueue:
         by_key[self._key] = self
 
         self._lock = threading.RLock()
-        self._entries: dict[str | None, collections.deque[Entry]] = {}
+        self._runs: dict[str | None, Lane] = {}  # by phase
+        self._backlog = Backlog(Run.fetch)
         self._order = itertools.count()
         self._bytes = self._dropped = 0
         self._spec: _tree.Spec = None
-        self._latest: Entry | None = None
-        # The newest block stays on the device until it is needed, so that the host can prepare
-        # the next execution while this one runs.
-        self._in_flight: tuple[Block, str | None] | None = None
+        self._when_empty: Column | None = None
         # Called before a read, to bring in what a framework still holds.
         self._sources: dict[str, Callable[[], None]] = {}
 
@@ -119,19 +117,18 @@ class OutfeedQueue:
         self._sync()
         with self._lock:
             lanes = self._lanes(phase)
-            entries = list(heapq.merge(*lanes, key=lambda entry: entry.order))
+            runs = list(heapq.merge(*lanes, key=lambda run: run.order))
             if self._mode is OutfeedMode.LAST:
-                if not entries:
+                if not runs:
                     raise ValueError("no entry has arrived yet; run a step before dequeuing")
-                return join(entries[-1:], concatenate=True) if concatenate else entries[-1].value()
-            if not entries:
-                unknown = [np.empty((), np.float32) for _ in _tree.paths(self._spec)]
-                like = self._latest or Entry(0, 0, self._spec, [unknown])
-                return join_none(like, concatenate=concatenate)
-            joined = join(entries, concatenate=concatenate)
+                last = runs[-1].part(runs[-1].steps - 1, runs[-1].steps)
+                return join([last.column], concatenate=True) if concatenate else last.value(0)
+            joined = join([run.column for run in runs] or [self._empty()], concatenate=concatenate)
+            if runs:
+                self._when_empty = runs[-1].emptied()
             for lane in lanes:
                 lane.clear()
-            self._bytes -= sum(entry.nbytes for entry in entries)
+            self._bytes -= sum(run.nbytes for run in runs)
             return joined
 
     def steps(self, *, phase: Phase | None = None) -> Iterator[Any]:
@@ -147,30 +144,37 @@ class OutfeedQueue:
         self._sync()
         while True:
             with self._lock:
-                self._land()
-                entry = self._pop_oldest(self._lanes(phase))
-            if entry is None:
-                return
-            yield entry.value()
+                if (lane := _oldest(self._lanes(phase))) is None:
+                    return
+                value = lane[0].value(0)
+                if lane[0].steps == 1:
+                    self._when_empty = lane[0].emptied()
+                self._remove(lane, 1)
+            yield value
 
-    def _lanes(self, phase: str | None) -> list[collections.deque[Entry]]:
+    def _empty(self) -> Column:
+        if lane := _oldest(self._lanes(None)):
+            return lane[0].emptied()
+        unknown = [np.empty(0, np.float32) for _ in _tree.paths(self._spec)]
+        return self._when_empty or Column(Route(None, self._spec), [unknown])
+
+    def _lanes(self, phase: str | None) -> list[Lane]:
         if phase is None:
-            return list(self._entries.values())
+            return list(self._runs.values())
         if phase not in PHASES:
             raise ValueError(f"phase must be one of {PHASES} or None, got {phase!r}")
-        if self._entries.get(None) and phase not in self._entries:
+        if self._runs.get(None) and phase not in self._runs:
             raise ValueError(
                 f"cannot pick phase {phase!r}: these entries came without one. Call attach(model) "
                 "after compile; dequeue() with no phase returns the entries that are waiting"
             )
-        return [self._entries[phase]] if phase in self._entries else []
+        return [self._runs[phase]] if phase in self._runs else []
 
-    def _pop_oldest(self, lanes: list[collections.deque[Entry]]) -> Entry | None:
-        if not any(lanes):
-            return None
-        entry = min(filter(None, lanes), key=lambda lane: lane[0].order).popleft()
-        self._bytes -= entry.nbytes
-        return entry
+    def _remove(self, lane: Lane, steps: int) -> None:
+        run = lane.popleft()
+        self._bytes -= steps * run.entry_bytes
+        if steps < run.steps:
+            lane.appendleft(run.part(steps, run.steps))
 
     # The rest is for the transports.
 
@@ -181,18 +185,35 @@ class OutfeedQueue:
         """Take one entry from code that is running now, and that an error can still stop."""
         self._pull("tensorflow")
         with self._lock:
-            self._land()
-            self._require_room(_cost(block))
+            self._require_room(sum(Run(column, 1).nbytes for column in block.columns))
             self._receive(block, _staging.current_phase())
-            self._land()
 
     def _receive(self, block: Block, phase: str | None) -> None:
         """Take entries of steps that have already run, even past the limit."""
+        runs = [Run(column, block.steps) for column in block.columns]
+        if len(runs) > 1 and block.steps > 1:
+            runs = [run.part(step, step + 1) for step in range(block.steps) for run in runs]
         with self._lock:
-            self._land()
-            self._in_flight = (block, phase)
-            if self._bytes + _cost(block) > self._max_bytes:
-                self._land()
+            lane = self._runs.setdefault(phase, collections.deque())
+            for run in runs:
+                run.order = next(self._order)
+                lane.append(run)
+                self._bytes += run.nbytes
+                self._backlog.add(run, run.nbytes)
+            if self._mode is OutfeedMode.LAST:
+                while len(lane) > 1:
+                    self._remove(lane, lane[0].steps)
+            elif self._when_full == "drop_oldest":
+                self._drop_oldest()
+
+    def _drop_oldest(self) -> None:
+        count = 0
+        while self._bytes > self._max_bytes and (lane := _oldest(self._lanes(None))):
+            excess = math.ceil((self._bytes - self._max_bytes) / lane[0].entry_bytes)
+            steps = min(lane[0].steps, excess)
+            self._remove(lane, steps)
+            count += steps
+        self._count_dropped(count)
 
     def _require_room(self, nbytes: int = 0) -> None:
         if self._is_strict and self._bytes + nbytes > self._max_bytes:
@@ -233,40 +254,11 @@ class OutfeedQueue:
         for source in list(self._sources):
             self._pull(source)
         with self._lock:
-            self._land()
-
-    def _land(self) -> None:
-        if self._in_flight is None:
-            return
-        (block, phase), self._in_flight = self._in_flight, None
-        columns = [
-            (
-                column.route.spec,
-                _cost(Block(block.steps, [column])) // block.steps,
-                [[unstack(leaf) for leaf in leaves] for leaves in column.fetch()],
-            )
-            for column in block.columns
-        ]
-        lane = self._entries.setdefault(phase, collections.deque())
-        for step in range(block.steps):
-            for spec, nbytes, replicas in columns:
-                arrays = [[leaf[step] for leaf in leaves] for leaves in replicas]
-                lane.append(Entry(next(self._order), nbytes, spec, arrays))
-                self._bytes += nbytes
-        self._latest = lane[-1].without_data()
-        if self._mode is OutfeedMode.LAST:
-            while len(lane) > 1:
-                self._pop_oldest([lane])
-        elif self._when_full == "drop_oldest":
-            count = 0
-            while self._bytes > self._max_bytes and self._pop_oldest(self._lanes(None)):
-                count += 1
-            self._count_dropped(count)
+            self._backlog.clear()
 
 
-def _cost(block: Block) -> int:
-    arrays = sum(max(1, len(leaves)) for column in block.columns for leaves in column.replicas)
-    return sum(column.nbytes for column in block.columns) + OVERHEAD_BYTES * block.steps * arrays
+def _oldest(lanes: list[Lane]) -> Lane | None:
+    return min(filter(None, lanes), key=lambda lane: lane[0].order, default=None)
 
 
 def _parse_mode(mode: Any) -> OutfeedMode:

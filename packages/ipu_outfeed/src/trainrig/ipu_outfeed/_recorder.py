@@ -6,10 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from . import _keras, _replicas, _tree
-from ._block import Array, Block, Column, unstack
+from ._block import Backlog, Block, Column, unstack, whole_batches
 from ._shards import ShardWriter
 from ._step import Step
 from ._taps import SCALARS, SOURCES
@@ -33,6 +31,7 @@ class Recorder(keras.callbacks.Callback):  # type: ignore[name-defined, misc]
     streamed: to `on_step`, which takes a `Step`; the scalars to the file `csv` or the folder
     `tensorboard`; or everything to shards in the folder `npz`. `keep=True` does both.
 
+    >>> import numpy as np
     >>> model = keras.Sequential([keras.layers.Dense(1, kernel_initializer="zeros")])
     >>> model.compile(loss="mse")
     >>> recorder = Recorder("loss")
@@ -64,7 +63,8 @@ class Recorder(keras.callbacks.Callback):  # type: ignore[name-defined, misc]
         if not self._scalars and (csv is not None or tensorboard is not None):
             raise ValueError(f"csv and tensorboard take only {SCALARS}; record one, or use npz")
         self._on_step = on_step
-        targets = [(CsvWriter, csv), (TensorBoardWriter, tensorboard), (ShardWriter, npz)]
+        kinds: list[Callable[..., Writer]] = [CsvWriter, TensorBoardWriter, ShardWriter]
+        targets = zip(kinds, (csv, tensorboard, npz), strict=True)
         self._targets = [(kind, Path(path)) for kind, path in targets if path is not None]
         self._streams = on_step is not None or bool(self._targets)
         self._keep = not self._streams if keep is None else keep
@@ -75,8 +75,7 @@ class Recorder(keras.callbacks.Callback):  # type: ignore[name-defined, misc]
         self._counts = dict.fromkeys(self._names, 0)
         self._writers: list[Writer] = []
         self._epoch: int | None = None
-        # The newest execution is read when the next has started, so the device never waits.
-        self._in_flight: list[tuple[str, list[Block], list[str]]] = []
+        self._backlog: Backlog[tuple[str, Block, list[str]]] = Backlog(lambda x: self._take(*x))
 
     @property
     def train(self) -> Mapping[str, list[Any]]:
@@ -91,7 +90,7 @@ class Recorder(keras.callbacks.Callback):  # type: ignore[name-defined, misc]
     def _read(self, phase: str) -> Mapping[str, list[Any]]:
         if not self._keep:
             raise RuntimeError("this recorder streams its steps and keeps none; pass keep=True")
-        self._land()
+        self._backlog.clear()
         return self._history[phase]
 
     def set_model(self, model: Any) -> None:
@@ -124,7 +123,7 @@ class Recorder(keras.callbacks.Callback):  # type: ignore[name-defined, misc]
         self._settle()
 
     def _settle(self) -> None:
-        self._land()
+        self._backlog.clear()
         _flush(self._writers)
 
     def _listen(self, kind: str, batch: int) -> None:
@@ -144,9 +143,9 @@ class Recorder(keras.callbacks.Callback):  # type: ignore[name-defined, misc]
                         f"{SOURCES[name]}. Call that, or send the value to an OutfeedQueue"
                     )
         outputs = [name for name, _ in _keras.output_losses(self._target)]
-        self._land()
         if not self._streams:
-            self._in_flight.append((phase, blocks, outputs))
+            for block in blocks:
+                self._backlog.add((phase, block, outputs), sum(c.nbytes for c in block.columns))
             return
         steps: list[Step] = []
         for block in blocks:
@@ -162,12 +161,6 @@ class Recorder(keras.callbacks.Callback):  # type: ignore[name-defined, misc]
         if self._on_step is not None:
             for one in steps:
                 self._on_step(one)
-
-    def _land(self) -> None:
-        while self._in_flight:
-            phase, blocks, outputs = self._in_flight.pop()
-            for block in blocks:
-                self._take(phase, block, outputs)
 
     def _take(self, phase: str, block: Block, outputs: list[str]) -> dict[str, list[Any]]:
         """Return each quantity's value in each step of a block, and keep them if asked to."""
@@ -189,18 +182,12 @@ class Recorder(keras.callbacks.Callback):  # type: ignore[name-defined, misc]
 def _per_step(column: Column, steps: int) -> list[Any]:
     shared = column.route.sink in SCALARS
     leaves = [
-        unstack(shards[0] if shared else _whole_batch(shards))
+        unstack(shards[0] if shared else whole_batches(shards))
         for shards in zip(*column.fetch(), strict=True)
     ]
     if column.route.spec == _tree.LEAF:
         return leaves[0]
     return [_tree.unflatten(column.route.spec, (x[i] for x in leaves)) for i in range(steps)]
-
-
-def _whole_batch(shards: Sequence[Array]) -> Array:
-    if len(shards) == 1:
-        return shards[0]
-    return np.concatenate(shards, axis=1) if shards[0].ndim > 1 else np.stack(shards, axis=1)
 
 
 def _flush(writers: Sequence[Writer]) -> None:

@@ -22,9 +22,14 @@ class TensorFlowRunner(Runner):
         self._replicas = len(strategy.extended.worker_devices) if replicated else 1
         self._codec = Codec()
         with tf.init_scope(), tf.device("CPU:0"):
-            self._records = tf.queue.PaddingFIFOQueue(-1, [tf.uint8], shapes=[[None]])
+            self._records = tf.queue.PaddingFIFOQueue(-1, [tf.uint32], shapes=[[None]])
         self._step = self._capture(getattr(model, f"{kind}_step"))
         self._loop = _keras.loop_around(model, kind, self._step)
+        self._steps = model.steps_per_execution
+        self._lean_loop = None
+        if self.compiled and self._steps > 1 and _keras.has_stock_tensorflow_loop(model, kind):
+            loop = tf.autograph.experimental.do_not_convert(self._many_steps)
+            self._lean_loop = tf.function(loop, reduce_retracing=True)
 
     def _capture(self, step: Any) -> Any:
         # A step that is a tf.function of its own is traced afresh, so that it can return more.
@@ -52,13 +57,58 @@ class TensorFlowRunner(Runner):
 
         return step_and_push
 
+    def _many_steps(self, first: Any, iterator: Any) -> Any:
+        """Take the same steps as Keras's loop, without its two branches in each one.
+
+        A branch costs about as much as pushing a record, so this pays for the capture.
+        """
+
+        def step(batch: Any) -> Any:
+            return self._step(tf.nest.map_structure(_restore_none, batch.get_value()))
+
+        def tensors(logs: Any) -> list[Any]:  # a loop cannot carry None
+            return [x for x in tf.nest.flatten(logs) if x is not None]
+
+        logs = step(first)
+        # Read ahead for all steps but the last, whose successor belongs to the next execution.
+        _, latest, last = tf.while_loop(
+            lambda done, _, batch: tf.logical_and(done < self._steps - 1, batch.has_value()),
+            lambda done, _, batch: (
+                done + 1,
+                tensors(step(batch)),
+                iterator.get_next_as_optional(),
+            ),
+            (1, tensors(logs), iterator.get_next_as_optional()),
+        )
+        final = tf.cond(last.has_value(), lambda: tensors(step(last)), lambda: latest)
+        values = iter(final)
+        return tf.nest.map_structure(lambda x: None if x is None else next(values), logs)
+
+    def _execute(self, data: Any) -> Any:
+        if self._lean_loop is None or not isinstance(data, tf.data.Iterator):
+            return self._loop(data)
+        first = data.get_next_as_optional()
+        if not first.has_value():
+            raise StopIteration
+        return self._lean_loop(first, data)
+
     def run(self, args: Sequence[Any], blocks: list[Block]) -> Any:
         try:
             # Keras looks up predict_step only when it traces.
             with _keras.patched([(self.model, f"{self.kind}_step", self._step)]):
-                return self._loop(*args)
+                return self._execute(*args)
         finally:
-            with tf.device("CPU:0"):
-                records = self._records.dequeue_many(self._records.size()).numpy()
+            # The raw ops, which spare each execution the Python of the queue's methods.
+            handle = self._records.queue_ref
+            count = tf.raw_ops.QueueSizeV2(handle=handle)
+            (words,) = tf.raw_ops.QueueDequeueManyV2(
+                handle=handle, n=count, component_types=[tf.uint32]
+            )
+            records = words.numpy()
             blocks.extend(self._codec.unpack(records, self._replicas))
             _tensorflow.read_rings()
+
+
+def _restore_none(value: Any) -> Any:
+    # A dataset carries None as an empty Optional.
+    return None if isinstance(value, tf.experimental.Optional) else value

@@ -43,6 +43,9 @@ def send(sink: Any, value: Any) -> None:
         stage_in_torch(sink, spec, leaves)
         return
     route = Route(sink, spec)
+    if any(map(_arrays.is_torch, leaves)):  # no other framework can be tracing these
+        deliver(route, leaves)
+        return
     if tf is not None:
         from . import _tensorflow
 
