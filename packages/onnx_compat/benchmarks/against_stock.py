@@ -66,7 +66,7 @@ def exporters(model, folder):
 
 def measure(name, folder):
     x, variants = exporters(MODELS[name](), folder)
-    took = interleave(variants, rounds=3, warmup=0)
+    took = interleave(variants, rounds=2 if name == "ResNet50V2" else 3, warmup=0)
     speedup = took["stock"] / took["ours"]
     runs = {key: runner(folder / f"{key}.onnx", x) for key in variants}
     np.testing.assert_allclose(runs["ours"]()[0], runs["stock"]()[0], rtol=1e-2, atol=1e-4)

@@ -172,6 +172,14 @@ def test_time_distributed_is_not_unrolled(path, steps):
 
 
 def test_resizing_rounds_bytes_as_in_a_direct_call(path):
-    stack = layers.Resizing(4, 4, "nearest"), layers.Resizing(8, 8), layers.Rescaling(1 / 255)
+    stack = layers.Resizing(50, 35), layers.Rescaling(1 / 255)
     model = sequential((None, None, 3), *stack, dtype="uint8")
-    assert_exports(model, path, integers(0, 256, 3, 8, 8, 3, dtype="uint8"))
+    assert_exports(model, path, integers(0, 256, 3, 64, 48, 3, dtype="uint8"))
+
+
+def test_offset_of_zeros_costs_no_node(path):
+    model = sequential((3,), layers.BatchNormalization())
+    export(model, path)
+    assert op_types(path) == ["Mul"]
+    assert_exports(model, path, normal(3, 3))
+    assert op_types(path) == ["Mul", "Add"]

@@ -200,15 +200,18 @@ class Checker:
     def _insensitive(self, tolerance: Tolerance) -> list[str]:
         first, *others = self._probes
         others = [probe for probe in others if probe.shapes == first.shapes]
-        if not first.inputs:
+        pairs = [pair for p in others for pair in zip(first.expected, p.expected, strict=True)]
+        # Rows of a batch that differ show a dependence too, as a small argmax may not otherwise.
+        pairs += [
+            (y[:-1], y[1:])
+            for probe in self._probes
+            for y, spec in zip(probe.expected, self.trace.outputs, strict=True)
+            if spec.shape.rank and spec.shape[0] is None
+        ]
+        if not first.inputs or not all(same_result(*pair, tolerance) for pair in pairs):
             return []
         if not others:
             return ["the model accepted no other values than the sample's, so the check is weak"]
-        if not all(
-            same_result(*pair, tolerance)
-            for pair in zip(first.expected, others[0].expected, strict=True)
-        ):
-            return []
         return [
             "the outputs do not depend on the inputs that were tried, so the check says little; "
             "export a trained model, and pass realistic sample_inputs"

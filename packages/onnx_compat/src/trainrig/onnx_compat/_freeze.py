@@ -112,6 +112,8 @@ def _convert(draft: Draft, op: Any, name: str, inputs: list[Item]) -> Sequence[I
             )
     if folded := _fold(op, inputs) or _static_size(op, inputs):
         return folded
+    if _adds_zeros(op, inputs):
+        return inputs[:1]
     if any(x.dtype == tf.resource for x in (*op.inputs, *op.outputs)):
         return _read(draft, op, name, inputs)
     try:
@@ -162,6 +164,16 @@ def _fold(op: Any, inputs: Sequence[Item]) -> list[Known] | None:
         return [Known(result) for result in run_eagerly(op, values)]
     except (tf.errors.NotFoundError, tf.errors.UnimplementedError, tf.errors.InvalidArgumentError):
         return None  # It has no CPU kernel, or sits in a branch that is never taken.
+
+
+def _adds_zeros(op: Any, inputs: Sequence[Item]) -> bool:
+    """Recognise a bias of zeros along the last axis, which need not cost a node."""
+    if op.type != "AddV2" or not isinstance(bias := inputs[1], Known):
+        return False
+    shape, sizes = op.inputs[0].shape, bias.tensor.shape
+    if not shape.rank or not 1 <= sizes.rank <= shape.rank:
+        return False
+    return shape[-1] == sizes[-1] == sizes.num_elements() and not np.any(bias.tensor)
 
 
 def _bytes(tensor: Any) -> int:

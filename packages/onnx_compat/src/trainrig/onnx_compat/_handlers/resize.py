@@ -80,26 +80,39 @@ def _grid(b: Builder, op: Op, axis: int) -> tuple[Value, Value]:
     return b.arange(sizes.entry(axis - 1), _F32), step
 
 
-@handles("ResizeBicubic", "ResizeBilinear")
-def interpolate(b: Builder, op: Op) -> Value | None:
-    image, centred = op.inputs[0], op.attr("half_pixel_centers")
-    if op.type == "ResizeBilinear" and image.dtype == _F32:
+def _sources(b: Builder, op: Op, axis: int) -> Value:
+    position, step = _grid(b, op, axis)
+    return (position + 0.5) * step - 0.5 if op.attr("half_pixel_centers") else position * step
+
+
+@handles("ResizeBilinear")
+def bilinear(b: Builder, op: Op) -> Value | None:
+    """Integer images are often rounded afterward, so repeat TensorFlow's arithmetic to the bit."""
+    if op.inputs[0].dtype == _F32:
         return None
-    image = image.cast(_F32)
+    image = op.inputs[0].cast(_F32)
+    for axis in (2, 1):
+        source, last = _sources(b, op, axis), image.size(axis) - 1
+        low, high = (
+            image.take(b.op(kind, source).cast(np.int64).clip(0, last), axis)
+            for kind in ("Floor", "Ceil")
+        )
+        image = low + (high - low) * (source - b.op("Floor", source)).unsqueeze(*range(1, 4 - axis))
+    return image
+
+
+@handles("ResizeBicubic")
+def bicubic(b: Builder, op: Op) -> Value:
+    image, centred = op.inputs[0].cast(_F32), op.attr("half_pixel_centers")
+    offsets = np.arange(-1, 3)
     for axis in (1, 2):
-        position, step = _grid(b, op, axis)
-        source = ((position + 0.5) * step - 0.5 if centred else position * step).unsqueeze(1)
+        source = _sources(b, op, axis).unsqueeze(1)
         left = b.op("Floor", source)
-        if op.type == "ResizeBilinear":
-            offsets = np.arange(2)
-            weights = 1 - abs(source - left - offsets)
-        else:
-            offsets = np.arange(-1, 3)
-            # TensorFlow reads its weights from a table of 1024 steps.
-            distance = abs(b.op("Round", (source - left) * 1024) / 1024 - offsets)
-            weights = _cubic(-0.5 if centred else -0.75, b, distance)
-            if centred:
-                weights = _normalised(b, weights, left + offsets, image.size(axis))
+        # TensorFlow reads its weights from a table of 1024 steps.
+        distance = abs(b.op("Round", (source - left) * 1024) / 1024 - offsets)
+        weights = _cubic(-0.5 if centred else -0.75, b, distance)
+        if centred:
+            weights = _normalised(b, weights, left + offsets, image.size(axis))
         image = _blend(b, image, axis, left + offsets, weights)
     return image
 
