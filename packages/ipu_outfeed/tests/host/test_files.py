@@ -1,5 +1,7 @@
 import csv
+import subprocess
 import sys
+import textwrap
 
 import ml_dtypes
 import numpy as np
@@ -109,6 +111,23 @@ def test_shards_are_written_as_the_run_goes(tmp_path, monkeypatch, limit, value,
     monkeypatch.setattr(_shards, limit, value)
     ShardWriter(tmp_path, [], None).write(losses(*range(5)))
     assert [step.number for step in read_shards(tmp_path)] == list(range(written))
+
+
+def test_a_killed_process_keeps_what_it_wrote(tmp_path):
+    code = """
+        import os, pathlib, numpy as np
+        from trainrig.ipu_outfeed import Step, _shards, _writers
+        _shards.SHARD_STEPS = 2
+        steps = [Step("train", 0, i, i, {"loss": np.array(i / 2)}) for i in range(5)]
+        _writers.CsvWriter(pathlib.Path("a.csv"), ["loss"], None).write(steps)
+        _shards.ShardWriter(pathlib.Path(), [], None).write(steps)
+        os._exit(9)
+    """
+    assert (
+        subprocess.run([sys.executable, "-c", textwrap.dedent(code)], cwd=tmp_path).returncode == 9
+    )
+    assert [float(row["loss"]) for row in read_csv(tmp_path / "a.csv")] == [0, 0.5, 1, 1.5, 2]
+    assert [step.number for step in read_shards(tmp_path)] == [0, 1, 2, 3]
 
 
 def test_a_second_run_adds_shards(tmp_path):

@@ -52,6 +52,17 @@ def test_single_batches_a_new_compile_and_detaching():
     assert not [name for name in set(vars(model)) - before if "step" in name or "make" in name]
 
 
+def test_entries_from_before_attach_get_no_phase():
+    queue = OutfeedQueue()
+    model = labelled(queue)
+    x, y = counting(2)
+    model.evaluate(x, y + 2, verbose=0)
+    attach(model)
+    model.fit(x, y, **QUIET)
+    assert rows(queue, phase="train") == [0, 1]
+    assert rows(queue) == [2, 3]
+
+
 def test_a_callback_finds_each_executions_entries_waiting():
     queue, sizes = OutfeedQueue(), []
     model = labelled(queue)

@@ -24,6 +24,10 @@ class JaxRunner(Runner):
         self._jitted: dict[str, Any] = {}
         self._loop = _keras.loop_around(model, kind, self._step)
 
+    def catch_up(self) -> None:
+        self._state = None
+        _jax.wait()
+
     def run(self, args: Sequence[Any], blocks: list[Block]) -> Any:
         self._blocks = blocks
         self._state, iterator = args

@@ -92,6 +92,9 @@ class TensorFlowRunner(Runner):
             raise StopIteration
         return self._lean_loop(first, data)
 
+    def catch_up(self) -> None:
+        _tensorflow.read_rings()
+
     def run(self, args: Sequence[Any], blocks: list[Block]) -> Any:
         try:
             # Keras looks up predict_step only when it traces.

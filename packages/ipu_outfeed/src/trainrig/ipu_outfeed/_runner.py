@@ -14,6 +14,9 @@ class Runner(abc.ABC):
         self.model, self.kind, self.plain = model, kind, plain
         self.compiled = bool(model.jit_compile and not model.run_eagerly)
 
+    def catch_up(self) -> None:  # noqa: B027
+        """Deliver what earlier code enqueued, so that it does not get this execution's phase."""
+
     @abc.abstractmethod
     def run(self, args: Sequence[Any], blocks: list[Block]) -> Any:
         """Do as `plain(*args)` does, and add the finished steps to `blocks`, even on an error."""

@@ -55,6 +55,7 @@ class Transport:
         blocks: list[Block] = []
         result = None
         try:
+            runner.catch_up()
             self._require_room()
             try:
                 with _staging.running(_keras.KINDS[self.kind]), taps.installed():
