@@ -1,4 +1,4 @@
-"""Export and verify a model of over 2 GB, and report peak memory. Needs about 8 GB of it."""
+"""Export and verify a model of over 2 GB, and report peak memory. Needs about 6 GB of it."""
 
 import os
 import resource

@@ -47,6 +47,16 @@ class _Transposes(TransposeOptimizer):  # type: ignore[misc]
                 pending.append(new)
         return progress
 
+    def _handle_nhwc_tranpose(self, trans: Any) -> Any:
+        # Our check for NaN makes a second reader of a maximum's input. With a transpose for each,
+        # both can be folded into the reductions; tf2onnx does that for images only.
+        name = trans.output[0]
+        readers = {node.type: node for node in self._g.find_output_consumers(name)}
+        if set(readers) in ({"Abs", "ReduceMax"}, {"Abs", "ReduceMin"}):
+            own = self._g.make_node("Transpose", trans.input[:1], attr=trans.get_onnx_attrs())
+            self._g.replace_input(readers["Abs"], name, own.output[0])
+        return super()._handle_nhwc_tranpose(trans)
+
     def _add_handler(self, trans: Any, node: Any) -> Any:
         # tf2onnx takes any constant for a convolution's bias, and crashes on a scalar.
         shape = self._g.get_shape(node.input[1])
