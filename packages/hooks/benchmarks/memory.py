@@ -38,6 +38,7 @@ def usage():
 def growth(name, fn):
     for _ in range(COUNT // 10):
         fn()
+    usage()  # listing the objects takes memory itself
     before = usage()
     for _ in range(COUNT):
         fn()

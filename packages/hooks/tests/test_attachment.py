@@ -1,5 +1,6 @@
 """What holds for every tool that attaches."""
 
+import contextvars
 import copy
 import gc
 import io
@@ -47,6 +48,16 @@ def test_remove_is_idempotent_final_and_frees_the_tool(tool):
     del handle
     gc.collect()
     assert alive() is None
+
+
+@each_tool
+def test_cycles_leave_no_context_variables_behind(tool):
+    model, sizes = mlp(), []
+    for _ in range(3):
+        with tool(model):
+            model(torch.ones(4))
+        sizes.append(len(contextvars.copy_context()))
+    assert sizes[1] == sizes[2]
 
 
 @each_tool

@@ -5,7 +5,7 @@ import importlib
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import contextmanager
 from types import CodeType, FrameType
 from typing import Any
 
@@ -165,11 +165,16 @@ def forget_compiled_code() -> None:
         sys.modules["torch._dynamo"].reset_code_caches()
 
 
-def guarding_on_hooks() -> AbstractContextManager[Any]:
+@contextmanager
+def guarding_on_hooks() -> Iterator[None]:
     """Keep a model with hooks from reusing the graph of a twin that has none."""
-    config = importlib.import_module("torch._dynamo.config")
-    patch: AbstractContextManager[Any] = config.patch(skip_nnmodule_hook_guards=False)
-    return patch
+    config: Any = importlib.import_module("torch._dynamo.config")
+    # By hand, since config.patch leaks a context variable at each use in torch 2.13.
+    before, config.skip_nnmodule_hook_guards = config.skip_nnmodule_hook_guards, False
+    try:
+        yield
+    finally:
+        config.skip_nnmodule_hook_guards = before
 
 
 @functools.cache
