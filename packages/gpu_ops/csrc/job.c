@@ -139,7 +139,7 @@ bool job_run(const Job *job) {
     plan.task_size = tile * MAX(1, task_bytes / plan.item_size / tile);
     plan.direct = plan.out.dense && plan.x.dense && !plan.bias.data && !plan.residual.data;
     plan.lead = 0;
-    if (plan.out.dense && plan.mask.kind != MASK_TRANSPOSED)
+    if (plan.out.dense && (plan.mask.kind == MASK_RUNS || plan.mask.kind == MASK_PLANES))
         plan.lead = (int64_t)((uintptr_t)plan.out.data % 64) / plan.item_size;
     plan.uncached = plan.out.dense && bytes >= UNCACHED_FROM && plan.out.data != plan.x.data &&
                   plan.out.data != plan.residual.data;

@@ -50,10 +50,18 @@ static inline __attribute__((always_inline)) void copy_items(
 
 void layout_copy(const Layout *layout, char *array, char *packed, int64_t start, int64_t count,
                  int item_size, bool scatter) {
-    const int64_t width = layout->size[layout->rank - 1], stride = layout->stride[layout->rank - 1];
-    for (int64_t column = start % width; count > 0; column = 0) {
-        char *row = array + layout_distance(layout, start);
+    const int last = layout->rank - 1;
+    const int64_t width = layout->size[last], stride = layout->stride[last];
+    const int64_t height = last ? layout->size[last - 1] : 1;
+    int64_t rows_left = 0, next_row = 0; /* spares most rows the divisions of layout_distance */
+    for (int64_t column = start % width; count > 0; column = 0, rows_left--) {
+        if (!rows_left) {
+            next_row = layout_distance(layout, start - column);
+            rows_left = height - start / width % height;
+        }
+        char *row = array + next_row + column * stride;
         int64_t run = MIN(count, width - column);
+        next_row += last ? layout->stride[last - 1] : 0;
         if (stride == item_size)
             memcpy(scatter ? row : packed, scatter ? packed : row, (size_t)(run * item_size));
         else if (item_size == 2) copy_items(2, row, stride, packed, run, scatter);

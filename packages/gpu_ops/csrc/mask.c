@@ -43,7 +43,8 @@ static int draw_units(const Job *job, uint64_t *bits, uint64_t unit, int64_t cou
     int first = unit & 7;
     int64_t words = (first + count + 63) / 64;
     Stream stream = {job->seed, unit >> 3, job->threshold};
-    if (stream_is_simple(&stream, words)) job->isa->draw(bits, words, &stream);
+    if (first + count <= 8) *bits = philox_keep(stream.seed, stream.block, stream.threshold);
+    else if (stream_is_simple(&stream, words)) job->isa->draw(bits, words, &stream);
     else if (!stream.threshold) memset(bits, 0xFF, (size_t)words * 8);
     else for (int64_t i = 0; i < words; i++) bits[i] = stream_next_word(&stream);
     return first;
@@ -112,12 +113,31 @@ static void fill_transposed(const Mask *mask, uint64_t *bits, int64_t at, uint64
     }
 }
 
+/* Blocks too small to be worth a transpose: draws all their units, then picks out each bit. */
+static void fill_shuffled(const Mask *mask, uint64_t *bits, int64_t at, uint64_t unit,
+                          int64_t count) {
+    uint64_t drawn[TILE / 64 + MASK_SLACK];
+    const int64_t block = mask->inner[mask->leaf];
+    int64_t first = draw_units(mask->job, drawn, unit, count);
+    uint64_t word = bits[at >> 6] & low_bits(at & 63);
+    for (const int64_t end = at + count; at < end; first += block) {
+        for (int64_t i = 0; i < block; i++) {
+            int64_t from = first + mask->shuffle[i];
+            word |= (drawn[from >> 6] >> (from & 63) & 1) << (at & 63);
+            if (++at % 64 == 0) bits[at / 64 - 1] = word, word = 0;
+        }
+    }
+    bits[at >> 6] = word;
+}
+
 /* Fills elements [start, start + count) of the block that spans `axis` and begins at `unit`. */
 static void fill(const Mask *mask, int axis, uint64_t *bits, int64_t at, uint64_t unit,
                  int64_t start, int64_t count) {
     if (axis == mask->leaf) {
         if (mask->kind == MASK_RUNS) fill_run(mask->job, bits, at, unit + (uint64_t)start, count);
         else if (mask->kind == MASK_PLANES) fill_planes(mask, bits, at, unit, start, count);
+        else if (mask->kind == MASK_SHUFFLED)
+            fill_shuffled(mask, bits, at, unit + (uint64_t)start, count);
         else fill_transposed(mask, bits, at, unit, start, count);
         return;
     }
@@ -145,6 +165,25 @@ bool mask_stream(const Mask *mask, Stream *stream, int64_t start, int64_t count)
            stream_is_simple(stream, (count + 63) / 64);
 }
 
+static bool init_shuffled(Mask *mask) {
+    const Layout *units = &mask->units;
+    for (int axis = units->rank - 3; axis >= 0 && mask->inner[axis] <= MAX_SHUFFLE; axis--) {
+        const int64_t block = mask->inner[axis];
+        bool own_units = units->stride[axis] == block;
+        for (int64_t i = 0; own_units && i < block; i++) {
+            int64_t unit = layout_distance(units, i);
+            own_units = unit < block;
+            mask->shuffle[i] = (uint8_t)unit;
+        }
+        if (!own_units) continue;
+        mask->kind = MASK_SHUFFLED;
+        mask->leaf = axis;
+        mask->tile = TILE / block * block;
+        return true;
+    }
+    return false;
+}
+
 void mask_init(Mask *mask, const Job *job, const int *order) {
     const Layout *units = &mask->units;
     layout_init(&mask->units, job, order, job->unit_stride);
@@ -160,6 +199,7 @@ void mask_init(Mask *mask, const Job *job, const int *order) {
         mask->leaf = last > 0 && units->stride[last - 1] == 1 ? last - 1 : last;
         return;
     }
+    if (init_shuffled(mask)) return;
     /* The job's unit strides are row-major over some of its axes, so one of them is 1. */
     for (mask->leaf = last; mask->leaf > 0 && units->stride[mask->leaf] != 1;) mask->leaf--;
     mask->kind = mask->leaf == last ? MASK_RUNS : MASK_TRANSPOSED;

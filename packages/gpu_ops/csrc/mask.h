@@ -7,10 +7,13 @@
 /* A bit buffer needs this many words past its last bit. */
 #define MASK_SLACK 3
 
+#define MAX_SHUFFLE 256
+
 typedef enum {
     MASK_RUNS,       /* neighbouring elements are neighbouring units */
     MASK_PLANES,     /* neighbouring elements share a unit */
     MASK_TRANSPOSED, /* neighbouring units are a whole row of elements apart */
+    MASK_SHUFFLED,   /* consecutive small blocks, each with its own units in another order */
 } MaskKind;
 
 typedef struct {
@@ -20,11 +23,12 @@ typedef struct {
     int64_t inner[MAX_RANK]; /* the elements in one step along each axis */
     int leaf;                /* the axes from this one on are filled in one go */
     int64_t tile;            /* how many elements to ask for at a time */
+    uint8_t shuffle[MAX_SHUFFLE]; /* the unit of each element of a shuffled block */
 } Mask;
 
 void mask_init(Mask *mask, const Job *job, const int *order);
 
-/* `count` is at most a tile. In a transposed mask, the range starts on a whole tile. */
+/* `count` is at most a tile. In a transposed or shuffled mask, it starts on a whole tile. */
 void mask_fill(const Mask *mask, uint64_t *bits, int64_t start, int64_t count);
 
 /* If the range's bits are one simple stream, which a span can draw by itself, gives that stream. */

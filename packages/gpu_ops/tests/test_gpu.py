@@ -85,7 +85,7 @@ def test_the_kernel_waits_for_the_callers_stream_on_every_device():
 
 def test_a_cuda_graph_draws_a_new_mask_at_each_replay():
     x, captured = torch.ones(1000, device="cuda", requires_grad=True), torch.cuda.CUDAGraph()
-    ours.dropout(x.detach())  # compiles
+    ours.dropout(x.detach().requires_grad_()).sum().backward()  # compiles both passes
     with torch.cuda.graph(captured):
         out = ours.dropout(x)
         (grad,) = torch.autograd.grad(out.sum(), x)

@@ -180,6 +180,16 @@ def test_shard_map_runs_the_native_kernel_on_each_shard():
     )
 
 
+def test_vmap_over_sharded_keys():
+    mesh, x = jax.make_mesh((4,), ("data",), (AxisType.Explicit,), devices=CPUS), values((4, 40))
+    inputs = jax.device_put(
+        (x, jax.vmap(jax.random.key)(np.arange(4))), NamedSharding(mesh, P("data"))
+    )
+    with jax.set_mesh(mesh):
+        got = jax.jit(jax.vmap(lambda x, key: ours.dropout(x, 0.5, seed=key)))(*inputs)
+    assert_same_bits(got, [reference.apply("dropout", x[i], 0.5, seed=i) for i in range(4)])
+
+
 def test_other_platforms_get_plain_jax():
     function = jax.jit(lambda x, seed: ours.dropout(x, 0.5, seed=seed))
     exported = jax.export.export(function, platforms=["cuda", "tpu"])(values((4, 50)), 1)
@@ -197,6 +207,8 @@ def test_other_platforms_get_plain_jax():
         (lambda x: jax.jit(lambda s: ours.dropout(x, 0.5, seed=s))(1.0), TypeError, "one integer"),
         (lambda x: ours.dropout(x, 0.5, seed=jax.random.key(0)[None]), ValueError, "one key"),
         (lambda x: ours.dropout(x, 0.5, seed=1, offset=2**64 - 1), ValueError, "smaller offset"),
+        (lambda x: ours.dropout(x, 0.5, seed=np.zeros(4, "u4")), TypeError, "wrap_key_data"),
+        (lambda x: jax.jit(gpu_ops.kernel)(x), TypeError, "outside jit"),
         (lambda x: ours.dropout2d(x, 0.5, seed=1), ValueError, r"x\[None\]"),
         (lambda x: ours.dropout1d(x, 0.5, seed=1, channel_axis=-3), ValueError, "channel_axis"),
         (lambda x: ours.dropout_add(x[0], x, 0.5, seed=1), ValueError, "does not broadcast"),

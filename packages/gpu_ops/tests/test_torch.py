@@ -189,6 +189,13 @@ def test_forbidden_in_place_writes_write_nothing():
         assert (x == 1).all()
 
 
+def test_a_sparse_gradient():
+    table = torch.ones(5, 40, requires_grad=True)
+    out = F.embedding(torch.tensor([3]), ours.dropout(table), sparse=True)
+    out.sum().backward()
+    assert torch.equal(table.grad[3:4], out)
+
+
 def test_inference_mode():
     with torch.inference_mode():
         x = torch.ones(50)

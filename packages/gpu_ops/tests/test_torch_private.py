@@ -4,6 +4,7 @@ import ctypes
 import inspect
 
 import torch
+from functorch.compile import aot_function, nop
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import CheckpointPolicy
 from torch.utils.flop_counter import FlopCounterMode
@@ -47,6 +48,17 @@ def test_recompute_tags_reach_traced_nodes_and_end_with_the_block():
     with torch.fx.traceback.preserve_node_meta():
         _, sin, cos, _ = torch.fx.symbolic_trace(function).graph.nodes
     assert (sin.meta["recompute"], cos.meta.get("recompute")) == (CheckpointPolicy.MUST_SAVE, None)
+
+
+def test_a_joint_graph_is_told_from_a_forward_one():
+    def function(x):
+        seen.append(_private.tracing_a_backward_pass())
+        return x.sin()
+
+    for needs_grad in (False, True):
+        seen = []
+        aot_function(function, nop)(torch.ones(2, requires_grad=needs_grad))
+        assert any(seen) == needs_grad
 
 
 def test_the_openmp_runtime_is_found():

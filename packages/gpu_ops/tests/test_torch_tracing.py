@@ -90,6 +90,66 @@ def test_compiled_module_saves_only_the_seed(device, backend):
     assert sizes == [8]
 
 
+@pytest.mark.parametrize("budget", [0.0, 1.0])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+def test_compiles_where_nothing_needs_a_gradient(budget, mode):
+    compiled = torch.compile(ours.Dropout(), fullgraph=True, backend="aot_eager")
+    with torch._functorch.config.patch(activation_memory_budget=budget), mode():
+        assert not torch.equal(compiled(torch.ones(99)), compiled(torch.ones(99)))
+
+
+def test_a_recomputed_input_dropout_keeps_its_mask():
+    weight = torch.ones(99, requires_grad=True)
+    compiled = torch.compile(lambda x: ours.dropout(x) * weight, backend="aot_eager")
+    with torch._functorch.config.patch(activation_memory_budget=0.0):
+        out = compiled(torch.ones(99))
+        out.sum().backward()
+    assert torch.equal(weight.grad, out)
+
+
+def test_reentrant_checkpoint_of_a_compiled_block():
+    x = torch.ones(256, requires_grad=True)
+    a, b = checkpoint(torch.compile(two_masks, fullgraph=True), x, use_reentrant=True)
+    (a + 3 * b).sum().backward()
+    assert torch.equal(x.grad, 2 * (a + 3 * b))
+
+
+@pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
+def test_a_compiled_seed_that_changes_before_the_backward_pass_is_an_error(backend):
+    def step(x, seed, advance):
+        out = ours.dropout(x, seed=seed)
+        if advance:
+            seed.add_(1)
+        return out
+
+    compiled, seed = torch.compile(step, fullgraph=True, backend=backend), torch.tensor(0)
+    x = torch.ones(99, requires_grad=True)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        compiled(x, seed, True).sum().backward()
+    out = compiled(x, seed, False)
+    seed += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
+def test_export_keeps_an_offset_symbolic():
+    class Shard(nn.Module):
+        def forward(self, x):
+            return ours.dropout(x, seed=1, offset=x.numel())
+
+    batch = {0: torch.export.Dim("batch", max=10_000)}
+    exported = torch.export.export(Shard(), (torch.ones(3, 9),), dynamic_shapes=[batch]).module()
+    assert torch.equal(exported(torch.ones(7, 9)), Shard()(torch.ones(7, 9)))
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_fx_keeps_the_mode_switchable(training):
+    model = nn.Sequential(ours.Dropout(), ours.Dropout2d(), ours.DropPath()).train(training)
+    traced, x = torch.fx.symbolic_trace(model), torch.ones(4, 4, 4, 4)
+    assert torch.equal(traced.eval()(x), x)
+    assert not torch.equal(traced.train()(x), x)
+
+
 def test_opcheck(device):
     x = randn(2, 3, 4, 5, device=device)
     seed, last = torch.tensor(3, device=device), x.detach().to(memory_format=torch.channels_last)
@@ -154,6 +214,7 @@ def test_vmap_over_seeds_and_its_randomness_flag(device):
         grad, out = func.vmap(value_and_grad, randomness=randomness)(x)
         assert torch.equal(grad, out)
         assert len(out.unique(dim=0)) == masks
+    assert func.vmap(ours.dropout, randomness="different")(x[:0]).shape == (0, 64)
     with pytest.raises(RuntimeError, match="randomness"):
         func.vmap(ours.dropout)(x)
 

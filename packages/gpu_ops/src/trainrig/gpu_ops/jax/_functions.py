@@ -111,8 +111,13 @@ def _drop(x: jax.Array, axes: tuple[int, ...], p: Any, seed: Any, offset: Any) -
     parts = _seed_halves(seed), _halves(offset, "offset")
     if not p:
         return x
-    on_host = all(isinstance(part, np.ndarray) for part in parts)
-    key: Any = np.concatenate(parts) if on_host else jnp.concatenate(parts)
+    key: Any
+    if all(isinstance(part, np.ndarray) for part in parts):
+        key = np.concatenate(parts)
+    else:
+        # Mapped alike first: under vmap, JAX 0.10 cannot join a sharded array to a constant.
+        zero = parts[0] & parts[1] & 0
+        key = jnp.concatenate([part | zero for part in parts])
     return _primitive.bind(x, key, p=p, axes=axes, aligned=aligned)
 
 
@@ -136,4 +141,9 @@ def _seed_halves(seed: Any) -> Any:
         return data[::-1] if data.shape == (2,) else jax.random.bits(seed, (2,), np.uint32)
     if dtype == np.uint32 and seed.shape == (2,):  # from jax.random.PRNGKey
         return seed[::-1]
+    if getattr(seed, "ndim", 0):
+        raise TypeError(
+            f"seed must be one integer or one key, got {dtype} of shape {seed.shape}; "
+            "turn raw key data into a key with jax.random.wrap_key_data"
+        )
     return _halves(seed, "seed")

@@ -34,6 +34,8 @@ def _eager(x: jax.Array, key: jax.Array, **params: Any) -> Any:
 
 
 def kernel(x: jax.Array) -> str:
+    if isinstance(x, jax.core.Tracer):
+        raise TypeError("a traced array has no device yet; call kernel outside jit")
     devices = x.devices()
     native = _cpu.name != "numpy" and [device.platform for device in devices] == ["cpu"]
     return _cpu.name if native else "jax"

@@ -28,7 +28,8 @@ class SeededDropout(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         # Autograd itself sums the gradient of a broadcast bias or residual.
         of_x, of_bias, of_residual = ctx.needs_input_grad[:3]
-        dropped = apply(grad, None, None, *ctx.mask) if of_x or of_bias else None
+        dense = grad.to_dense() if grad.is_sparse else grad
+        dropped = apply(dense, None, None, *ctx.mask) if of_x or of_bias else None
         return dropped, dropped if of_bias else None, grad if of_residual else None, None, None
 
 

@@ -1,4 +1,4 @@
-"""The functions, with the signatures and accepted shapes of `torch.nn.functional`'s."""
+"""The functions, with the arguments and accepted shapes of `torch.nn.functional`'s."""
 
 import warnings
 from collections.abc import Callable
@@ -164,9 +164,9 @@ def drop(
     # On small tensors a call of a check costs as much as the kernel, so the usual case makes none.
     if type(p) is not float or not 0.0 <= p <= 1.0:
         p = _rule.check_probability(p)
-    if type(offset) is not int or offset:
+    if (type(offset) is not int or offset) and not isinstance(offset, torch.SymInt):
         offset = _rule.check_offset(offset, x.shape, axes)
-    if seed is not None:
+    if seed is not None and not isinstance(seed, torch.SymInt):
         seed = _check_seed(seed)
     if not training or not p:
         return x

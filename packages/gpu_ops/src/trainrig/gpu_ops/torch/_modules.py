@@ -1,9 +1,10 @@
 """Drop-in modules, and `swap`, which puts them into an existing model."""
 
 import warnings
-from typing import TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from .. import _rule
 from . import _functions
@@ -12,69 +13,72 @@ from ._functions import Seed
 Model = TypeVar("Model", bound=nn.Module)
 
 
-class Dropout(nn.Dropout):
+class _Seeded(nn.Module):
+    p: float
+    inplace: bool
+    _drop: Callable[..., Tensor]
+
+    def forward(self, input: Tensor, *, seed: Seed = None, offset: int = 0) -> Tensor:
+        # torch.fx keeps only torch's own modules whole. Tracing into this one would fix its mode.
+        tracer: Any = input.tracer if isinstance(input, fx.Proxy) else None
+        if tracer and (name := tracer.path_of_module(self)):
+            options = {"seed": seed, "offset": offset}
+            return cast(Tensor, tracer.create_proxy("call_module", name, (input,), options))
+        return self._drop(input, self.p, self.training, self.inplace, seed=seed, offset=offset)
+
+
+def _with_deprecated_ranks(function: Callable[..., Tensor], spatial: int) -> Callable[..., Tensor]:
+    """Extend `function` to the ranks that torch deprecates but runs, which existing models use."""
+    axes, reading = ((0, 1), "(N, C, ...)") if spatial == 2 else ((0,), "(C, ...)")
+
+    def drop(x: Tensor, p: float, training: bool, inplace: bool, seed: Seed, offset: int) -> Tensor:
+        if not isinstance(x, Tensor) or x.dim() < len(axes) or x.dim() - spatial in (1, 2):
+            return function(x, p, training, inplace, seed=seed, offset=offset)
+        _functions.warn(
+            f"Dropout{spatial}d reads a {x.dim()}-D input as {reading}, which torch deprecates; "
+            "use the dropout module for that rank"
+        )
+        return _functions.drop(x, axes, p, training, inplace, seed, offset)
+
+    return drop
+
+
+class Dropout(_Seeded, nn.Dropout):
     """`torch.nn.Dropout` on our `dropout`. A call may pass `seed` and `offset`."""
 
-    def forward(self, input: Tensor, *, seed: Seed = None, offset: int = 0) -> Tensor:
-        return _functions.dropout(
-            input, self.p, self.training, self.inplace, seed=seed, offset=offset
-        )
+    _drop = staticmethod(_functions.dropout)
 
 
-class Dropout1d(nn.Dropout1d):
+class Dropout1d(_Seeded, nn.Dropout1d):
     """`torch.nn.Dropout1d` on our `dropout1d`. A call may pass `seed` and `offset`."""
 
-    def forward(self, input: Tensor, *, seed: Seed = None, offset: int = 0) -> Tensor:
-        return _functions.dropout1d(
-            input, self.p, self.training, self.inplace, seed=seed, offset=offset
-        )
+    _drop = staticmethod(_functions.dropout1d)
 
 
-class Dropout2d(nn.Dropout2d):
+class Dropout2d(_Seeded, nn.Dropout2d):
     """`torch.nn.Dropout2d` on our `dropout2d`. A call may pass `seed` and `offset`."""
 
-    def forward(self, input: Tensor, *, seed: Seed = None, offset: int = 0) -> Tensor:
-        return _drop_channels(self, 2, input, seed, offset)
+    _drop = staticmethod(_with_deprecated_ranks(_functions.dropout2d, 2))
 
 
-class Dropout3d(nn.Dropout3d):
+class Dropout3d(_Seeded, nn.Dropout3d):
     """`torch.nn.Dropout3d` on our `dropout3d`. A call may pass `seed` and `offset`."""
 
-    def forward(self, input: Tensor, *, seed: Seed = None, offset: int = 0) -> Tensor:
-        return _drop_channels(self, 3, input, seed, offset)
+    _drop = staticmethod(_with_deprecated_ranks(_functions.dropout3d, 3))
 
 
-class DropPath(nn.Module):
+class DropPath(_Seeded):
     """Stochastic depth: drops whole samples with probability `p` while training."""
+
+    _drop = staticmethod(_functions.drop_path)
 
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         super().__init__()
         self.p = _rule.check_probability(p)
         self.inplace = inplace
 
-    def forward(self, input: Tensor, *, seed: Seed = None, offset: int = 0) -> Tensor:
-        return _functions.drop_path(
-            input, self.p, self.training, self.inplace, seed=seed, offset=offset
-        )
-
     def extra_repr(self) -> str:
         return f"p={self.p}, inplace={self.inplace}"
-
-
-def _drop_channels(
-    module: Dropout2d | Dropout3d, spatial: int, x: Tensor, seed: Seed, offset: int
-) -> Tensor:
-    settings = (module.p, module.training, module.inplace)
-    # Existing models give these modules ranks that torch deprecates but still runs.
-    axes, reading = ((0, 1), "(N, C, ...)") if spatial == 2 else ((0,), "(C, ...)")
-    if isinstance(x, Tensor) and x.dim() >= len(axes) and x.dim() - spatial not in (1, 2):
-        _functions.warn(
-            f"Dropout{spatial}d reads a {x.dim()}-D input as {reading}, which torch deprecates; "
-            "use the dropout module for that rank"
-        )
-        return _functions.drop(x, axes, *settings, seed, offset)
-    function = _functions.dropout2d if spatial == 2 else _functions.dropout3d
-    return function(x, *settings, seed=seed, offset=offset)
 
 
 _OURS: dict[type, type] = {

@@ -65,6 +65,9 @@ def _vmap(info: Any, dims: tuple[int | None, ...], *inputs: Any) -> tuple[Tensor
         # One mask for all examples: the new axis is not among those that move the unit.
         x, shifted = tensors[0].movedim(dims[0], 0), [axis + 1 for axis in axes]
         return dropout(x, *tensors[1:], seed, offset, p, shifted), 0
+    if not info.batch_size:
+        shape = [size for axis, size in enumerate(tensors[0].shape) if axis != dims[0]]
+        return tensors[0].new_empty(0, *shape), 0
     examples = (
         [t if dim is None else t.select(dim, i) for t, dim in zip(tensors, dims, strict=False)]
         for i in range(info.batch_size)

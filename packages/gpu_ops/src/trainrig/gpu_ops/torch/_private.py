@@ -60,6 +60,15 @@ def current_stream(device: int) -> int:
     return int(_C._cuda_getCurrentRawStream(device))
 
 
+def tracing_a_backward_pass() -> bool:
+    """Return whether `torch.compile` is tracing a graph that it will split in two."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode  # slow to import
+
+    mode = get_proxy_mode()
+    inputs = mode.tracer.graph.find_nodes(op="placeholder") if mode else ()
+    return any(node.name.startswith("tangents") for node in inputs)
+
+
 @contextlib.contextmanager
 def recompute_policy(policy: CheckpointPolicy) -> Iterator[None]:
     """Tag the operations traced in the block for `torch.compile`'s partitioner."""

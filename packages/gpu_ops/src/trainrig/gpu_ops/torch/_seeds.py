@@ -49,11 +49,15 @@ def _random_seed(like: Tensor) -> Tensor:
 
 
 def _saved_seed(like: Tensor) -> Tensor:
+    seed: Tensor
+    if not _private.tracing_a_backward_pass():  # any other graph refuses the tags
+        seed = torch.ops.trainrig.random_seed(like)
+        return seed
     # Under a low activation_memory_budget, torch 2.13 repeats random operations in the backward
     # pass with new numbers. Above a budget of 0 the second tag has it save the seed. At 0 it saves
     # nothing, and the first tag has it restore the generator before it draws again.
     with _private.recompute_policy(CheckpointPolicy.PREFER_RECOMPUTE):
-        seed: Tensor = torch.ops.trainrig.random_seed(like)
+        seed = torch.ops.trainrig.random_seed(like)
     with _private.recompute_policy(CheckpointPolicy.MUST_SAVE):
         return seed.bitwise_not().bitwise_not()
 

@@ -30,7 +30,8 @@ _transformable: Callable[..., Tensor] = TransformableDropout.apply
 
 
 def _signed(value: int) -> int:
-    return value - _rule.LIMIT if value >> 32 >= 2**31 else value
+    is_large = not isinstance(value, torch.SymInt) and value >> 32 >= 2**31
+    return value - _rule.LIMIT if is_large else value
 
 
 def apply(
@@ -50,6 +51,8 @@ def apply(
         )
     if seed is None:
         seed = _seeds.draw_traced(x)
+    # A seed tensor is saved as it is, so that autograd notices a later write to it. Inductor would
+    # remove a clone, and the backward pass would then read the new seed with no error.
     seeds = (seed, 0) if isinstance(seed, Tensor) else (None, _signed(seed))
     mask = (*seeds, _signed(offset), p)
     if not _private.in_transform() and not _private.in_forward_mode():
