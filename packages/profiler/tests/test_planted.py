@@ -212,12 +212,12 @@ def test_host_sync(framework, read):
 def test_eager_jax_is_launch_bound():
     def step(_):
         x = jnp.ones(8)
-        for _ in range(150):
+        for _ in range(110):
             x = jnp.sin(x)
 
     step(0)
-    finding = only(summarize(run("jax", step, count=21)), "launch_bound")
-    assert finding.evidence["launches_per_step"] >= 150
+    finding = only(summarize(run("jax", step, count=61)), "launch_bound")
+    assert finding.evidence["launches_per_step"] >= 110
 
 
 @pytest.mark.parametrize("framework", ["jax", "tensorflow", "torch"])

@@ -1,6 +1,6 @@
 """Findings about a device that waits for the host: `input_stall`, `host_sync`, `launch_bound`.
 
-Each is judged on the median step, so a pause of the whole machine does not produce one.
+Each must hold for the median step, so a pause of the whole machine does not produce one.
 """
 
 import re
@@ -183,13 +183,15 @@ def _launch_bound(trace: Trace, steps: Steps, loop: Array, idle: Intervals) -> l
     short = idle.end - idle.start < _LONG_GAP_US
     lost = Intervals(idle.start[short], idle.end[short]).within(steps.start, steps.until)
     working = trace._busy.within(steps.start, steps.until)
-    share = _share(lost, steps)
+    # A step in which the host was descheduled has a lower share, so go by the undisturbed ones.
+    share = float(np.quantile(lost / np.maximum(steps.period, 1e-9), 0.9))
     if count < many or share < 0.35 or np.median(lost) < 0.7 * np.median(working):
         return []
     each = float(np.median(working)) / count
     message = (
         f"the host launches {count:.0f} ops{' a step' if steps.names[0] else ''} that run for "
-        f"{time_text(each)} each, and the device is idle between them for {share:.0%} of the time"
+        f"{time_text(each)} each, and the device is idle in between for up to {share:.0%} "
+        "of the time"
     )
     advice = (
         "Launch fewer, larger ops: compile the whole step (jax.jit, tf.function, torch.compile), "
