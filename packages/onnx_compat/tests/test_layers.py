@@ -2,6 +2,7 @@ import keras
 import numpy as np
 import onnx
 import pytest
+import tensorflow as tf
 from keras import layers
 
 from trainrig.onnx_compat import ExportError, export
@@ -146,7 +147,11 @@ def test_quantized_weights_stay_small(path):
 def test_channels_first_transposed_convolution_with_a_bias(path):
     layer = layers.Conv2DTranspose(2, 3, 2, data_format="channels_first")
     for size in (5, None):
-        assert_exports(sequential((3, size, size), layer), path, normal(3, 3, 5, 5))
+        model, x = sequential((3, size, size), layer), normal(3, 3, 5, 5)
+        layer.bias.assign([1, -2])
+        export(model, path)
+        compiled = tf.function(model, jit_compile=True, autograph=False)  # Its only CPU kernel.
+        np.testing.assert_allclose(run(path, x)[0], compiled(x), atol=1e-5)
 
 
 def test_bias_of_a_1d_convolution_is_fused(path):

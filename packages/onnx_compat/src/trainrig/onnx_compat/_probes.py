@@ -161,7 +161,7 @@ def _draw(
 ) -> Array:
     values: Any
     if dtype == tf.string:
-        return np.array(rng.choice(np.array(words, object), size), object)
+        return np.resize(rng.permutation(np.array(words, object)), size)
     if dtype == tf.bool:
         values = rng.random(size) < 0.7
     elif dtype == tf.uint8 and len(size) > 2:
