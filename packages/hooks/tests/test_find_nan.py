@@ -10,10 +10,10 @@ import pytest
 import torch
 from torch import nn
 
-from trainrig.hooks import find_nan
+from trainrig.hooks import compare, find_nan
 
 from . import faults
-from .helpers import Fn, assert_identical, hook_count, mlp, sequential
+from .helpers import Fn, Wired, assert_identical, hook_count, mlp, sequential
 
 
 @pytest.mark.parametrize("name", faults.FAULTS)
@@ -52,6 +52,92 @@ def test_bad_input(value):
     found = find_nan(model, lambda: model(x).sum().backward())
     assert (found.op, found.module, found.phase) == ("input", "fc1", "forward")
     assert "1 of 12 values in an input of shape (3, 4)" in str(found)
+
+
+@pytest.mark.parametrize(
+    ("loss", "op"),
+    [
+        (lambda y: -((p := (y * 1e4).softmax(-1)) * p.log()).sum(), "log"),
+        (lambda y: -(y * 0).log().sum(), "log"),
+        (lambda y: ((y.abs() + 2).half() * -6e4).float().square().sum(), "mul"),
+    ],
+)
+def test_minus_inf_in_the_loss_goes_before_what_it_does_to_the_backward_pass(loss, op):
+    model = mlp()
+    found = find_nan(model, lambda: loss(model(torch.randn(3, 4))).backward())
+    assert (found.op, found.phase, found.reached) == (op, "forward", "the loss")
+
+
+def test_backward_from_a_given_gradient():
+    def step():
+        fn(model(torch.randn(3, 4))).backward(torch.ones(3, 2))
+
+    model, fn = mlp(), lambda y: (-y.abs()).log()  # whose gradient is finite
+    assert find_nan(model, step).op == "log"
+    fn = lambda y: y.masked_fill(torch.tensor([True, False]), -inf)  # noqa: E731
+    assert find_nan(model, step) is None
+
+
+def test_gradients_from_autograd_grad():
+    def step():
+        torch.autograd.grad(model(torch.randn(4)).sum(), list(model.parameters()))
+
+    model = mlp()
+    assert find_nan(model, step) is None
+    model = mlp(Fn(lambda x: (x * 0).sqrt()))
+    found = find_nan(model, step)
+    assert (found.op, found.phase, found.module) == ("sqrt", "backward", "act")
+    assert hook_count(model) == 0
+
+
+@pytest.mark.parametrize("raises", [False, True])
+@pytest.mark.parametrize("test", [torch.isnan, lambda x: not x.isfinite(), lambda x: x != x])
+def test_step_that_gives_up_on_a_bad_loss(test, raises):
+    class DivergedError(Exception):
+        pass
+
+    def step():
+        loss = (-model(torch.randn(4)).abs()).log().sum()
+        if not test(loss):
+            loss.backward()
+        elif raises:
+            raise DivergedError
+
+    model = mlp()
+    assert find_nan(model, step).op == "log"
+
+
+def test_restores_weights_that_the_step_rebinds():
+    def step():
+        model(torch.randn(4)).sum().backward()
+        for weight in model.parameters():
+            weight.data = weight.data - weight.grad
+
+    model = mlp()
+    before = copy.deepcopy(model.state_dict())
+    assert find_nan(model, step) is None
+    assert_identical(model.state_dict(), before)
+
+
+@pytest.mark.parametrize("start", ["short", "none", "absent"])
+def test_a_cache_in_a_buffer_stays_in_step_with_its_length(start):
+    def grow(self, x):
+        if len(x) > self.length:
+            self.length = len(x)
+            self.register_buffer("table", torch.arange(len(x)), persistent=False)
+        return x + self.table
+
+    model, x = Wired(grow), torch.ones(4)
+    model.length = 0
+    if start == "short":
+        model(x[:2])
+    elif start == "none":
+        model.register_buffer("table", None)
+    before = model.length, dict(model.named_buffers())
+    assert find_nan(model, lambda: model(x)) is None
+    assert compare(model, copy.deepcopy(model), x).culprit is None
+    assert_identical((model.length, dict(model.named_buffers())), before)
+    assert model(x).tolist() == [1, 2, 3, 4]
 
 
 def test_bad_input_made_inside_the_step():

@@ -37,6 +37,16 @@ def test_autograd_engine():
     assert (_private.backward_id(), _private.running_node()) == (-1, None)
 
 
+def test_ends_of_a_backward_pass():
+    x = torch.ones((), requires_grad=True)
+    y, seen = x * 2, []
+    calls = lambda: filter(_private.starts_backward, frames())  # noqa: E731
+    y.register_hook(lambda _: seen.extend(map(_private.backward_ends, calls())))
+    y.backward(retain_graph=True)
+    torch.autograd.grad(y, x)
+    assert seen == [([y], []), ([y], [x])]
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpoints(reentrant):
     seen = []

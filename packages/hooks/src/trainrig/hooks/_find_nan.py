@@ -2,6 +2,8 @@
 
 import contextlib
 import math
+import sys
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -37,7 +39,11 @@ class _Run(_private.TorchDispatchMode):
         self._ops = 0
         self._backward_passes: set[int] = set()
         self._tested: tuple[int, Origin] | None = None
-        self._failures: list[tuple[Origin, str]] = []
+        self._failures: list[
+            tuple[Origin, str]
+        ] = []  # the first harm; later harm may follow from it
+        self._asked_gradients: list[tuple[Origin, str]] = []
+        self._thread = threading.get_ident()
         self._unjudged: list[tuple[Origin, str]] = []  # count only if the step gives no verdict
         self._model_ran = False
 
@@ -80,15 +86,36 @@ class _Run(_private.TorchDispatchMode):
                 if tensor.requires_grad and tensor.is_leaf:
                     self._state.add_leaf(tensor)
             if op.name == "ones_like" and any(map(_private.seeds_backward, frames())):
-                self._failures += self._bad(op.tensors, "the loss")
+                self._harm(self._bad(op.tensors, "the loss"))
         elif backward not in self._backward_passes:
             self._backward_passes.add(backward)
             _private.after_backward(self._judge_gradients)  # before the step can clear them
+            self._begin_backward()
+
+    def _harm(self, failures: list[tuple[Origin, str]]) -> None:
+        self._failures = self._failures or failures
+
+    def _begin_backward(self) -> None:
+        """Judge what this pass starts from, and the gradients that will not land in `.grad`."""
+        # On an accelerator, the pass runs in another thread than the step.
+        calls = list(filter(_private.starts_backward, frames(sys._current_frames()[self._thread])))
+        if len(calls) != 1:  # a checkpoint's inner pass starts from values that may yet be masked
+            return
+        roots, asked = _private.backward_ends(calls[0])
+        self._harm(self._bad_results(roots, "the loss"))
+        for tensor in asked:
+            self._state.enter_context(tensor.register_hook(self._on_asked_gradient))
+
+    def _on_asked_gradient(self, gradient: Tensor | None) -> None:
+        with self._pause():
+            self._asked_gradients += self._bad(tensors(gradient), "a result of autograd.grad")
 
     def _note_test(self, op: Op) -> Origin | None:
         if not (origins := self._tracker.origins(op.tensors, op.name)):
             return None
         self._tested = self._ops, origins[0]
+        if any(tensor.requires_grad and tensor.numel() == 1 for tensor in op.tensors[:1]):
+            self._unjudged.append((origins[0], "a loss that the step tested"))  # and may skip
         return origins[0]
 
     @contextlib.contextmanager
@@ -122,11 +149,13 @@ class _Run(_private.TorchDispatchMode):
 
     def _judge_gradients(self) -> None:
         names = self._names()
+        failures, self._asked_gradients = self._asked_gradients, []
         with self._pause():
             for key, leaf in self._state.leaves.items():
                 if leaf.grad is not None:
                     name = names.get(key, f"a tensor of shape {tuple(leaf.shape)}")
-                    self._failures += self._bad([leaf.grad], f"the gradient of {name}")
+                    failures += self._bad([leaf.grad], f"the gradient of {name}")
+        self._harm(failures)
 
     def on_output(self, module: nn.Module, args: Any, output: Any) -> None:
         self._model_ran = True
@@ -137,7 +166,7 @@ class _Run(_private.TorchDispatchMode):
     def verdict(self, result: Any) -> Finding | None:
         self._judge_gradients()  # the step may have scaled or clipped them
         numbers = [leaf for leaf in leaves(result).values() if isinstance(leaf, float)]
-        failures = self._failures + self._bad_results(tensors(result), "the step's result")
+        failures = self._bad_results(tensors(result), "the step's result")
         if not all(map(math.isfinite, numbers)):
             failures += self._unjudged or self._bad([torch.tensor(numbers)], "the step's result")
         if not (self._backward_passes or numbers or tensors(result)):
@@ -153,9 +182,10 @@ class _Run(_private.TorchDispatchMode):
                 # What was bad before the step counts only if it reached something else.
                 if not nn.parameter.is_lazy(tensor) and self._tracker.written_bad(tensor):
                     failures += self._bad_results([tensor], name)
-        if not failures:
+        self._harm(failures)
+        if not self._failures:
             return None
-        return finding_from(*min(failures, key=lambda failure: failure[0].rank[:2]))
+        return finding_from(*min(self._failures, key=lambda failure: failure[0].rank[:2]))
 
     def explain(self, error: Exception) -> Finding | None:
         """Return a finding if the step raised because it met a bad value."""
@@ -188,7 +218,7 @@ def find_nan(model: nn.Module, step: Callable[[], object]) -> Finding | None:
         try:
             with run:
                 result = step()
-        except (ArithmeticError, AssertionError, IndexError, RuntimeError, ValueError) as error:
+        except Exception as error:
             if finding := run.explain(error):
                 return finding
             raise

@@ -28,8 +28,8 @@ class Place:
     detail: str = ""
 
 
-def frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
+def frames(innermost: FrameType | None = None) -> Iterator[FrameType]:
+    frame: FrameType | None = innermost or sys._getframe(1)
     while frame is not None:
         yield frame
         frame = frame.f_back

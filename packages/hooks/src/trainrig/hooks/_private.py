@@ -51,6 +51,11 @@ def children(module: nn.Module) -> dict[str, nn.Module | None]:
     return module._modules
 
 
+def buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    """Return the module's own buffers; `named_buffers` would hide those that are None."""
+    return dict(module._buffers.items())
+
+
 def keep_order(module: nn.Module, hook_id: int, original_id: int) -> None:
     """Move a re-registered hook back in front of those that were added after the original."""
     for hooks in (module._forward_hooks, module._forward_pre_hooks):
@@ -136,6 +141,18 @@ def in_module(frame: FrameType, name: str) -> bool:
 
 def starts_backward(frame: FrameType) -> bool:
     return frame.f_code.co_name == "_engine_run_backward"
+
+
+def backward_ends(frame: FrameType) -> tuple[list[Tensor], list[Tensor]]:
+    """For a frame that `starts_backward`: its roots, and the inputs of `torch.autograd.grad`."""
+
+    def plain(values: Any) -> list[Tensor]:
+        wrapped = torch._C._functorch.is_functorch_wrapped_tensor
+        return [value for value in values if isinstance(value, Tensor) and not wrapped(value)]
+
+    call = frame.f_locals
+    asked = () if call["kwargs"]["accumulate_grad"] else call["args"][3]
+    return plain(call["t_outputs"]), plain(asked)
 
 
 def seeds_backward(frame: FrameType) -> bool:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from . import _private
 from ._values import floats, is_allocated
 
 
@@ -41,14 +42,36 @@ def _put_back(tensor: Tensor, saved: Tensor) -> None:
         tensor.data = saved
 
 
+def _rebind(module: nn.Module, buffers: dict[str, Tensor | None], rest: dict[str, Any]) -> None:
+    """Undo a swap of buffers, along with attributes that describe them, as a cache's length."""
+    now = _private.buffers(module)
+    if now.keys() == buffers.keys() and all(now[name] is buffers[name] for name in now):
+        return
+    for name in now.keys() - buffers.keys():
+        delattr(module, name)
+    vars(module).clear()
+    vars(module).update(rest)
+    for name, buffer in buffers.items():
+        if name in now:
+            setattr(module, name, buffer)
+        else:
+            module.register_buffer(name, buffer)
+
+
+def _point_back(weight: Tensor, data: Tensor) -> None:
+    """Undo `weight.data = ...`, which is no op and writes to no memory."""
+    if weight.untyped_storage() is not data.untyped_storage():
+        weight.data = data
+
+
 @contextlib.contextmanager
 def same_buffers(model: nn.Module) -> Iterator[None]:
     """Restore the buffers afterwards, whether they were written to or replaced."""
     with contextlib.ExitStack() as stack:
         for module in model.modules():
-            for name, buffer in module.named_buffers(recurse=False):
+            stack.callback(_rebind, module, _private.buffers(module), dict(vars(module)))
+            for buffer in module.buffers(recurse=False):
                 if not nn.parameter.is_lazy(buffer):
-                    stack.callback(setattr, module, name, buffer)
                     stack.callback(_put_back, buffer, buffer.detach().clone())
         yield
 
@@ -75,6 +98,8 @@ class TrainingState(contextlib.ExitStack):
             leaf.grad = None
 
     def _add_weight(self, weight: Tensor) -> None:
+        if type(weight) in (Tensor, nn.Parameter) and weight.layout == torch.strided:
+            self.callback(_point_back, weight, weight.data)
         if (values := floats(weight)) is not None:
             self._unchanged.setdefault(values.untyped_storage(), []).append(values)
 
