@@ -1,14 +1,15 @@
 import gzip
 import json
+import shutil
 
 import pytest
 from playwright.sync_api import sync_playwright
 
 from trainrig.profiler import TraceError, load, summarize
 
-from .get_browser import MISSING, find_browser
 from .helpers import Kineto, command, steady
 
+BROWSERS = ("chromium", "chromium-browser", "google-chrome", "chrome")
 HOSTILE = '</script><img src=x onerror="document.title=1">\x1b[2J\u202e\n`&amp;'
 
 
@@ -55,13 +56,14 @@ def test_json_has_the_documented_fields(stalled, capsys):
 
 
 def test_the_report_in_a_browser(stalled, tmp_path, capsys):
-    assert find_browser(), MISSING
+    executable = next(filter(None, map(shutil.which, BROWSERS)), None)
+    assert executable, "no browser is on PATH: install Chromium (apt-get install chromium)"
     report = tmp_path / "report.html"
     assert command(capsys, "report", stalled, "-o", report)[0] == 0
     requests, complaints = [], []
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(
-            executable_path=find_browser(),
+            executable_path=executable,
             args=["--host-resolver-rules=MAP * ~NOTFOUND"],
             timeout=0,
         )
