@@ -62,11 +62,13 @@ def run_steps(session: nox.Session, package: str, steps: list[dict[str, Any]]) -
 
 
 @nox.session
-def lint(session: nox.Session) -> None:
-    """Check the style and formatting of all code, tests included."""
+@nox.parametrize("package", [*PROJECTS, "root"], ids=[*PROJECTS, "root"])
+def lint(session: nox.Session, package: str) -> None:
+    """Check style and formatting with ruff, tests included."""
     install(session, "ruff")
-    session.run("ruff", "check", *session.posargs)
-    session.run("ruff", "format", "--check", *session.posargs)
+    paths = ["noxfile.py", "tools"] if package == "root" else [str(folder(package))]
+    session.run("ruff", "check", *paths, *session.posargs)
+    session.run("ruff", "format", "--check", *paths)
 
 
 @nox.session
