@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.26)
+cmake_minimum_required(VERSION 3.18...3.31)
 project(trainrig_gpu_ops LANGUAGES C)
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.SABIModule)

@@ -52,6 +52,7 @@ def test_the_fallback_warns_once_unless_it_was_asked_for(setting, warnings):
     kept = str(gpu_ops.keep_mask(99, 0.5, seed=1).sum())
     assert result.stdout.split() == ["numpy", kept, kept]
     assert result.stderr.startswith("imported")
+    assert "circular" not in result.stderr
     assert result.stderr.count("has no C extension") == warnings
 
 

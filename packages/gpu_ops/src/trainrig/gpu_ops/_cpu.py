@@ -1,6 +1,7 @@
 """Which kernel runs on the CPU, and on how many threads."""
 
 import functools
+import importlib
 import os
 import warnings
 from collections.abc import Callable
@@ -11,6 +12,8 @@ from . import _numpy_kernel
 VARIABLE = "TRAINRIG_GPU_OPS_KERNEL"
 
 try:
+    # A `from` import alone would blame a missing file on a circular import.
+    importlib.import_module(f"{__package__}._native")
     from . import _native
 except ImportError as error:
     native_kernels: tuple[str, ...] = ()
