@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-from trainrig.hooks import compare, find_nan
+from trainrig.hooks import compare, find_nan, watch
 
 from . import faults
 from .helpers import Fn, Wired, assert_identical, hook_count, mlp, sequential
@@ -68,6 +68,20 @@ def test_minus_inf_in_the_loss_goes_before_what_it_does_to_the_backward_pass(los
     assert (found.op, found.phase, found.reached) == (op, "forward", "the loss")
 
 
+@pytest.mark.parametrize(
+    ("fn", "op"),
+    [
+        (lambda x: x.relu().log(), "log"),
+        (lambda x: x.relu().log() / x.relu(), "log"),
+        (lambda x: x.masked_fill(torch.arange(3)[:, None] == 0, -inf).softmax(-1), "masked_fill"),
+    ],
+)
+def test_minus_inf_that_became_nan_goes_before_a_later_fault(fn, op):
+    model = mlp(Fn(fn))
+    found = find_nan(model, lambda: (model(torch.randn(3, 4)) / torch.zeros(2)).sum().backward())
+    assert (found.op, found.module) == (op, "act")
+
+
 def test_backward_from_a_given_gradient():
     def step():
         fn(model(torch.randn(3, 4))).backward(torch.ones(3, 2))
@@ -105,6 +119,20 @@ def test_step_that_gives_up_on_a_bad_loss(test, raises):
 
     model = mlp()
     assert find_nan(model, step).op == "log"
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_step_that_checks_a_watch(backward):
+    def step():
+        loss = model(torch.randn(3, 4)).sum()
+        if backward:
+            loss.backward()
+        watcher.check()
+
+    with watch(model := mlp(Fn(torch.log))) as watcher:
+        found = find_nan(model, step)
+    assert (found.op, found.module) == ("log", "act")
+    assert "then the step raised NonFiniteError" in found.reached
 
 
 def test_restores_weights_that_the_step_rebinds():

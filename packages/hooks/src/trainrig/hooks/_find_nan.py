@@ -183,18 +183,25 @@ class _Run(_private.TorchDispatchMode):
                 if not nn.parameter.is_lazy(tensor) and self._tracker.written_bad(tensor):
                     failures += self._bad_results([tensor], name)
         self._harm(failures)
-        if not self._failures:
-            return None
-        return finding_from(*min(self._failures, key=lambda failure: failure[0].rank[:2]))
+        return finding_from(*self._root()) if self._failures else None
 
     def explain(self, error: Exception) -> Finding | None:
-        """Return a finding if the step raised because it met a bad value."""
+        """Return a finding if the step raised after harm was done, or on meeting a bad value."""
+        message = str(error).partition("\n")[0]
+        raised = f"raised {type(error).__name__}: {message}"
+        if isinstance(error, FloatingPointError):  # as from a watch, which looks long afterwards
+            self._harm(self._unjudged)
+        if self._failures:
+            origin, reached = self._root()
+            return finding_from(origin, f"{reached}; then the step {raised}")
         if self._tested is None or self._ops - self._tested[0] > _CHECK_LENGTH:
             return None
         if (origin := self._tested[1]).suspicion > Suspicion.MINUS_INF and origin.parent is None:
             return None
-        message = str(error).partition("\n")[0]
-        return finding_from(origin, f"a check, which raised {type(error).__name__}: {message}")
+        return finding_from(origin, f"a check, which {raised}")
+
+    def _root(self) -> tuple[Origin, str]:
+        return min(self._failures, key=lambda failure: failure[0].rank[:2])
 
 
 def find_nan(model: nn.Module, step: Callable[[], object]) -> Finding | None:

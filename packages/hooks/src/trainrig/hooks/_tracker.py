@@ -118,7 +118,7 @@ class Tracker:
             and op.name.rstrip("_") not in ("where", "masked_fill")
         )
         if op.can_rerun() and not flooded:
-            masks = {origin.number for origin in suspects if origin.suspicion > Suspicion.FAULT}
+            masks = {origin.number for origin in suspects if origin.suspicion >= Suspicion.MASK}
             with contextlib.suppress(RuntimeError):  # the op may refuse the changed values
                 return blame(op.rerun, bad, inputs, [o.number for o in suspects], masks)
         if first.suspicion >= Suspicion.MASK and not op.can_rerun():
@@ -144,7 +144,9 @@ class Tracker:
 
     def _turned_nan(self, place: Place, parent: Origin) -> int:
         note = "a row is fully masked" if _empties_row(place, parent) else ""
-        return self._origins.add(place, "NaN", parent.suspicion, note, parent)
+        # A -Inf that has become NaN is no mask any more, so a later fault must not outrank it.
+        suspicion = Suspicion.FAULT if parent.suspicion <= Suspicion.MASK else parent.suspicion
+        return self._origins.add(place, "NaN", suspicion, note, parent)
 
     def _joint(
         self, place: Place, values: Tensor, inputs: dict[int, Tensor], suspects: list[Origin]
