@@ -1,6 +1,7 @@
 """Draws a seed from torch's generators, so that torch.manual_seed and checkpointing replay it."""
 
 import threading
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -49,16 +50,16 @@ def _random_seed(like: Tensor) -> Tensor:
 
 
 def _saved_seed(like: Tensor) -> Tensor:
-    seed: Tensor
+    draw: Callable[[Tensor], Tensor] = torch.ops.trainrig.random_seed
     if not _private.tracing_a_backward_pass():  # any other graph refuses the tags
-        seed = torch.ops.trainrig.random_seed(like)
-        return seed
+        return draw(like)
     # Under a low activation_memory_budget, torch 2.13 repeats random operations in the backward
     # pass with new numbers. Above a budget of 0 the second tag has it save the seed. At 0 it saves
     # nothing, and the first tag has it restore the generator before it draws again.
     with _private.recompute_policy(CheckpointPolicy.PREFER_RECOMPUTE):
-        seed = torch.ops.trainrig.random_seed(like)
+        seed = draw(like)
     with _private.recompute_policy(CheckpointPolicy.MUST_SAVE):
+        # Two steps that undo each other give the tag a node to sit on.
         return seed.bitwise_not().bitwise_not()
 
 
