@@ -104,6 +104,16 @@ def test_gradients_from_autograd_grad():
     assert hook_count(model) == 0
 
 
+def test_a_gradient_inside_the_forward_pass_may_be_masked():
+    def slope(x):
+        z = (x.detach() * torch.arange(8)).abs().requires_grad_()
+        (gradient,) = torch.autograd.grad(z.sqrt().sum(), z, create_graph=True)
+        return x[1:].sum() + gradient.detach().clamp(max=1)
+
+    model = mlp(Fn(slope))
+    assert find_nan(model, lambda: model(torch.randn(4)).sum().backward()) is None
+
+
 @pytest.mark.parametrize("raises", [False, True])
 @pytest.mark.parametrize("test", [torch.isnan, lambda x: not x.isfinite(), lambda x: x != x])
 def test_step_that_gives_up_on_a_bad_loss(test, raises):

@@ -151,7 +151,9 @@ def backward_ends(frame: FrameType) -> tuple[list[Tensor], list[Tensor]]:
         return [value for value in values if isinstance(value, Tensor) and not wrapped(value)]
 
     call = frame.f_locals
-    asked = () if call["kwargs"]["accumulate_grad"] else call["args"][3]
+    _, _, create_graph, inputs, *_ = call["args"]
+    # With create_graph, a gradient is one more value in the forward pass, and may yet be masked.
+    asked = () if call["kwargs"]["accumulate_grad"] or create_graph else inputs
     return plain(call["t_outputs"]), plain(asked)
 
 
