@@ -155,3 +155,17 @@ def test_model_that_changes_under_tracing(path):
     layer = Apply(lambda x: x + int(tf.executing_eagerly()), name="moody")
     with pytest.raises(VerificationError, match=r"'moody'.*differently under tf\.function"):
         export(sequential((3,), layer), path)
+
+
+@pytest.mark.parametrize("shapes", [[(None, None)], [(None,), (None,)]])
+def test_mixed_up_axes_are_found(path, shapes):
+    def scaled_by_length(which):
+        def call(*xs):
+            lengths = tf.concat([tf.shape(x)[1:] for x in xs], 0)
+            return xs[0] * tf.cast(lengths[which], tf.float32)
+
+        return tf.function(call, input_signature=[tf.TensorSpec([None, *s]) for s in shapes])
+
+    export(scaled_by_length(0), path)
+    with pytest.raises(VerificationError, match="differs in"):
+        verify(scaled_by_length(1), path)

@@ -1,5 +1,6 @@
 """Chooses the inputs that a file is checked on, and runs the model on them."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -46,18 +47,24 @@ def make_probes(source: Source, shapes: Sequence[Any]) -> tuple[list[Probe], lis
     fresh = _first_accepted(source, others, first.is_finite)
     probes, warnings = [first, *filter(None, [fresh])], []
     axes = [[a for a, size in enumerate(shape) if size is None] for shape in shapes]
-    sizes = {
+    lengths = [
         x.shape[a] for x, dynamic in zip(first.inputs, axes, strict=True) for a in dynamic if a
-    }
+    ]
     if any(axes):
         small = [lambda n: n // 2 + 1, lambda n: max(n // 2, 1), lambda n: n + 1]
         large = [lambda n: n + 3, lambda n: 2 * n]
         for base, batch, rules in ((first, 1, small), (probes[-1], 5, large)):
             plans: list[tuple[int | None, Any]] = [
-                (batch, rule) for rule in [*(rules if sizes else []), lambda n: n]
+                (batch, rule) for rule in [*(rules if lengths else []), lambda n: n]
             ]
-            plans += [(None, rule) for rule in (rules if sizes else [])]
-            candidates = (_resized(base.inputs, axes, *plan, rng) for plan in plans)
+            plans += [(None, rule) for rule in (rules if lengths else [])]
+            candidates: Iterable[list[Array]] = (
+                _resized(base.inputs, axes, *plan, rng) for plan in plans
+            )
+            if rules is large and len(lengths) > len(set(lengths)):
+                # Square images and equally long sequences would hide a mix-up of two axes.
+                apart = (_resized(base.inputs, axes, batch, r, rng, apart=True) for r in rules)
+                candidates = itertools.chain(apart, candidates)
             probes += filter(None, [_first_accepted(source, candidates, first.is_finite)])
     for i, (spec, dynamic) in enumerate(zip(source.inputs, axes, strict=True)):
         warnings += [
@@ -200,17 +207,23 @@ def _resized(
     batch: int | None,
     rule: Any,
     rng: np.random.Generator,
+    *,
+    apart: bool = False,
 ) -> list[Array]:
-    """Resample along the dynamic axes. Axes of equal size stay equal, and rows stay together."""
-    picks: dict[tuple[bool, int], Array] = {}
+    """Resample along the dynamic axes. Rows stay together, and equal lengths unless `apart`."""
+    picks: dict[tuple[bool, int, int], Array] = {}
+    earlier: list[int] = []
     result = []
     for x, dynamic in zip(inputs, axes, strict=True):
         for axis in dynamic:
             old = x.shape[axis]
             new = rule(old) if axis else old if batch is None else batch + (batch == old > 1)
+            if apart and axis:
+                new += earlier.count(old) * (new - old)
+                earlier.append(old)
             # Lengths keep their order, so that padding stays at the ends.
             index = np.arange(new) * old // new if axis else np.resize(rng.permutation(old), new)
-            x = x.take(picks.setdefault((axis > 0, old), index), axis)
+            x = x.take(picks.setdefault((axis > 0, old, new), index), axis)
         result.append(x)
     return result
 
