@@ -85,6 +85,18 @@ class TestPatched:
         assert (proto.graph.input[0].name, proto.opset_import[0].version) == ("image", 13)
         np.testing.assert_allclose(run(proto, x.transpose(0, 3, 1, 2))[0], model(x), atol=1e-5)
 
+    @pytest.mark.parametrize("opset", [11, 12])
+    def test_older_opsets(self, opset):
+        model, x = sequential((5, 4), layers.LSTM(2)), normal(3, 5, 4)
+        spec, function = tf.TensorSpec([None, 5, 4]), tf.function(lambda x: model(x))
+        for proto, _ in (
+            tf2onnx.convert.from_keras(model, opset=opset),
+            tf2onnx.convert.from_function(function, [spec], opset=opset),
+        ):
+            np.testing.assert_allclose(run(proto, x)[0], model(x), atol=1e-5)
+        with pytest.raises(ExportError, match="Erfc needs opset 13"):
+            tf2onnx.convert.from_keras(sequential((4,), layers.Dense(2, "gelu")), opset=opset)
+
     def test_keras_export(self, path):
         model = sequential((4, 4, 3), layers.RandomFlip(), layers.Dense(2, "gelu"))
         model(normal(1, 4, 4, 3))

@@ -48,7 +48,7 @@ def wrap_from_keras(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _from_function(function: Any, input_signature: Any, **options: Any) -> Any:
-    with marking_recurrences():
+    with marking_recurrences(options.get("opset")):
         concrete = function.get_concrete_function(*input_signature)
     count = len(concrete.inputs) - len(concrete.captured_inputs)
     inputs = [x.name for x in concrete.inputs[:count]]
@@ -69,7 +69,7 @@ def _from_keras(model: Any, input_signature: Any = None, **options: Any) -> Any:
         tf.TensorSpec.from_spec(spec, getattr(named, "name", None))
         for spec, named in zip(source.inputs, given, strict=True)
     ]
-    traced = trace(source)
+    traced = trace(source, options.get("opset"))
     inputs, outputs = ([spec.name for spec in specs] for specs in (traced.inputs, traced.outputs))
     for key in ("inputs_as_nchw", "outputs_as_nchw"):
         options[key] = [name.removesuffix(":0") for name in options.get(key) or ()]

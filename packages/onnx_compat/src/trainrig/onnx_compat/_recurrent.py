@@ -12,6 +12,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from ._handlers.lowering import FIRST_OPSET
 from ._swap import intercepted
 
 MARK = "native_recurrence"
@@ -33,7 +34,8 @@ _CELLS = {
 
 
 @contextlib.contextmanager
-def marking_recurrences() -> Iterator[None]:
+def marking_recurrences(opset: int | None = None) -> Iterator[None]:
+    """Mark nothing for an opset that our handlers do not reach; tf2onnx makes a Loop there."""
     active: set[int] = set()
 
     def marked(
@@ -57,7 +59,8 @@ def marking_recurrences() -> Iterator[None]:
         return _mark(layer, sequences, initial_state, mask, results)
 
     with contextlib.ExitStack() as stack:
-        for kind in (keras.layers.LSTM, keras.layers.GRU, keras.layers.RNN):
+        kinds = keras.layers.LSTM, keras.layers.GRU, keras.layers.RNN
+        for kind in () if opset and opset < FIRST_OPSET else kinds:
             stack.enter_context(intercepted(kind, "inner_loop", marked))
         yield
 

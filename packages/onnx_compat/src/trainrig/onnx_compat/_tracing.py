@@ -65,7 +65,7 @@ def observing_layers(around: Callable[[Any, Any, Callable[[], Any]], Any]) -> It
         yield
 
 
-def trace(source: Source) -> Trace:
+def trace(source: Source, opset: int | None = None) -> Trace:
     scopes: dict[str, Any] = {}
     keys: list[str] = []
     failed: list[Any] = []
@@ -96,7 +96,7 @@ def trace(source: Source) -> Trace:
     try:
         # A tf.function is its own reference, so it is traced as it is.
         adjusted = as_when_called() if source.layers else contextlib.nullcontext()
-        with observing_layers(scoped), marking_recurrences(), adjusted:
+        with observing_layers(scoped), marking_recurrences(opset), adjusted:
             function = tf.function(flat, autograph=False).get_concrete_function(*specs)
     except ExportError:
         raise

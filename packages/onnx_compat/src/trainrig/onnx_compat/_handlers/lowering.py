@@ -46,6 +46,9 @@ def with_handlers(stock: Callable[..., Any]) -> Callable[..., Any]:
             if node.need_skip():
                 continue
             if node.type not in table:
+                if graph.opset < FIRST_OPSET and node.type in HANDLERS:
+                    reason = f"needs opset {FIRST_OPSET} or later, not {graph.opset}"
+                    raise NodeError(node.name, node.type, reason)
                 reasons = (why for kinds, why in _REASONS.items() if node.type.startswith(kinds))
                 raise NodeError(node.name, node.type, next(reasons, NO_HANDLER))
             handler, settings = table[node.type]
