@@ -230,6 +230,9 @@ def test_threads(tmp_path):
         ({"model": object()}, TypeError, "expected a Keras 3 model"),
         ({"model": "absent.keras"}, FileNotFoundError, "does not exist"),
         ({"path": "absent/model.onnx"}, FileNotFoundError, "no folder"),
+        ({"path": "absent/"}, IsADirectoryError, "is a folder"),
+        ({"path": "model.keras"}, ValueError, "name of a Keras"),
+        ({"path": "saved_model.pb"}, ValueError, "name of a Keras"),
         ({"path": "."}, IsADirectoryError, "is a folder"),
     ],
 )

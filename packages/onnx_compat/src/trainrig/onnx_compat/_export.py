@@ -22,6 +22,8 @@ from ._tracing import trace
 from ._verify import announce, check_tolerance, describe_file
 from ._weights import exceeds_protobuf, write
 
+_MODEL_SUFFIXES = (".keras", ".h5", ".hdf5")
+
 
 def export(
     model: Any,
@@ -56,6 +58,8 @@ def export(
             f"opset must be an integer from {OPSETS[0]} to {OPSETS[-1]}, not {opset!r}"
         )
     check_tolerance(tolerance)
+    if os.fspath(path).endswith(("/", os.sep)):
+        raise IsADirectoryError(f"{path} is a folder; name the file, as in {path}model.onnx")
     path = Path(path).expanduser()
     with _staging_folder(path, model) as folder:
         source = resolve(model, sample_inputs, input_signature)
@@ -78,8 +82,10 @@ def _staging_folder(path: Path, model: Any) -> Iterator[Path]:
     target = path.resolve()
     if target.is_dir():
         raise IsADirectoryError(f"{path} is a folder; name the file, as in {path / 'model.onnx'}")
-    if isinstance(model, str | os.PathLike) and Path(model).resolve() == target:
+    if isinstance(model, str | os.PathLike) and Path(model).expanduser().resolve() == target:
         raise ValueError(f"{path} is the model itself; name another file to write")
+    if target.suffix.lower() in _MODEL_SUFFIXES or target.name.startswith("saved_model.pb"):
+        raise ValueError(f"{path} is the name of a Keras or TensorFlow model; write a .onnx file")
     if target.exists() and not (target.is_file() and os.access(target, os.W_OK)):
         raise PermissionError(f"cannot write {path}: it is read-only, or not a regular file")
     if not target.parent.is_dir():
