@@ -143,3 +143,27 @@ def test_hard_activations(path):
         lambda x: (ops.hard_silu(x), ops.hard_sigmoid(x), x * tf.nn.relu6(x + 3) / 6),
         normal(3, 9) * 3,
     )
+
+
+@pytest.mark.parametrize("rows", [3, 1])
+def test_large_integers_add_exactly(path, rows):
+    def sums(x):
+        options = [(1, False), ((0, -1), True), (None, False)]
+        return [tf.reduce_sum(y, *option) for option in options for y in (x, x[1:])]
+
+    assert_converts(path, sums, 2**57 + integers(0, 9, rows, 2, 4, dtype="int64"))
+
+
+def test_fake_quantization(path):
+    q = tf.quantization
+
+    def quantized(x):
+        return [
+            q.fake_quant_with_min_max_args(x, -1, 1),
+            q.fake_quant_with_min_max_args(x, 0, 15, num_bits=4),
+            q.fake_quant_with_min_max_vars(x, 0.3, 2.0, num_bits=4, narrow_range=True),
+            q.fake_quant_with_min_max_vars(x, 0.0, 0.0),
+            q.fake_quant_with_min_max_vars_per_channel(x, [-1.0, -3, -2], [2.0, -1, 6], num_bits=3),
+        ]
+
+    assert_converts(path, quantized, np.vstack([2 * normal(40, 3), np.float32([[0.5, 2.5, 0]])]))

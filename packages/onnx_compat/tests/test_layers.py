@@ -188,3 +188,15 @@ def test_offset_of_zeros_costs_no_node(path):
     assert op_types(path) == ["Mul"]
     assert_exports(model, path, normal(3, 3))
     assert op_types(path) == ["Mul", "Add"]
+
+
+def test_case_changes_for_ascii_letters_only(path):
+    words = np.array([["ÉCOLE", "Cat"], ["", "naïve 模型"]], object)
+    spec = tf.TensorSpec([None, None], tf.string)
+    both = tf.function(lambda x: [tf.strings.lower(x), tf.strings.upper(x)], input_signature=[spec])
+    export(both, path)
+    lower, upper = run(path, words)
+    assert lower.tolist() == [["École", "cat"], ["", "naïve 模型"]]
+    assert upper.tolist() == [["ÉCOLE", "CAT"], ["", "NAïVE 模型"]]
+    with pytest.raises(ExportError, match="Unicode"):
+        export(tf.function(lambda x: tf.strings.lower(x, "utf-8"), input_signature=[spec]), path)

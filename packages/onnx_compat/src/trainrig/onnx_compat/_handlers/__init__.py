@@ -10,11 +10,13 @@ from . import (
     linalg,
     lists,
     lookup,
+    quantization,
     recurrent,
     resize,
     scatter,
     search,
     special,
+    text,
 )
 from .lowering import with_handlers
 from .registry import HANDLERS
@@ -30,10 +32,12 @@ __all__ = [
     "linalg",
     "lists",
     "lookup",
+    "quantization",
     "recurrent",
     "resize",
     "scatter",
     "search",
     "special",
+    "text",
     "with_handlers",
 ]

@@ -161,6 +161,20 @@ def extreme(b: Builder, op: Op) -> Value | None:
     return b.where(b.op("IsNaN", total), total, plain)
 
 
+@handles("Sum")
+def exact_sum(b: Builder, op: Op) -> Value | None:
+    """onnxruntime's ReduceSum adds integers as float64, which drops the low bits of an int64."""
+    x, axes = op.inputs
+    if x.dtype != np.int64 or axes.constant is None or b.graph.get_shape(x.name) is None:
+        return None
+    along = sorted({int(axis) % x.rank for axis in axes.constant.ravel()})
+    for axis in reversed(along):
+        sizes = x.shape
+        padded = b.pad(x, [int(i == axis) for i in range(x.rank)], [0] * x.rank)  # If it is empty.
+        x = b.op("CumSum", padded, axis).take(-1, axis).declare(sizes[:axis] + sizes[axis + 1 :])
+    return x.unsqueeze(*along) if op.attr("keep_dims") else x
+
+
 @handles("L2Loss")
 def l2_loss(b: Builder, op: Op) -> Value:
     (x,) = op.inputs
