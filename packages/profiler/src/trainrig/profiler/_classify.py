@@ -59,16 +59,22 @@ _TORCH_RUNTIME = (
 )
 
 # Eager JAX compiles one small function per op, and these share their names across a program.
-_JAX_OP = (
-    r"_\w+|add|subtract|multiply|true_divide|negative|matmul|dot|dot_general|einsum|tanh|exp|log"
-    r"|sqrt|square|relu|maximum|minimum|(broadcast_in_dim|convert_element_type|integer_pow)"
-    r"|reshape|squeeze|transpose|concatenate|stack|iota|copy|slice|gather|scatter.*|dynamic_.*"
-    r"|select_n|reduce_\w+|equal|less|greater|mul|sub|div|sin|cos|abs|mean|sum|clip|argmax|(log_)?softmax"
+# They are NumPy's ufuncs and the following, some with a leading underscore.
+_JAX_OP = re.compile(
+    r"dot|dot_general|einsum|broadcast_(in_dim|arrays)|convert_element_type|integer_pow|reshape"
+    r"|squeeze|transpose|concatenate|(un)?stack|iota|copy|(multi_)?slice|gather|scatter(_|-|\Z).*"
+    r"|dynamic_(slice|update|index).*|select_n|reduce_\w+|mul|sub|div|neg|max|min|rsqrt|mean|sum"
+    r"|var|std|clip|round|where|pad|flip|roll_\w+|ravel|moveaxis|swapaxes|take(_along_axis)?"
+    r"|(nan)?arg(max|min)|(arg)?sort|cum(sum|prod)(_with_promotion)?|linspace|tri[lu]|diag|norm"
+    r"|outer|isclose|allclose|nan_to_num|median|average|one_hot|(log_)?(softmax|sigmoid)"
+    r"|(leaky_)?relu6?|[cs]?elu|silu|softplus|(threefry|philox)\w+|random_(split|fold_in|bits|seed"
+    r"|wrap|unwrap)|(truncated_)?normal(_real)?|uniform|bernoulli|randint|shuffle|gumbel|gamma"
 )
 
 
 def is_eager_op(function: str) -> bool:
-    return bool(re.fullmatch(_JAX_OP, function))
+    name = function.removeprefix("_")
+    return bool(_JAX_OP.fullmatch(name)) or isinstance(vars(np).get(name), np.ufunc)
 
 
 def function_name(call: str) -> str:
