@@ -18,6 +18,8 @@ from ._trace import Kind, Trace
 
 # Shorter gaps are the cost of getting from one op to the next.
 _LONG_GAP_US = 500.0
+_HOST_WORK = r"aten::|\[memory\]|(cuda|cu|hip)(?!\w*Launch)[A-Z]"
+_PUT = r"(Batched)?DevicePut|batched_device_put|shard_args?\Z"
 
 
 def find_stalls(trace: Trace, steps: Steps) -> list[Finding]:
@@ -56,12 +58,31 @@ def _habitual(lost: Array, steps: Steps, share: float, least_us: float) -> bool:
     return bool(often and lost[rest].sum() >= 0.4 * steps.period[rest].sum())
 
 
+def _preparing(trace: Trace, loop: Array, framework: Array) -> Intervals:
+    """The time in annotations that launch nothing, and only make or copy tensors on the host.
+
+    A loader's framework calls chop its time into pieces too short to count on their own.
+    """
+    rows = np.flatnonzero(trace._of(Kind.ANNOTATION) & loop)
+    rows = rows[trace._end[rows] - trace._start[rows] >= _LONG_GAP_US]
+    start, end = trace._start[rows], trace._end[rows]
+    if not len(rows):
+        return Intervals(start, end)
+    syncs, puts = trace._of(Kind.READ, Kind.WAIT), trace._named(_PUT)
+    harmless = syncs | puts | trace._named(_HOST_WORK) | (trace._inside(puts, loop) >= 0)
+    launching = trace._cover(loop & framework & ~harmless).within(start, end) > 0
+    # On a CPU the loader's own ops count as the device's, so it may have a few.
+    computing = trace._cover(loop & (trace._device >= 0)).within(start, end) > 0.15 * (end - start)
+    return trace._cover(rows[~launching & ~computing]) - trace._cover(loop & syncs)
+
+
 def _input_stalls(trace: Trace, steps: Steps, loop: Array, idle: Intervals) -> list[Finding]:
     framework = trace._of(Kind.RUNTIME, Kind.CALL, Kind.COMPILE, Kind.READ, Kind.WAIT)
     free = idle - trace._cover(loop & framework)
     long = free.end - free.start >= _LONG_GAP_US
     inputs = trace._named(INPUT)
     stalled = Intervals(free.start[long], free.end[long]) | (idle & trace._cover(inputs))
+    stalled |= idle & _preparing(trace, loop, framework)
     total = stalled.within(steps.start, steps.until)
     if not _habitual(total, steps, 0.25, 1000):
         return []
