@@ -183,3 +183,42 @@ def test_dropped_events_come_first(summary_of):
     job = rank(0, 6_000)
     job.header["WARNING"] = ["Exceeded max GPU buffer count (33 > 32) - terminating tracing"]
     assert kinds(summary_of(job)) == ["truncated_trace", "exposed_communication"]
+
+
+@pytest.mark.parametrize("launches", [False, True])
+def test_a_loader_made_of_host_ops_is_a_stall_unless_it_launches_kernels(summary_of, launches):
+    def body(job, now):
+        job.host("load", now, 6_000)
+        for start in range(now, now + 6_000, 300):
+            job.host("aten::stack", start, 250, "cpu_op")
+            job.host(
+                "cudaLaunchKernel" if launches else "cudaMemcpyAsync", start, 9, "cuda_runtime"
+            )
+        job.kernel("gemm", now + 6_000, 4_000)
+
+    summary = summary_of(loop(body))
+    assert kinds(summary) == ["input_stall"] * (not launches)
+    if not launches:
+        assert summary.findings[0].evidence["annotation"] == "load"
+        assert summary.findings[0].cost_us == pytest.approx(60_000)
+
+
+@pytest.mark.parametrize(("op_us", "expected"), [(10, ["input_stall"]), (100, [])])
+def test_on_a_cpu_a_loader_may_make_a_tensor_for_each_sample(summary_of, op_us, expected):
+    def body(job, now):
+        job.host("load", now, 6_000)
+        for start in range(now, now + 6_000, 200):
+            job.host("aten::zeros", start, op_us, "cpu_op")
+        job.host("aten::mm", now + 6_000, 4_000, "cpu_op")
+
+    assert kinds(summary_of(loop(body))) == expected
+
+
+@pytest.mark.parametrize("period", [50, 5_000])
+def test_steps_that_time_only_the_dispatch_are_pointed_out(summary_of, period):
+    def body(job, now):
+        job.host("PjitFunction(step)", now + 1, 30, "cpu_op")
+        job.kernel("gemm", now // period * 5_000 + 40, 4_900)
+
+    warnings = summary_of(loop(body, period)).warnings
+    assert ["only its dispatch" in warning for warning in warnings] == [True] * (period == 50)

@@ -292,3 +292,39 @@ def test_tensorflow_ops_have_scopes_and_directions():
 
     entry = row(summarize(run("tensorflow", lambda _: gradient(X))).scopes, "encoder")
     assert min(entry["forward_us"], entry["backward_us"]) > 0
+
+
+@pytest.mark.parametrize("name", ["_train_step", "_update", "dynamic_loss"])
+def test_a_function_is_not_taken_for_an_eager_op_by_its_prefix(name):
+    def function(x):
+        return x.sum()
+
+    function.__name__ = function.__qualname__ = name
+    step = jax.jit(function)
+    step(X)
+    with record(frameworks=["jax"]) as recording:
+        for number in range(6):
+            step(X[:9] if number == 4 else X).block_until_ready()
+    summary = summarize(recording.trace)
+    assert [step["name"] for step in summary.steps] == [name] * 6
+    assert only(summary, "recompile").evidence["steps"] == [4]
+
+
+def test_eager_ops_that_warm_up_on_several_shapes_are_not_recompiles():
+    def step(number):
+        for size in (13, 17) * (number == 0):
+            x = jax.random.normal(jax.random.key(0), (size,))
+            jnp.where(x > 0, jax.nn.sigmoid(x), jnp.log1p(x)).cumsum().mean()
+
+    assert "recompile" not in kinds(summarize(run("jax", step, count=3)))
+
+
+def test_a_loop_that_never_waits_is_recorded_whole_and_without_its_warm_up():
+    step, state = jax.jit(lambda x: x @ x / 512), [jnp.ones((512, 512))]
+
+    def advance(_):
+        state[0] = step(state[0])
+
+    for number in range(4):
+        advance(number)
+    assert summarize(run("jax", advance, count=8)).ops[0]["count"] == 8

@@ -14,7 +14,7 @@ from ._planes import HOST
 from ._raw import Array, Codes
 from ._recompiles import find_recompiles
 from ._sites import attribute
-from ._steps import find_steps
+from ._steps import find_steps, share_after
 from ._summary import JSON_VERSION
 from ._tables import NO_SCOPE
 from ._trace import Kind, Trace
@@ -102,8 +102,7 @@ class _Run:
                 self.warnings.append(f"{trace.path} has too few steps ({count}) to measure noise")
             # Nothing follows the last step, so it lacks the time between steps.
             period = steps.period[:-1] if len(steps) > 2 else steps.period
-            after = trace._busy.within(steps.until[-1:], np.array([trace._end.max()]))[0]
-            self.runs_ahead |= bool(after > 0.1 * trace._busy.total)
+            self.runs_ahead |= share_after(trace, steps) > 0.1
         self._count("totals", "step", _quartiles(period))
 
         names, start = trace._name[ops.rows], trace._start[ops.rows]

@@ -2,11 +2,11 @@
 
 import logging
 import re
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import jax
-from jax._src import core
+from jax._src import core, xla_bridge
 from jax._src.interpreters.partial_eval import DynamicJaxprTrace
 from jax._src.lib import _profiler
 
@@ -39,6 +39,15 @@ def staging() -> bool:
 
 def wait(value: object) -> None:
     jax.block_until_ready([x for x in jax.tree.leaves(value) if isinstance(x, jax.Array)])
+
+
+def drain() -> None:
+    """Wait for the work already dispatched, as far as the program still holds its results."""
+    for array in jax.live_arrays() if xla_bridge.backends_are_initialized() else ():
+        # It may be donated meanwhile. If its computation fails, whoever reads it is told.
+        with suppress(RuntimeError):
+            if not array.is_ready():
+                array.block_until_ready()
 
 
 def _reason(explanation: str) -> tuple[str, str] | None:

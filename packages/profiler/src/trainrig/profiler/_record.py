@@ -93,6 +93,14 @@ class Recording:
         return _load.parse(self._data, str(self.path or "recording"))
 
 
+def _drain(chosen: dict[str, _frameworks.Adapter]) -> None:
+    """JAX runs ahead of its devices, and its profiler sees only what runs while it is on."""
+    if "jax" in chosen:
+        from . import _jax
+
+        _jax.drain()
+
+
 @contextlib.contextmanager
 def record(
     path: str | os.PathLike[str] | None = None,
@@ -122,10 +130,12 @@ def record(
         # An accelerator's tracer exists only once its back end does. A JAX that another library
         # merely imported is left alone, since its back end would take the GPU.
         importlib.import_module("jax").devices()
+    _drain(chosen)
     session = Session(chosen, python_tracer)
     recording = Recording(target, session.frameworks)
     try:
         yield recording
+        _drain(chosen)
     finally:
         recording._data = session.stop()
         if target:

@@ -77,6 +77,20 @@ def find_steps(trace: Trace) -> Steps:
     return Steps(rows, names, numbers, start, end, np.maximum(until, end), inferred)
 
 
+def share_after(trace: Trace, steps: Steps) -> float:
+    """Return the share of the devices' work that ran after the last step had ended."""
+    after = trace._busy.within(steps.until[-1:], np.array([trace._end.max()]))[0]
+    return float(after / trace._busy.total) if after else 0.0
+
+
+def only_dispatch(trace: Trace, steps: Steps) -> bool:
+    """Whether the steps ended long before the work that they launched."""
+    calls = trace._start[trace._of(Kind.CALL)]
+    if not (len(steps) and len(calls)):
+        return False
+    return bool(calls.max() < steps.until[-1] and share_after(trace, steps) > 0.5)
+
+
 def _marked(trace: Trace) -> Array:
     marked = trace._of(Kind.STEP)
     if not marked.any():

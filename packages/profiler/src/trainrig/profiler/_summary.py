@@ -10,7 +10,7 @@ from ._load import Source, load_all
 from ._recompiles import find_recompiles
 from ._sites import attribute
 from ._stalls import find_stalls
-from ._steps import find_steps
+from ._steps import find_steps, only_dispatch
 from ._trace import Trace
 
 JSON_VERSION = 1
@@ -107,6 +107,11 @@ def summarize(*traces: Source) -> Summary:
             summary.warnings.append(
                 f"{prefix}fewer than two steps, so a stall could be missed; "
                 "mark each step with StepTraceContext"
+            )
+        elif only_dispatch(trace, steps):
+            summary.warnings.append(
+                f"{prefix}most of the work ran after the last step, so step times show only its "
+                "dispatch; end each step with profiler.wait(result)"
             )
     for table in (summary.ops, summary.annotations, summary.scopes, summary.sources):
         table[:] = _tables.combine(table)
