@@ -52,6 +52,15 @@ def test_csv_continues_an_earlier_file(tmp_path, start, newline, ended):
     assert [row["loss"] for row in read_csv(path)] == ["7.0", "8.0"]
 
 
+@pytest.mark.parametrize(
+    "header", ['"phase","epoch","batch","number","loss"', "phase, epoch, batch, number, loss "]
+)
+def test_csv_continues_a_file_that_another_program_saved(tmp_path, header):
+    (path := tmp_path / "a.csv").write_text(f"{header}\n")
+    CsvWriter(path, ["loss"], None).write(losses(8))
+    assert path.read_text().splitlines() == [header, "train,0,0,0,8.0"]
+
+
 def test_csv_leaves_a_foreign_file_alone(tmp_path):
     (path := tmp_path / "a.csv").write_text("epoch,accuracy")
     with pytest.raises(FileExistsError, match="epoch,accuracy"):

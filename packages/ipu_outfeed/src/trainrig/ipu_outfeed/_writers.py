@@ -1,5 +1,6 @@
 """Per-step scalars to CSV and to TensorBoard."""
 
+import csv
 import importlib
 import os
 from collections.abc import Sequence
@@ -35,11 +36,13 @@ class CsvWriter:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("a+b") as file:
             file.seek(0)
-            found = file.readline(4096).decode("utf-8-sig", "replace").strip()
-            if file.tell() and found != self._header:
+            start = file.read(4096).decode("utf-8-sig", "replace")
+            found = next(iter(start.strip().splitlines()), "")
+            names = next(csv.reader([found], skipinitialspace=True))
+            if file.tell() and [name.strip() for name in names] != self._header.split(","):
                 raise FileExistsError(
                     f"cannot add to {path}: its first line is {found[:80]!r}, not "
-                    f"{self._header!r}; choose another path, or remove the file"
+                    f"{self._header!r} in UTF-8; choose another path, or remove the file"
                 )
             if file.tell():
                 file.seek(-1, os.SEEK_END)
