@@ -3,7 +3,9 @@
 import json
 import os
 import re
+import threading
 import time
+import weakref
 import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -21,6 +23,8 @@ SHARD_BYTES = 32 << 20
 SHARD_STEPS = 10_000
 SHARD_SECONDS = 30.0
 _CONTAINERS = {"dict": dict, "list": list, "tuple": tuple}
+_writers: "weakref.WeakSet[ShardWriter]" = weakref.WeakSet()
+_lock = threading.RLock()  # `read_shards` may flush a writer that another thread is filling
 
 
 class ShardWriter:
@@ -33,8 +37,18 @@ class ShardWriter:
         self._steps: list[tuple[Step, list[Array]]] = []
         self._layout: Any = None
         self._bytes, self._since = 0, 0.0
+        with _lock:
+            _writers.add(self)
 
     def write(self, steps: Sequence[Step]) -> None:
+        with _lock:
+            self._add(steps)
+
+    def flush(self) -> None:
+        with _lock:
+            self._save()
+
+    def _add(self, steps: Sequence[Step]) -> None:
         for step in steps:
             leaves, spec = _tree.flatten(step.values)
             layout = (step.phase, spec, [(leaf.dtype, leaf.ndim) for leaf in leaves])
@@ -50,7 +64,7 @@ class ShardWriter:
         if time.monotonic() - self._since >= SHARD_SECONDS:
             self.flush()
 
-    def flush(self) -> None:
+    def _save(self) -> None:
         if not self._steps:
             return
         phase, spec, _ = self._layout
@@ -83,6 +97,11 @@ class ShardWriter:
 
 def read_shards(folder: str | os.PathLike[str]) -> Iterator[Step]:
     """Yield the steps that `Recorder(npz=folder)` wrote, in order, holding one shard at a time."""
+    # Keras tells a callback nothing when fit ends in an exception, so steps may be held back.
+    with _lock:
+        for writer in _writers:
+            if writer._folder.resolve() == Path(folder).resolve():
+                writer.flush()
     shards = _shards_in(Path(folder))
     if not shards:
         raise FileNotFoundError(f"{folder} has no steps-*.npz; pass the folder given as npz=")
