@@ -73,9 +73,24 @@ class Recorder(keras.callbacks.Callback):  # type: ignore[name-defined, misc]
 
         self._history = {p: _History({n: [] for n in self._names[p]}) for p in self._names}
         self._counts = dict.fromkeys(self._names, 0)
-        self._writers: list[Writer] = []
         self._epoch: int | None = None
+        self._start_unbound()
+
+    def _start_unbound(self) -> None:
+        self._model = None
+        self._target: Any = None
+        self._writers: list[Writer] = []
         self._backlog: Backlog[tuple[str, Block, list[str]]] = Backlog(lambda x: self._take(*x))
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Tuners and scikit-learn's clone copy their callbacks, for use with another model.
+        self._backlog.clear()
+        bound = ("_model", "_target", "_writers", "_backlog")
+        return {name: value for name, value in vars(self).items() if name not in bound}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._start_unbound()
 
     @property
     def train(self) -> Mapping[str, list[Any]]:
