@@ -1,4 +1,8 @@
+import copy
 import csv
+import gc
+import pickle
+import tracemalloc
 
 import keras
 import numpy as np
@@ -115,6 +119,63 @@ def test_an_interrupted_fit_keeps_its_steps_and_leaves_no_recorder_behind(tmp_pa
     model.fit(*counting(64), batch_size=1, **QUIET)
     assert [step.values["loss"] for step in read_shards(tmp_path)] == recorder.train["loss"]
     assert recorder.train["loss"] == [i * i for i in range(32)]
+
+
+def test_after_another_callbacks_error_the_shards_have_its_runs_steps_only(tmp_path):
+    class Failing(keras.callbacks.Callback):
+        def on_train_batch_begin(self, batch, logs=None):
+            if batch == 32:
+                raise FloatingPointError
+
+    recorder, model = Recorder(npz=tmp_path), zero_model()
+    with pytest.raises(FloatingPointError):
+        model.fit(*counting(64), batch_size=1, callbacks=[recorder, Failing()], **QUIET)
+    model.fit(*counting(64), batch_size=1, **QUIET)
+    assert [step.values["loss"] for step in read_shards(tmp_path)] == [i * i for i in range(32)]
+
+
+def test_a_batch_that_another_callback_runs_does_not_replace_the_step():
+    class Probing(keras.callbacks.Callback):
+        def on_test_batch_begin(self, batch, logs=None):
+            self.model.test_on_batch(np.ones((1, 1)), np.full((1, 1), 9.0))
+
+    recorder, model = Recorder(), zero_model(steps_per_execution=1)
+    model.evaluate(*counting(3), batch_size=1, callbacks=[recorder, Probing()], verbose=0)
+    assert recorder.validation["loss"] == [0, 1, 4]
+
+
+def test_streaming_holds_constant_memory(tmp_path):
+    width, held = 16384, []
+    model = keras.Sequential([keras.Input((width,)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse", **FAST)
+
+    def measure(epoch, logs):
+        if epoch == 0:
+            tracemalloc.start()
+        elif epoch in (1, 4):
+            gc.collect()
+            held.append(tracemalloc.get_traced_memory()[0])
+
+    files = {"csv": tmp_path / "steps.csv", "npz": tmp_path / "npz"}
+    callbacks = [
+        Recorder("loss", "x", on_step=lambda _: None, **files),
+        keras.callbacks.LambdaCallback(on_epoch_end=measure),
+    ]
+    x, y = np.zeros((32, width), np.float32), np.zeros(32, np.float32)
+    try:
+        model.fit(x, y, batch_size=1, epochs=5, callbacks=callbacks, **QUIET)
+    finally:
+        tracemalloc.stop()
+    assert held[1] - held[0] < x.nbytes / 2  # three epochs' inputs passed in between
+
+
+def test_a_copied_recorder_has_the_steps_so_far_and_goes_on_alone():
+    recorder, model = copy.deepcopy(Recorder()), zero_model()
+    model.fit(*counting(2), batch_size=1, callbacks=[recorder], **QUIET)
+    for other in copy.deepcopy(recorder), pickle.loads(pickle.dumps(recorder)):
+        model.fit(*counting(2), batch_size=1, callbacks=[other], **QUIET)
+        assert other.train["loss"] == [0, 1, 0, 1]
+    assert recorder.train["loss"] == [0, 1]
 
 
 def test_on_step_can_stop_training():

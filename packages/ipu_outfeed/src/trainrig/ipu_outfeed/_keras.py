@@ -5,6 +5,7 @@ import importlib
 import re
 import sys
 from collections.abc import Iterator, Sequence
+from types import FrameType
 from typing import Any
 
 OLDEST = (3, 12)
@@ -13,6 +14,7 @@ KINDS = {"train": "train", "test": "validation", "predict": "predict"}  # to the
 # An object, and the name and value of an attribute to put on it.
 Patch = tuple[Any, str, Any]
 _MISSING = object()
+_RUNS = {"train": ("fit", "train_on_batch"), "test": ("evaluate", "test_on_batch")}
 
 
 def load() -> Any:
@@ -70,7 +72,7 @@ def patched(patches: Sequence[Patch]) -> Iterator[None]:
         (vars(obj), name, vars(obj).get(name, _MISSING)) for obj, name, _ in patches
     ]
     for obj, name, value in patches:
-        vars(obj)[name] = value
+        obj.__dict__[name] = value
     try:
         yield
     finally:
@@ -79,6 +81,16 @@ def patched(patches: Sequence[Patch]) -> Iterator[None]:
                 attributes.pop(name, None)
             else:
                 attributes[name] = value
+
+
+def runs_under_way(kind: str) -> Iterator[FrameType]:
+    """Yield the frames of Keras's own methods that take this kind of step, innermost first."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        module = frame.f_globals.get("__name__", "")
+        if frame.f_code.co_name in _RUNS[kind] and module.startswith("keras.src.backend."):
+            yield frame
+        frame = frame.f_back
 
 
 def loop_around(model: Any, kind: str, step: Any) -> Any:

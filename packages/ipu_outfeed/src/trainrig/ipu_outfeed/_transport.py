@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any, NamedTuple
 
 from . import _keras, _staging
@@ -24,7 +25,7 @@ class Transport:
     def __init__(self, model: Any, kind: str, plain: Any) -> None:
         self.model, self.kind, self.plain = model, kind, plain
         self.attached = False
-        self._listeners: dict[object, Listener] = {}
+        self._listeners: dict[object, tuple[Listener, FrameType | None]] = {}
         self._runners: dict[frozenset[str], tuple[Runner, Taps]] = {}
         self._queues: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -45,12 +46,27 @@ class Transport:
 
     def listen_once(self, owner: object, listener: Listener) -> None:
         # Once only, because Keras tells a callback nothing when fit ends in an exception.
-        self._listeners[owner] = listener
+        self._listeners[owner] = listener, next(_keras.runs_under_way(self.kind), None)
+
+    def _due(self) -> list[Listener]:
+        """Take the listeners that wait for this run's execution.
+
+        Before it, another callback can run a batch of its own, or end the run with an error.
+        """
+        waiting, self._listeners, due = self._listeners, {}, []
+        for owner, (listener, run) in waiting.items():
+            if run is None or run is next(_keras.runs_under_way(self.kind), None):
+                due.append(listener)
+            elif run in _keras.runs_under_way(self.kind):
+                self._listeners[owner] = listener, run
+        return due
 
     def __call__(self, *args: Any) -> Any:
-        listeners, self._listeners = list(self._listeners.values()), {}
-        if not self.attached:
+        listeners = self._due()
+        if not (self.attached or self._listeners):
             self.uninstall()
+        if not (self.attached or listeners):
+            return self.plain(*args)
         runner, taps = self._runner(frozenset(name for one in listeners for name in one.names))
         blocks: list[Block] = []
         result = None
