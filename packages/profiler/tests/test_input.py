@@ -241,3 +241,15 @@ def test_the_command_needs_no_framework_and_no_utf8_terminal(tmp_path):
     )
     assert printed.startswith("No findings.")
     assert "na\\xefve_gemm" in printed
+
+
+def test_a_folder_passes_over_exports_and_other_json_but_not_a_damaged_trace(tmp_path, capsys):
+    expected = figures(JOB.save(tmp_path / "run.json"))
+    assert command(capsys, "export", tmp_path, "-o", tmp_path / "perfetto.json.gz")[0] == 0
+    (tmp_path / "execution_trace.json").write_text('{"schema": "1.1.1", "nodes": []}')
+    assert figures(tmp_path) == expected
+    (tmp_path / "run.json").unlink()
+    assert figures(tmp_path) == expected
+    (tmp_path / "rank1_trace.json").touch()
+    with pytest.raises(TraceError, match="empty"):
+        summarize(tmp_path)

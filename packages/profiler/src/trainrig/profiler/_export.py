@@ -91,12 +91,12 @@ def export(traces: list[Trace], path: Path) -> None:
     """Write every event, gzipped if the name ends in `.gz`."""
     losses = [loss for trace in traces for loss in trace._raw.losses]
     origin_ns = min(trace.origin_ns for trace in traces)
-    header = {EXPORT_KEY: EXPORT_VERSION, "baseTimeNanoseconds": origin_ns, "losses": losses}
+    header = {"baseTimeNanoseconds": origin_ns, "losses": losses}
     with contextlib.ExitStack() as stack:
         file: Any = stack.enter_context(replacing(path))
         if path.suffix == ".gz":
             file = stack.enter_context(gzip.GzipFile("", "wb", 3, file))
-        file.write(b'{"traceEvents":[')
+        file.write(f'{{"{EXPORT_KEY}":{EXPORT_VERSION},"traceEvents":['.encode())
         lines, separator = map(_encode, _events(traces)), "\n"
         while chunk := ",\n".join(itertools.islice(lines, 10_000)):
             file.write((separator + chunk).encode())

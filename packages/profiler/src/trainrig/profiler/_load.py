@@ -100,7 +100,10 @@ def _latest_run(folder: Path) -> tuple[list[Path], int]:
         and not any(part.startswith(".") for part in path.relative_to(folder).parts)
     ]
     # A log folder also holds JSON of other kinds, such as a configuration.
-    files = [p for p in files if re.search(r"xplane|trace", p.name) or _has_events(p)]
+    heads = {path: _head(path) for path in files}
+    files = [path for path in files if _may_be_trace(path, heads[path])]
+    # What `export` wrote there is a copy, which would count as one more rank.
+    files = [p for p in files if _chrome.EXPORT_KEY.encode() not in heads[p][:100]] or files
     if not files:
         raise TraceError(f"there is no .xplane.pb or trace JSON file under {folder}")
 
@@ -129,15 +132,24 @@ def _latest_run(folder: Path) -> tuple[list[Path], int]:
     return list(by_worker.values()), others + len(run) - len(by_worker)
 
 
-def _has_events(path: Path) -> bool:
+def _head(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             head = file.read(1 << 16)
         if head.startswith(b"\x1f\x8b"):
             head = zlib.decompressobj(31).decompress(head, 1 << 16)
     except (OSError, zlib.error):
-        return False
-    return bool(re.search(r'"traceEvents"|"ph"\s*:', _chrome.decode(head)))
+        return b""
+    return head
+
+
+def _may_be_trace(path: Path, head: bytes) -> bool:
+    """A file that is named as a trace but is damaged counts, so that reading it says so."""
+    if re.search(r'"traceEvents"|"deviceProperties"|"ph"\s*:', _chrome.decode(head)):
+        return True
+    if re.search(r"\.(xplane\.pb|trace\.json)", path.name, re.I):
+        return True
+    return "trace" in path.name and not _chrome.is_json(head)
 
 
 def load_all(sources: Iterable[Source]) -> list[Trace]:
