@@ -29,26 +29,6 @@ class Codes(dict[H, int], Generic[H]):
         return code
 
 
-def group_rows(*columns: Array) -> tuple[Array, Array]:
-    """Return a row of each distinct combination of the codes, and each row's combination.
-
-    Codes are -1 or more.
-    """
-    key = np.zeros(len(columns[0]), np.int64)
-    for column in columns:
-        size = int(column.max(initial=0)) + 2
-        if int(key.max(initial=0)) * size >= 2**62:
-            key = np.unique(key, return_inverse=True)[1]
-        key = key * size + column + 1
-    if key.max(initial=0) < 4 * len(key):  # counting is faster than sorting
-        group = (np.cumsum(np.bincount(key) > 0) - 1)[key]
-    else:
-        group = np.searchsorted(np.unique(key), key)
-    example = np.zeros(int(group.max(initial=-1)) + 1, int)
-    example[group] = np.arange(len(key))
-    return example, group
-
-
 class Track(NamedTuple):
     """A thread, a stream or a derived line."""
 

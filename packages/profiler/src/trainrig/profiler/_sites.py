@@ -8,7 +8,7 @@ import numpy as np
 
 from ._hlo import LIBRARY, Program
 from ._intervals import self_times
-from ._raw import Array, Codes, group_rows
+from ._raw import Array, Codes
 from ._trace import Kind, Trace
 
 _TRANSFORM = re.compile(r"\b(?:jvp|transpose|vmap|pmap|shard_map|remat\d?|custom_\w+)\(([^()]*)\)")
@@ -50,6 +50,20 @@ def parse_path(path: str) -> tuple[str, bool]:
     return "/".join(p for p in path.split("/")[:-1] if not _PLUMBING.fullmatch(p)), backward
 
 
+def _groups(*columns: Array) -> tuple[Array, Array]:
+    """Return a row of each distinct combination of the codes, and each row's combination."""
+    key = np.zeros(len(columns[0]), np.int64)
+    for column in columns:
+        size = int(column.max(initial=0)) + 2
+        if int(key.max(initial=0)) * size >= 2**62:
+            key = np.unique(key, return_inverse=True)[1]
+        key = key * size + column + 1
+    distinct = np.unique(key)
+    group, example = np.searchsorted(distinct, key), np.zeros(len(distinct), int)
+    example[group] = np.arange(len(key))
+    return example, group
+
+
 def attribute(trace: Trace) -> Ops:
     is_op = trace._device >= 0
     rows = np.flatnonzero(is_op)
@@ -69,7 +83,7 @@ def _from_metadata(trace: Trace, rows: Array, sites: Codes[Site]) -> Array:
     """XLA and TensorFlow record an op's path on the op, or in its program."""
     keys = ("hlo_module", "program_id", "hlo_op", "name", "tf_op", "level 0", "source")
     found = {key: trace._attribute(key, rows) for key in keys if key in trace._raw.attributes}
-    first, group = group_rows(trace._name[rows], *(codes for codes, _ in found.values()))
+    first, group = _groups(trace._name[rows], *(codes for codes, _ in found.values()))
     program = functools.cache(lambda name: Program(trace._raw.programs.get(name, b"")))
     table = []
     for index in first.tolist():
@@ -123,7 +137,7 @@ def _from_callers(trace: Trace, rows: Array, sites: Codes[Site]) -> Array:
         return "/".join(reversed(parts))
 
     code_name = np.where(code >= 0, trace._name[code], -1)
-    first, group = group_rows(enclosing[caller], code_name, backward.astype(int))
+    first, group = _groups(enclosing[caller], code_name, backward.astype(int))
     table = [
         sites[
             Site(

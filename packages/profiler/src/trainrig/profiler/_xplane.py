@@ -14,7 +14,7 @@ from . import _schema
 from ._chunk import Chunk
 from ._files import TraceError
 from ._planes import ENVIRONMENT, HOST, PROGRAMS, PlaneReader, start_time_ns
-from ._raw import ATTRIBUTES, Array, Attribute, Codes, Raw, Track, group_rows
+from ._raw import ATTRIBUTES, Array, Attribute, Codes, Raw, Track
 from ._schema import text
 
 _CHUNK = 1 << 13
@@ -79,15 +79,14 @@ class _Reader:
         kinds: Array | None,
     ) -> None:
         program = np.full(len(chunk.type_id), -1)
-        grouped = np.zeros(0, int)
         for key, stat_id in wanted:
             if not len(where := np.flatnonzero(chunk.stat_ids == stat_id)):
                 continue
             rows, spread = chunk.event_of_stat[where], np.arange(len(where))
             if kinds is not None and key in _PER_PROGRAM and (program[rows] >= 0).all():
-                if not np.array_equal(rows, grouped):
-                    grouped, (examples, groups) = rows, group_rows(kinds[rows], program[rows])
-                where, spread = where[examples], groups
+                group = kinds[rows] << 32 | program[rows]
+                _, firsts, spread = np.unique(group, return_index=True, return_inverse=True)
+                where = where[firsts]
             codes, distinct = chunk.stats(where)
             codes = np.array([self.values[key][decode(stat)] for stat in distinct])[codes[spread]]
             self._note(key, rows, codes)
