@@ -167,3 +167,15 @@ def test_fake_quantization(path):
         ]
 
     assert_converts(path, quantized, np.vstack([2 * normal(40, 3), np.float32([[0.5, 2.5, 0]])]))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "base"), [("uint8", 40), ("int32", 2**29), ("uint32", 2**29), ("int64", 2**57)]
+)
+def test_large_integers_keep_their_order(path, dtype, base):
+    def results(x):
+        other = x[:, ::-1]
+        order = [x < other, x > other, x <= other, x >= other]
+        return [*order, *m.top_k(x, 3), tf.sort(x), tf.add_n([x, other, x])]
+
+    assert_converts(path, results, base + integers(0, 9, 4, 6, dtype=dtype))

@@ -1,6 +1,8 @@
 """Elementwise arithmetic with TensorFlow's rules for signs, zeros, NaN and infinity."""
 
+import functools
 import math
+import operator
 from collections.abc import Sequence
 
 import numpy as np
@@ -159,6 +161,24 @@ def extreme(b: Builder, op: Op) -> Value | None:
     along = b.const(axes.constant.ravel(), np.int64)
     total = b.op("ReduceSum", abs(x), along, keepdims=int(op.attr("keep_dims", 0)))
     return b.where(b.op("IsNaN", total), total, plain)
+
+
+@handles("Less", "Greater")
+def compare_integers(b: Builder, op: Op) -> Value | None:
+    """tf2onnx compares integers as float32, which cannot tell them apart past 2**24."""
+    x, y = op.inputs
+    if x.dtype.kind not in "iu":
+        return None
+    # A loop's counter turns into an int64 later on, so its limit has to be one too.
+    wide = np.uint64 if x.dtype == np.uint64 else np.int64
+    return b.op(op.type, x.cast(wide), y.cast(wide))
+
+
+@handles("AddN")
+def add_integers(b: Builder, op: Op) -> Value | None:
+    """ONNX's Sum takes floats only."""
+    is_integer = b.graph.get_dtype(op.inputs[0].name) and op.inputs[0].dtype.kind in "iu"
+    return functools.reduce(operator.add, op.inputs) if is_integer else None
 
 
 @handles("Sum")

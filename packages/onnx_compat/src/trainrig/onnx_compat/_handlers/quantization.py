@@ -16,7 +16,7 @@ def fake_quantize(b: Builder, op: Op) -> Value:
     step = (high - low) / (last - first)
     width = np.where(high == low, np.float32(1), high - low)  # An empty range gives zeros.
     zero = np.floor(np.clip(first - low / (width / (last - first)), first, last) + np.float32(0.5))
-    if (first, last) == (0, 255) and not step.ndim and step > 0:  # Runtimes recognise this pair.
+    if last - first == 255 and not step.ndim and step > 0:  # Runtimes recognise this pair.
         grid = b.const(step), b.const(zero, np.uint8)
         return b.op("DequantizeLinear", b.op("QuantizeLinear", x, *grid), *grid)
     low, high = (first - zero) * step, (last - zero) * step

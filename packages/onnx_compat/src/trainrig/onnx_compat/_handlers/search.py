@@ -57,6 +57,15 @@ def in_top_k(b: Builder, op: Op) -> Value:
     return (ahead < k) & inside.eq(targets) & finite
 
 
+@handles("TopKV2")
+def top_integers(b: Builder, op: Op) -> Sequence[Value] | None:
+    """tf2onnx ranks integers as floats, which rounds the large ones."""
+    x, k = op.inputs
+    if x.dtype.kind not in "iu" or x.dtype == np.uint64:  # onnxruntime lacks that kernel.
+        return None
+    return b.node("TopK", [x.cast(np.int64), b.vector([k.scalar()])], output_count=2)
+
+
 @handles("NthElement")
 def nth_element(b: Builder, op: Op) -> Value:
     x, n = op.inputs
