@@ -169,3 +169,8 @@ def test_mixed_up_axes_are_found(path, shapes):
     export(scaled_by_length(0), path)
     with pytest.raises(VerificationError, match="differs in"):
         verify(scaled_by_length(1), path)
+
+
+def test_model_with_a_loop_converts_without_optimizer_passes(path, monkeypatch):
+    monkeypatch.setattr("trainrig.onnx_compat._convert.OPTIMIZERS", {})
+    assert export(sequential((4, 2), layers.SimpleRNN(2, "gelu")), path).verified

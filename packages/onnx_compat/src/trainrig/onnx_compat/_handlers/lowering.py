@@ -56,6 +56,10 @@ def with_handlers(stock: Callable[..., Any]) -> Callable[..., Any]:
         result = stock(graph, guarded, *args, **options)
         if failures:
             raise failures[0]
+        for node in graph.get_nodes():
+            # tf2onnx leaves these in front of loops, counting on an optimizer pass to remove them.
+            if node.type == "Identity" and len(node.input) > 1:
+                graph.replace_inputs(node, node.input[:1])
         if graph.opset >= FIRST_OPSET:
             widen_for_kernels(graph)
         return result
