@@ -16,6 +16,16 @@ def test_division_rounds_as_in_tensorflow(path, dtype):
     assert_converts(path, lambda x, y: [f(x, y) for f in kinds], x.astype(dtype), y.astype(dtype))
 
 
+def test_a_cast_that_rounds_survives_the_next_cast(path):
+    def chains(x, n):
+        steps = [(x, "int32", "bool"), (x, "float16", "float64"), (x, "float16", "int32")]
+        steps += [(n, "uint8", "bool"), (n, "float32", "int64"), (n, "int64", "float64")]
+        return [tf.cast(tf.cast(value, middle), last) for value, middle, last in steps]
+
+    x, n = np.float32([0.5, 2049.0, -0.25, 3.0]), np.int32([256, 2**24 + 1, 0, 7])
+    assert_converts(path, chains, x, n, rtol=0, atol=0)
+
+
 def test_large_integers_divide_exactly(path):
     x = np.int64([2**62 + 1, -(2**62) - 1, 2**53 + 1])
     assert_converts(path, lambda x: (x % 7, x // -7, tf.truncatemod(x, 7)), x)

@@ -17,7 +17,7 @@ from ._handlers import with_handlers
 from ._handlers.builder import Array
 from ._protos import inputs_of, outputs_of
 from ._swap import LOCK, swapped
-from ._tf2onnx_api import OPTIMIZERS, run_pass
+from ._tf2onnx_api import OPTIMIZERS, keeping_lossy_casts, run_pass
 from ._tracing import Trace
 from ._weights import settle_weights
 
@@ -85,6 +85,7 @@ def convert(trace: Trace, opset: int, skipped: Collection[str] = ()) -> Converte
         LOCK,
         swapped(tfonnx, "tensorflow_onnx_mapping", with_handlers(tfonnx.tensorflow_onnx_mapping)),
         swapped(tfonnx, "rewrite_constant_fold", fold_constants),
+        keeping_lossy_casts(),
         muted_tf2onnx(),  # What it logs ends in an error of ours, or is settled by verification.
         trace.naming_layers(),
     ):

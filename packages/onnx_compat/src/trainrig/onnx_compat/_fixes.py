@@ -24,6 +24,7 @@ from ._convert import OPSETS, muted_tf2onnx
 from ._folding import fold_constants
 from ._handlers import HANDLERS, with_handlers
 from ._swap import swapped
+from ._tf2onnx_api import keeping_lossy_casts, run_pass
 
 _KERAS2ONNX = "tf2onnx.keras2onnx_api"
 _ALIASES = {"product": np.prod, "cumproduct": np.cumprod, "alltrue": np.all, "sometrue": np.any}
@@ -63,6 +64,16 @@ def _folds_correctly() -> bool:
     reader = graph.make_node("Identity", list(total.output), **options)
     graph.reset_nodes(tfonnx.rewrite_constant_fold(graph, graph.get_nodes()))
     return bool(reader.inputs[0].get_tensor_value() == [5, 2, 4])
+
+
+def _keeps_lossy_casts() -> bool:
+    graph = _empty_graph()
+    value = graph.make_const("x", np.float32([0.5])).output[0]
+    for to in (onnx.TensorProto.INT32, onnx.TensorProto.BOOL):
+        value = graph.make_node("Cast", [value], {"to": to}, dtypes=[to], shapes=[[1]]).output[0]
+    graph.outputs = [value]
+    run_pass("remove_back_to_back", graph, 0)
+    return sum(node.type == "Cast" for node in graph.get_nodes()) == 2
 
 
 def _stores_externally() -> bool:
@@ -183,6 +194,11 @@ FIXES = {
         "missing and wrong op handlers; an op without one is an error",
         _fails(_has_every_handler),
         _wrapping(tfonnx, "tensorflow_onnx_mapping", with_handlers),
+    ),
+    "lossy_casts": Fix(
+        "a cast that rounds is kept when another cast follows it",
+        _fails(_keeps_lossy_casts),
+        keeping_lossy_casts,
     ),
     "default_opset": Fix(
         f"opset {OPSETS[-1]} by default, which bitwise ops and scatters need",

@@ -93,4 +93,6 @@ def _explain(error: BaseException) -> str:
             f"it uses the custom object {unknown[1]!r}. Import the module that registers it with "
             "@keras.saving.register_keras_serializable() first (on the command line: --import)"
         )
+    if "MetaGraph" in text and "tags" in text:
+        return "its saved_model.pb is empty or damaged, or holds several graphs; save it again"
     return summary(error)

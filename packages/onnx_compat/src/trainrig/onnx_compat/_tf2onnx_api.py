@@ -1,10 +1,16 @@
-"""The private parts of tf2onnx that we rely on: its optimizer passes, two of them mended."""
+"""The private parts of tf2onnx that we rely on: its optimizer passes, three of them mended."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
+import numpy as np
+from onnx.helper import tensor_dtype_to_np_dtype
 from tf2onnx import optimizer
+from tf2onnx.optimizer import back_to_back_optimizer
 from tf2onnx.optimizer.reshape_optimizer import ReshapeOptimizer
 from tf2onnx.optimizer.transpose_optimizer import TransposeOptimizer, invert_perm
+
+from ._swap import swapped
 
 
 class _Transposes(TransposeOptimizer):  # type: ignore[misc]
@@ -81,6 +87,27 @@ class _Reshapes(ReshapeOptimizer):  # type: ignore[misc]
         if changed:
             node.attr.pop("allowzero", None)
         return changed
+
+
+def _is_lossless(source: int | None, target: int) -> bool:
+    if not source:
+        return False
+    before, after = tensor_dtype_to_np_dtype(source), tensor_dtype_to_np_dtype(target)
+    # NumPy calls int64 to float64 safe, though it rounds.
+    widens = after.itemsize > before.itemsize or before.kind == "b"
+    return before == after or (widens and after.kind != "O" and bool(np.can_cast(before, after)))
+
+
+def keeping_lossy_casts() -> AbstractContextManager[Any]:
+    """Stop tf2onnx from dropping a cast that rounds, such as to int32 on the way to bool."""
+    merges = back_to_back_optimizer._func_map
+
+    def merge_casts(graph: Any, node: Any, readers: list[Any]) -> Any:
+        if _is_lossless(graph.get_dtype(node.input[0]), node.get_attr_value("to")):
+            return merges["Cast",](graph, node, readers)
+        return [reader.output[0] for reader in readers]
+
+    return swapped(back_to_back_optimizer, "_func_map", {**merges, ("Cast",): merge_casts})
 
 
 OPTIMIZERS: dict[str, Any] = {
