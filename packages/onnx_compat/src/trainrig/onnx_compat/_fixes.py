@@ -68,7 +68,7 @@ def _folds_correctly() -> bool:
 
 def _keeps_lossy_casts() -> bool:
     graph = _empty_graph()
-    value = graph.make_const("x", np.float32([0.5])).output[0]
+    value = graph.make_const("x", np.array([0.5], np.float32)).output[0]
     for to in (onnx.TensorProto.INT32, onnx.TensorProto.BOOL):
         value = graph.make_node("Cast", [value], {"to": to}, dtypes=[to], shapes=[[1]]).output[0]
     graph.outputs = [value]
