@@ -70,6 +70,8 @@ def test_second_fit_new_compile_early_stopping_and_two_recorders():
     assert second.train["loss"] == second.train["y_true"] == [5, 6]
 
 
+# Keras 3.12 says this at the end of any data of unknown length.
+@pytest.mark.filterwarnings("ignore:Your input ran out of data")
 def test_data_of_unknown_length():
     recorder, (x, y) = Recorder("y_true"), counting(67)
     batches = ((x[i : i + 2], y[i : i + 2]) for i in range(0, 67, 2))
