@@ -10,6 +10,8 @@ THIRD_PARTY_WARNINGS = [
     "__array__ implementation doesn't accept a copy keyword:DeprecationWarning",
     # torch 2.13 imports its own deprecated modules when it compiles.
     "`torch.jit.script_method` is deprecated:DeprecationWarning",
+    # After a graph break, as Keras 3.12 causes, it reads .grad of the next graph's inputs.
+    "The .grad attribute of a Tensor that is not a leaf:UserWarning",
 ]
 
 
