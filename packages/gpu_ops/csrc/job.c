@@ -8,7 +8,7 @@
 
 #define KIB ((int64_t)1024)
 #define MIB (1024 * KIB)
-#define SCRATCH (8 * KIB) /* three of these stay in the first-level cache */
+#define SCRATCH (8 * KIB) /* two of these stay in the first-level cache */
 /* From this size on, bypassing the caches gains more than the output's next reader loses. Measured
  * with 32 MiB of last-level cache. */
 #define UNCACHED_FROM (12 * MIB)

@@ -129,17 +129,21 @@ def _shape(x: Any, name: str = "x") -> tuple[int, ...]:
     raise TypeError(f"{name} must be a NumPy or CuPy array, got {type(x).__name__}; {fix}")
 
 
+def _memory_of(array: Any) -> _rule.Operand:
+    return array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr, array.strides
+
+
 def _operand(array: Any, name: str, x: Any) -> _rule.Operand:
     """Check that `array` can take part in an operation on `x`, and broadcast it to x's shape."""
     if array is x:
-        return x.ctypes.data if isinstance(x, np.ndarray) else x.data.ptr, x.strides
+        return _memory_of(x)
     shape = _shape(array, name)
     if _device(array) != _device(x):
         raise ValueError(f"{name} is on {_device(array)} but x is on {_device(x)}; move one")
     if array.dtype != x.dtype:
         raise TypeError(f"{name} is {array.dtype} but x is {x.dtype}; convert one with astype")
     _rule.check_broadcasts(name, shape, x.shape)
-    address, own = _operand(array, name, array)
+    address, own = _memory_of(array)
     strides = (0 if size == 1 else stride for size, stride in zip(shape, own, strict=True))
     return address, (*[0] * (x.ndim - len(shape)), *strides)
 
@@ -191,7 +195,7 @@ def _apply(
         _rule.scale(p),
         seed,
         offset,
-        _operand(result, "out", result),
+        _memory_of(result),
     )
     if isinstance(x, np.ndarray):
         threads = _cpu.threads() if x.nbytes >> 20 else 1

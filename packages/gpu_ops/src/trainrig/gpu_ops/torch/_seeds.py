@@ -27,7 +27,7 @@ def draw_eagerly(x: Tensor) -> int | Tensor:
     A CUDA graph would replay that number, so while capturing, the device's generator draws.
     """
     if x.is_cuda and torch.cuda.is_current_stream_capturing():
-        return torch.randint(_BOUND, (), device=x.device)
+        return _random_seed(x)
     if _slot.tensor is None:
         with torch.inference_mode(False):
             _slot.tensor = torch.empty((), dtype=torch.int64, device="cpu")
@@ -41,7 +41,7 @@ def draw_traced(x: Tensor) -> Tensor:
         seed: Tensor = torch.ops.trainrig.saved_seed(torch.empty((), device=x.device))
         return seed
     if torch.compiler.is_compiling() or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
-        return torch.randint(_BOUND, (), device=x.device)
+        return _random_seed(x)
     return torch.randint(_BOUND, (), device="cpu")
 
 
