@@ -7,6 +7,7 @@ import platform
 import random
 import resource
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -85,6 +86,12 @@ def interleave(
             faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults
             timings[name].faults.append(faults / calls)
     return timings
+
+
+def peak_memory(usage: resource.struct_rusage | None = None) -> int:
+    """Return the peak resident bytes of this process, or of a child whose `usage` is given."""
+    peak = (usage or resource.getrusage(resource.RUSAGE_SELF)).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024
 
 
 def print_setup(title: str, *distributions: str) -> None:
