@@ -1,0 +1,71 @@
+"""What the tools know about each folder under packages/, read from its own files."""
+
+import re
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+@dataclass(frozen=True)
+class Project:
+    folder: Path
+    pyproject: dict[str, Any]
+
+    @classmethod
+    def read(cls, folder: Path) -> "Project":
+        return cls(folder, tomllib.loads((folder / "pyproject.toml").read_text("utf-8")))
+
+    @property
+    def name(self) -> str:
+        return self.folder.name
+
+    @property
+    def module(self) -> str:
+        return f"trainrig.{self.name}"
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """The [project] table."""
+        return dict(self.pyproject["project"])
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The [tool.trainrig] table, which docs/contributing.md describes."""
+        return dict(self.pyproject.get("tool", {}).get("trainrig", {}))
+
+    @property
+    def extras(self) -> dict[str, list[str]]:
+        return dict(self.metadata.get("optional-dependencies", {}))
+
+    @property
+    def test_steps(self) -> list[dict[str, Any]]:
+        return list(self.settings.get("tests", [{"run": ["pytest"]}]))
+
+    def lower_bounds(self, extras: list[str]) -> dict[str, str]:
+        """Return the oldest version allowed of each dependency, with those of `extras`."""
+        requirements = self.metadata["dependencies"] + [r for e in extras for r in self.extras[e]]
+        bounds = {}
+        for requirement in requirements:
+            if not (match := re.fullmatch(r"([\w.-]+)>=([\d.]+)", requirement)):
+                raise ValueError(
+                    f"{self.name} requires {requirement!r}; expected a lower bound and nothing "
+                    "else, as in 'numpy>=2.0'"
+                )
+            bounds[match[1]] = match[2]
+        return bounds
+
+    def readme_extras(self) -> str:
+        """Return the extras in the README's first install line, as `[a,b]` or an empty string."""
+        line = rf"""^pip install ["']?\./packages/{self.name}(\[[\w,-]+\])?"""
+        readme = self.folder / "README.md"
+        if not (match := re.search(line, readme.read_text("utf-8"), re.MULTILINE)):
+            raise ValueError(f"{readme} needs a line `pip install ./packages/{self.name}`")
+        return match[1] or ""
+
+
+def find_projects(root: Path = ROOT) -> dict[str, Project]:
+    folders = sorted(path.parent for path in root.glob("packages/*/pyproject.toml"))
+    return {folder.name: Project.read(folder) for folder in folders}
