@@ -7,6 +7,7 @@ import numpy as np
 from . import _labels
 from ._planes import HOST
 from ._raw import Array, Raw
+from ._split_events import join_split_events
 from ._trace import Kind, Trace
 
 _TF_OP = r"[A-Za-z0-9_.][\w./>-]*:[A-Z_]\w*\Z"
@@ -96,7 +97,7 @@ def interpret(raw: Raw, path: str) -> Trace:
     trace._kind[ops & trace._named(_CONTROL)] = Kind.CONTROL
     collective = trace._named(_COLLECTIVE) | trace._has("hlo_category", *_COLLECTIVE_CATEGORIES)
     trace._kind[ops & collective] = Kind.COMMUNICATION
-    _join_split_events(trace)
+    join_split_events(trace)
     if raw.escaped:
         spans = trace._of(Kind.ANNOTATION, Kind.STEP)
         for code in np.unique(trace._name[spans]).tolist():
@@ -187,28 +188,3 @@ def _mark_cpu_ops(trace: Trace, host: Array) -> None:
     if ops.any():
         trace._devices = [HOST]
         trace._device[ops] = 0
-
-
-def _join_split_events(trace: Trace) -> None:
-    """XLA marks some work with one short event where it starts and another where it ends."""
-    awaits = trace._rows(r"CommonPjRtBuffer::Await\Z")
-    for track in np.unique(trace._track[awaits]).tolist():
-        rows = awaits[trace._track[awaits] == track]
-        rows = rows[1:] if "_c" in trace._metadata(rows[0]) else rows
-        begins, ends = rows[: len(rows) - 1 : 2], rows[1::2]
-        trace._end[begins] = trace._end[ends]
-        trace._kind[ends] = Kind.RUNTIME
-    # On the CPU, an op that hands its work to a thread pool returns at once.
-    codes = {name: code for code, name in enumerate(trace._names)}
-    closes = np.array([codes.get(n[5:], -1) if n[:5] == "end: " else -1 for n in trace._names])
-    if trace._devices != [HOST] or not (closes >= 0).any():
-        return
-    marks, ops = np.flatnonzero(closes[trace._name] >= 0), np.flatnonzero(trace._device >= 0)
-    # Sorted by name and then time, an op is directly followed by the mark of its end.
-    rows, names = np.append(ops, marks), np.append(trace._name[ops], closes[trace._name[marks]])
-    order = np.argsort(trace._start[rows], kind="stable")
-    order = order[np.argsort(names[order].astype(np.min_scalar_type(len(closes))), kind="stable")]
-    pairs = (order[:-1] < len(ops)) & (order[1:] >= len(ops)) & (np.diff(names[order]) == 0)
-    op, ended = rows[order[:-1][pairs]], trace._start[rows[order[1:][pairs]]]
-    late = ended > trace._end[op] + 20
-    trace._end[op[late]] = ended[late]
