@@ -208,16 +208,21 @@ class TestPatched:
 
 
 def test_private_apis_are_where_we_expect_them():
-    from trainrig.onnx_compat import _keras_api, _onnxruntime_api, _tensorflow_api, _tf2onnx_api
+    from trainrig.onnx_compat import (
+        _keras_private,
+        _onnxruntime_private,
+        _tensorflow_private,
+        _tf2onnx_private,
+    )
 
     model = sequential((2,), layers.Dense(1, name="last"))
-    assert _keras_api.output_names(model) == ["last"]
-    assert model.layers[0] in _keras_api.all_layers(model)
-    assert _keras_api.build_shapes(model.layers[0]) == [(None, 2)]
-    assert issubclass(layers.Resizing, _keras_api.data_layer())
-    assert _keras_api.input_structure(model).name == "x"
-    assert callable(_keras_api.onnx_exporter().get_concrete_fn)
-    assert onnx.TensorProto.FLOAT in _onnxruntime_api.kernel_types("Conv", "T", 18)
+    assert _keras_private.output_names(model) == ["last"]
+    assert model.layers[0] in _keras_private.all_layers(model)
+    assert _keras_private.build_shapes(model.layers[0]) == [(None, 2)]
+    assert issubclass(layers.Resizing, _keras_private.data_layer())
+    assert _keras_private.input_structure(model).name == "x"
+    assert callable(_keras_private.onnx_exporter().get_concrete_fn)
+    assert onnx.TensorProto.FLOAT in _onnxruntime_private.kernel_types("Conv", "T", 18)
     inner = tf.function(keras.ops.negative, autograph=False)
     call = (
         tf.function(lambda x: inner(x), autograph=False)
@@ -226,9 +231,9 @@ def test_private_apis_are_where_we_expect_them():
         .op.inputs[0]
         .op
     )
-    op = _tensorflow_api.called_graph(call, call.get_attr("f")).outputs[0].op.inputs[0].op
-    assert _tensorflow_api.run_eagerly(op, [tf.ones([])])[0] == -1
+    op = _tensorflow_private.called_graph(call, call.get_attr("f")).outputs[0].op.inputs[0].op
+    assert _tensorflow_private.run_eagerly(op, [tf.ones([])])[0] == -1
     for name in ("optimize_transpose", "reshape_optimizer"):
-        ours = _tf2onnx_api.OPTIMIZERS[name]
+        ours = _tf2onnx_private.OPTIMIZERS[name]
         overrides = {key for key in vars(ours) if not key.startswith("__")} - {"_sweep"}
         assert overrides <= set(dir(ours.__base__))

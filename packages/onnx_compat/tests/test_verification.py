@@ -9,7 +9,7 @@ from keras import layers, ops
 
 from trainrig.onnx_compat import ExportWarning, VerificationError, export, verify
 from trainrig.onnx_compat._handlers import HANDLERS
-from trainrig.onnx_compat._tf2onnx_api import OPTIMIZERS
+from trainrig.onnx_compat._tf2onnx_private import OPTIMIZERS
 
 from .helpers import Apply, normal, run, sequential
 

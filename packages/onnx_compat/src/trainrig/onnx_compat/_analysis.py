@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ._recurrent import marked_results
-from ._tensorflow_api import called_graph
+from ._tensorflow_private import called_graph
 
 CALLS = frozenset(["PartitionedCall", "StatefulPartitionedCall"])
 LOOPS = frozenset(["While", "StatelessWhile"])

@@ -14,7 +14,7 @@ import tensorflow as tf
 from ._compare import Tolerance, errors, outliers, same_result
 from ._errors import VerificationError, summary
 from ._handlers.builder import Array
-from ._onnxruntime_api import ERRORS
+from ._onnxruntime_private import ERRORS
 from ._probes import Probe, make_probes, nudged
 from ._protos import all_nodes, inputs_of, opset_of, outputs_of
 from ._report import Report

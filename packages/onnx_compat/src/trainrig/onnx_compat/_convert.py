@@ -17,7 +17,7 @@ from ._handlers import with_handlers
 from ._handlers.builder import Array
 from ._protos import inputs_of, outputs_of
 from ._swap import LOCK, swapped
-from ._tf2onnx_api import OPTIMIZERS, keeping_lossy_casts, run_pass
+from ._tf2onnx_private import OPTIMIZERS, keeping_lossy_casts, run_pass
 from ._tracing import Trace
 from ._weights import settle_weights
 

@@ -14,7 +14,7 @@ from ._checker import Checker, Failure, logger, open_session
 from ._compare import Tolerance, outliers, same_result
 from ._errors import VerificationError
 from ._handlers.builder import Array
-from ._onnxruntime_api import ERRORS
+from ._onnxruntime_private import ERRORS
 from ._probes import Probe
 from ._source import Source
 from ._structures import to_array

@@ -17,7 +17,7 @@ from ._graph_mode import as_when_called
 from ._recurrent import marking_recurrences
 from ._source import resolve
 from ._swap import LOCK
-from ._tf2onnx_api import OPTIMIZERS
+from ._tf2onnx_private import OPTIMIZERS
 from ._tracing import trace
 
 

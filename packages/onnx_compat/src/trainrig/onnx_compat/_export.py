@@ -17,7 +17,7 @@ from ._handlers.kernels import NARROWED
 from ._protos import all_nodes
 from ._report import Report
 from ._source import resolve
-from ._tf2onnx_api import OPTIMIZERS
+from ._tf2onnx_private import OPTIMIZERS
 from ._tracing import trace
 from ._verify import announce, check_tolerance, describe_file
 from ._weights import exceeds_protobuf, write

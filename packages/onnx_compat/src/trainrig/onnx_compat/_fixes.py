@@ -19,12 +19,12 @@ import tf2onnx.convert
 from tf2onnx import constants, handler, tfonnx
 from tf2onnx.graph import ExternalTensorStorage, Graph, Node
 
-from . import _entry_points, _external, _keras_api
+from . import _entry_points, _external, _keras_private
 from ._convert import OPSETS, muted_tf2onnx
 from ._folding import fold_constants
 from ._handlers import HANDLERS, with_handlers
 from ._swap import swapped
-from ._tf2onnx_api import keeping_lossy_casts, run_pass
+from ._tf2onnx_private import keeping_lossy_casts, run_pass
 
 _KERAS2ONNX = "tf2onnx.keras2onnx_api"
 _ALIASES = {"product": np.prod, "cumproduct": np.cumprod, "alltrue": np.all, "sometrue": np.any}
@@ -161,7 +161,7 @@ def _keras_traces_training_mode() -> bool:
 
     model, specs = Probe(name="probe"), [tf.TensorSpec([1], name="x")]
     model(tf.zeros([1]), training=False)
-    _keras_api.onnx_exporter().get_concrete_fn(model, specs).get_concrete_function(*specs)
+    _keras_private.onnx_exporter().get_concrete_fn(model, specs).get_concrete_function(*specs)
     return any(seen)
 
 
@@ -219,7 +219,7 @@ FIXES = {
         'training=False in model.export(format="onnx")',
         _keras_traces_training_mode,
         lambda: swapped(
-            _keras_api.onnx_exporter(), "get_concrete_fn", _entry_points.get_concrete_fn
+            _keras_private.onnx_exporter(), "get_concrete_fn", _entry_points.get_concrete_fn
         ),
     ),
 }

@@ -9,7 +9,7 @@ import tensorflow as tf
 from tf2onnx import utils
 
 from ._errors import NodeError, summary
-from ._tensorflow_api import eager_mode
+from ._tensorflow_private import eager_mode
 
 
 def _dtype(graph: Any, name: str) -> Any:

@@ -26,7 +26,7 @@ from ._draft import Draft, Item, Known, Shared, onnx_dtype
 from ._errors import NodeError, summary
 from ._lists import lists_are_sequential
 from ._recurrent import marked_results
-from ._tensorflow_api import called_graph, eager_mode, is_stateful, run_eagerly
+from ._tensorflow_private import called_graph, eager_mode, is_stateful, run_eagerly
 
 _READS = frozenset(
     [

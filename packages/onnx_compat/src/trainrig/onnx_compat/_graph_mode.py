@@ -8,14 +8,14 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from . import _keras_api
+from . import _keras_private
 from ._swap import intercepted
 
 
 @contextlib.contextmanager
 def as_when_called() -> Iterator[None]:
     with (
-        intercepted(_keras_api.data_layer(), "__call__", _preprocess),
+        intercepted(_keras_private.data_layer(), "__call__", _preprocess),
         intercepted(keras.layers.TimeDistributed, "call", _time_distributed),
     ):
         yield
@@ -38,7 +38,7 @@ def _time_distributed(
     # A custom layer might mix the rows of a batch, so it is left to Keras where Keras is right.
     is_custom = any(
         not type(part).__module__.startswith("keras.") or isinstance(part, keras.layers.Lambda)
-        for part in _keras_api.all_layers(inner)
+        for part in _keras_private.all_layers(inner)
     )
     if inputs.shape[1] is not None and is_custom:
         return plain(layer, inputs, training=training, mask=mask)

@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from ._analysis import IDENTITIES, LOOPS, called_graphs, origin
-from ._tensorflow_api import called_graph
+from ._tensorflow_private import called_graph
 
 _COUNTING = frozenset(["Less", "LogicalAnd", "Const", "Identity", "Placeholder"])
 

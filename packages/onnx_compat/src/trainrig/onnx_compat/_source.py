@@ -12,7 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from . import _keras_api
+from . import _keras_private
 from ._errors import ExportError
 from ._handlers.builder import Array
 from ._loading import load
@@ -103,11 +103,11 @@ def _from_keras(model: Any, samples: Any, signature: Any) -> Source:
     parameters = inspect.signature(model.call).parameters
     has_mode = isinstance(model, keras.Model) or "training" in parameters
     call = functools.partial(model, training=False) if has_mode else model
-    if (structure := _keras_api.input_structure(model)) is not None:
+    if (structure := _keras_private.input_structure(model)) is not None:
         source = _flattened(model.name, [structure], ["input"], call, signature)
-        source.output_names = _keras_api.output_names(model)
+        source.output_names = _keras_private.output_names(model)
     else:
-        names, built = _required_parameters(model.call), _keras_api.build_shapes(model)
+        names, built = _required_parameters(model.call), _keras_private.build_shapes(model)
         if signature is not None:
             arguments = _as_arguments(signature, names, built)
         elif samples is not None:
@@ -116,7 +116,7 @@ def _from_keras(model: Any, samples: Any, signature: Any) -> Source:
         else:
             arguments = _specs_from_build(model)
         source = _flattened(model.name, arguments, names, call, None)
-    source.layers = _keras_api.all_layers(model)
+    source.layers = _keras_private.all_layers(model)
     return source
 
 
@@ -176,7 +176,7 @@ def _built_specs(shapes: Sequence[Any], dtype: str) -> list[Any]:
 
 
 def _specs_from_build(model: Any) -> list[Any]:
-    if shapes := _keras_api.build_shapes(model):
+    if shapes := _keras_private.build_shapes(model):
         return _built_specs(shapes, model.input_dtype)
     raise ValueError(
         f"the model {model.name!r} has not been built, so its inputs are unknown; pass "

@@ -5,7 +5,7 @@ from typing import Any
 import onnx
 from onnx import TensorProto as Type
 
-from .._onnxruntime_api import kernel_types
+from .._onnxruntime_private import kernel_types
 from .builder import Builder, Value
 
 NARROWED = "narrowed_from_float64"
