@@ -175,6 +175,12 @@ def release(session: nox.Session) -> None:
     session.run("python", "tools/release.py", *session.posargs)
 
 
+@nox.session(default=False, venv_backend="none")
+def workflow(session: nox.Session) -> None:
+    """Check the GitHub Actions workflow with actionlint, which must be on PATH."""
+    session.run("actionlint")
+
+
 @nox.session(default=False)
 def demo(session: nox.Session) -> None:
     """Run each package's example on handwritten digits; files go to build/demo/."""

@@ -5,19 +5,17 @@ import subprocess
 import sys
 import textwrap
 import time
-import tomllib
 from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
+from projects import ROOT, Project, find_projects
+
 # The story's order. Any other package follows.
 ORDER = ["gpu_ops", "hooks", "ipu_outfeed", "profiler", "onnx_compat"]
 
 
-def run_example(package: str, out: Path) -> bool:
-    folder = ROOT / "packages" / package
-    project = tomllib.loads((folder / "pyproject.toml").read_text("utf-8"))["project"]
-    print(f"\n== {package}: {project['description']}\n", flush=True)
-    command = [sys.executable, str(folder / "examples" / "digits.py"), "--out", str(out)]
+def run_example(project: Project, out: Path) -> bool:
+    print(f"\n== {project.name}: {project.metadata['description']}\n", flush=True)
+    command = [sys.executable, str(project.folder / "examples" / "digits.py"), "--out", str(out)]
     # The frameworks log to stderr as they start, which only matters when an example fails.
     result = subprocess.run(command, capture_output=True, text=True)
     print(textwrap.indent(result.stdout.rstrip(), "   "), flush=True)
@@ -27,8 +25,8 @@ def run_example(package: str, out: Path) -> bool:
 
 
 def main() -> None:
-    found = [path.parents[1].name for path in sorted(ROOT.glob("packages/*/examples/digits.py"))]
-    packages = list(dict.fromkeys(ORDER + found))
+    projects = find_projects()
+    packages = list(dict.fromkeys([*ORDER, *projects]))
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=ROOT / "build" / "demo", help="where files go")
     parser.add_argument("--only", nargs="+", choices=packages, default=packages, help="run these")
@@ -36,7 +34,7 @@ def main() -> None:
     options.out.mkdir(parents=True, exist_ok=True)
 
     start = time.perf_counter()
-    if failed := [package for package in options.only if not run_example(package, options.out)]:
+    if failed := [name for name in options.only if not run_example(projects[name], options.out)]:
         sys.exit(f"\nThe example failed for {', '.join(failed)}; its error is above.")
     print(f"\nDone in {time.perf_counter() - start:.0f} s. The files are in {options.out}.")
 

@@ -1,12 +1,27 @@
-"""What the tools know about each folder under packages/, read from its own files."""
+"""What the tools share: the folders under packages/, and running a command."""
 
 import re
+import shlex
+import subprocess
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
+
+
+class ToolError(Exception):
+    """A failure that a tool reports without a traceback."""
+
+
+def run(*command: str | Path, cwd: Path | None = None) -> str:
+    """Run a command and return what it printed; if it fails, raise with all of its output."""
+    result = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    if result.returncode:
+        line = shlex.join(map(str, command))
+        raise ToolError(f"`{line}` failed:\n{result.stdout}{result.stderr}".rstrip())
+    return result.stdout
 
 
 @dataclass(frozen=True)
@@ -32,6 +47,10 @@ class Project:
         return dict(self.pyproject["project"])
 
     @property
+    def version(self) -> str:
+        return str(self.metadata["version"])
+
+    @property
     def settings(self) -> dict[str, Any]:
         """The [tool.trainrig] table, which docs/contributing.md describes."""
         return dict(self.pyproject.get("tool", {}).get("trainrig", {}))
@@ -50,7 +69,7 @@ class Project:
         bounds = {}
         for requirement in requirements:
             if not (match := re.fullmatch(r"([\w.-]+)>=([\d.]+)", requirement)):
-                raise ValueError(
+                raise ToolError(
                     f"{self.name} requires {requirement!r}; expected a lower bound and nothing "
                     "else, as in 'numpy>=2.0'"
                 )
@@ -62,7 +81,7 @@ class Project:
         line = rf"""^pip install ["']?\./packages/{self.name}(\[[\w,-]+\])?"""
         readme = self.folder / "README.md"
         if not (match := re.search(line, readme.read_text("utf-8"), re.MULTILINE)):
-            raise ValueError(f"{readme} needs a line `pip install ./packages/{self.name}`")
+            raise ToolError(f"{readme} needs a line `pip install ./packages/{self.name}`")
         return match[1] or ""
 
 

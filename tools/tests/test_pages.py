@@ -1,0 +1,57 @@
+import re
+
+import pytest
+
+import pages
+from projects import ROOT
+
+PAGE = """\
+```python
+x = 6
+```
+
+<!-- not run: it needs a GPU -->
+```python
+raise RuntimeError
+```
+
+```python
+print("answer:", x * 7, "exactly")
+```
+
+```text
+answer: {} ...
+```
+"""
+
+
+def test_output_is_compared_and_blocks_share_names(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(PAGE.format(42))
+    pages.run_page(page)
+    page.write_text(PAGE.format(41))
+    with pytest.raises(AssertionError, match=r"page\.md:10 shows\nanswer: 41 .*\nbut prints"):
+        pages.run_page(page)
+
+
+def test_a_page_without_examples_does_not_pass(tmp_path):
+    (page := tmp_path / "page.md").write_text("prose")
+    with pytest.raises(AssertionError, match="no example"):
+        pages.run_page(page)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def test_links_lead_somewhere():
+    found = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("packages/*/README.md")]
+    broken = []
+    for page in found:
+        prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text("utf-8"), flags=re.DOTALL)
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.relative_to(ROOT)}: {path}#{anchor}")
+    assert broken == []
