@@ -1,5 +1,7 @@
 import os
+import sys
 
+import numpy as np
 import pytest
 
 from trainrig.gpu_ops import _cpu
@@ -15,6 +17,15 @@ def pytest_configure(config):
         r"ignore:(?s).*CUDA path could not be detected:UserWarning",
     ):
         config.addinivalue_line("filterwarnings", warning)
+
+
+@pytest.fixture(autouse=True)
+def seeded_generators():
+    np.random.seed(0)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)
+        if torch.cuda.is_available():
+            torch.cuda.manual_seed_all(0)
 
 
 @pytest.fixture(params=["avx2", "portable", "numpy"])

@@ -149,6 +149,12 @@ def test_bad_input_is_refused_before_anything_is_written(change, error, message)
     assert (MEMORY == 1).all()
 
 
+@pytest.mark.parametrize("shape", [values((2, 3)), (2, 1.5), (2, -1)])
+def test_keep_mask_refuses_what_is_not_a_shape(shape):
+    with pytest.raises((TypeError, ValueError), match="each size in shape must be an integer"):
+        gpu_ops.keep_mask(shape, 0.5, seed=1)
+
+
 def test_a_wrong_rank_is_told_what_to_pass():
     with pytest.raises(ValueError, match=r"\(N, C, H, W\).*\(3, 4, 5\).*x\[None\].*dropout1d"):
         gpu_ops.dropout2d(values((3, 4, 5)), 0.5, seed=1)

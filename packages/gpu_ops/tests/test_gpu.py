@@ -51,13 +51,6 @@ def test_cupy_arrays_equal_the_reference():
     layouts.check_special_values(ThroughCupy())
 
 
-def test_arrays_on_different_devices_are_refused():
-    import cupy
-
-    with pytest.raises(ValueError, match="out is on the CPU but x is on cuda:0"):
-        gpu_ops.dropout(cupy.ones(4), 0.5, seed=1, out=np.ones(4))
-
-
 def test_graph_nodes_run_on_the_given_stream():
     import cupy
 

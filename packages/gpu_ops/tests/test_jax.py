@@ -66,11 +66,12 @@ def test_channels_last_drops_the_same_channels(path):
 
 def test_fused(path):
     x, residual, bias = values((3, 5, 8)), values((5, 8), seed=1), values(8, seed=2)
+    # Scaling by 2 is exact, so it does not matter whether XLA fuses it into the addition.
     with jax.numpy_rank_promotion("raise"):
-        got = jax.jit(lambda x, r, b: ours.dropout_add(x, r, 0.3, seed=1, bias=b))(
+        got = jax.jit(lambda x, r, b: ours.dropout_add(x, r, 0.5, seed=1, bias=b))(
             x, residual, bias
         )
-    assert_same_bits(got, reference.dropout_add(x, residual, 0.3, seed=1, bias=bias))
+    assert_same_bits(got, reference.dropout_add(x, residual, 0.5, seed=1, bias=bias))
 
 
 def test_every_kind_of_seed_traced_or_not():

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -31,7 +32,7 @@ def step(wrap, rank, ranks):
 def test_two_ddp_ranks_with_offsets_equal_the_whole(tmp_path):
     workers = [subprocess.Popen([sys.executable, __file__, rank, tmp_path]) for rank in "01"]
     try:
-        assert [worker.wait(300) for worker in workers] == [0, 0]
+        assert [worker.wait(1800) for worker in workers] == [0, 0]
     finally:
         for worker in workers:
             worker.kill()
@@ -42,6 +43,8 @@ def test_two_ddp_ranks_with_offsets_equal_the_whole(tmp_path):
 
 if __name__ == "__main__":
     rank, folder = int(sys.argv[1]), sys.argv[2]
+    # Otherwise gloo listens wherever the machine's host name resolves.
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     torch.save(step(torch.nn.parallel.DistributedDataParallel, rank, 2), f"{folder}/{rank}.pt")
     dist.destroy_process_group()

@@ -34,8 +34,10 @@ def with_gradients(function, *inputs):
 
 
 def test_inductor_equals_eager(device):
-    x = randn(4, 8, 3, 5, device=device).detach().to(memory_format=torch.channels_last)
-    inputs = x.requires_grad_(), randn(5, device=device), torch.tensor(7, device=device)
+    # In float64, where the order of a sum, which follows the CPU's vector width, cannot matter.
+    x, bias = (randn(*shape, device=device, dtype=torch.float64) for shape in ((4, 8, 3, 5), (5,)))
+    x = x.detach().to(memory_format=torch.channels_last)
+    inputs = x.requires_grad_(), bias, torch.tensor(7, device=device)
     got = with_gradients(torch.compile(everything, fullgraph=True), *inputs)
     torch.testing.assert_close(got, with_gradients(everything, *inputs))
 
@@ -165,6 +167,8 @@ def test_the_operator_checks_what_the_kernel_trusts():
     x = torch.ones(4, 4)
     with pytest.raises(TypeError, match="x's dtype"):
         torch.ops.trainrig.dropout(x, x.half(), x, None, 0, 0, 0.5, [0, 1])
+    with pytest.raises(TypeError, match="one int64"):
+        torch.ops.trainrig.dropout(x, None, None, torch.tensor(1).int(), 0, 0, 0.5, [0, 1])
     with pytest.raises(ValueError, match="distinct axes"):
         torch.ops.trainrig.dropout(x, None, None, None, 0, 0, 0.5, [0, 0])
 

@@ -40,7 +40,7 @@ class HostGpu:
         self.last_blocks, self.seed_pointer = None, 0
         _cuda.launch = self.launch
         _cpu.run = lambda threads, is_torch, fresh, *job: _cuda.run(
-            0, None, self.seed_pointer, *job
+            0, None, self.seed_pointer, 1, *job
         )
 
     def launch(self, device, stream, kernel, grid, params):

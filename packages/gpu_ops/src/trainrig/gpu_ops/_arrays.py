@@ -1,6 +1,5 @@
 """The functions on NumPy and CuPy arrays."""
 
-import operator
 import sys
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -88,8 +87,8 @@ def keep_mask(
     array([[ True, False],
            [ True,  True]])
     """
-    sizes = tuple(map(operator.index, shape if isinstance(shape, Sequence) else (shape,)))
-    ones = np.ones(sizes, np.float16)
+    sizes = shape if isinstance(shape, Sequence) else (shape,)
+    ones = np.ones([_rule.check_uint64(size, "each size in shape") for size in sizes], np.float16)
     dropout(ones, p, seed=seed, offset=offset, out=ones)
     return np.asarray(ones.view(np.uint16) != 0)
 
@@ -201,7 +200,7 @@ def _apply(
         threads = _cpu.threads() if x.nbytes >> 20 else 1
         _cpu.run(threads, False, out is None, *job, *inputs.values())
     else:
-        _cuda.run(x.device.id, None, 0, *job, *inputs.values())
+        _cuda.run(x.device.id, None, 0, 1, *job, *inputs.values())
     return result
 
 

@@ -29,7 +29,7 @@ def _cupy() -> Any:
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
             "dropout on CUDA needs CuPy; install trainrig-gpu-ops with the extra for your CUDA "
-            "version, [cuda12] or [cuda13]"
+            "version (in PyTorch, torch.version.cuda), [cuda12] or [cuda13]"
         ) from error
     return cupy
 
@@ -50,9 +50,19 @@ def _stream(handle: int, device: int) -> Any:
     return cuda.Stream.from_external(_ForeignStream(handle)) if handle else cuda.Stream.null
 
 
+def on_stream(stream: object) -> Any:
+    """Return a context that makes any library's stream CuPy's current one."""
+    if not hasattr(stream, "__cuda_stream__"):
+        raise TypeError(
+            f"expected a CUDA stream, got {type(stream).__name__}; pass a cupy.cuda.Stream, or "
+            "another object with __cuda_stream__"
+        )
+    return _cupy().cuda.Stream.from_external(stream)
+
+
 def launch(device: int, stream: int | None, kernel: str, grid: int, params: bytes) -> None:
     # CuPy passes a NumPy array of one element by value.
-    argument = np.frombuffer(params, [("bytes", np.uint8, len(params))])
+    argument = np.frombuffer(params, f"V{len(params)}")
     with (
         _cupy().cuda.Device(device),
         contextlib.nullcontext() if stream is None else _stream(stream, device),
@@ -64,6 +74,7 @@ def run(
     device: int,
     stream: int | None,
     seed_pointer: int,
+    stride_bytes: int,
     dtype: int,
     shape: tuple[int, ...],
     unit_strides: tuple[int, ...],
@@ -73,10 +84,10 @@ def run(
     offset: int,
     *arrays: Operand | None,
 ) -> None:
-    """Queue what `_native.run` does, for `arrays` out, x, bias and residual with strides in bytes.
+    """Queue what `_native.run` does, for `arrays` out, x, bias and residual.
 
     `stream` is a raw handle, or None for CuPy's current stream. A `seed_pointer` other than 0 is
-    the device address of the seed.
+    the device address of the seed. The arrays' strides count steps of `stride_bytes`.
     """
     if 0 in shape:
         return
@@ -84,8 +95,8 @@ def run(
     strides = [array[1] if array else None for array in arrays]
     low_bits = addresses[0] | addresses[1] | addresses[2] | addresses[3]
     if low_bits % ITEM_SIZES[dtype]:
-        raise ValueError("an array does not start on a multiple of its item size; pass a copy")
+        raise _cuda_plan.alignment_error(dtype)
     aligned = low_bits % _cuda_plan.PACK_BYTES == 0
-    plan = _cuda_plan.plan(dtype, shape, unit_strides, aligned, *strides)
+    plan = _cuda_plan.plan(dtype, shape, unit_strides, aligned, stride_bytes, *strides)
     head = _ARGUMENTS.pack(*addresses, seed_pointer, seed % LIMIT, offset % LIMIT, scale, threshold)
     launch(device, stream, plan.kernel, plan.grid, head + plan.geometry)

@@ -64,23 +64,32 @@ def _bias_period(axes: list[tuple[int, ...]], item_size: int, count: int) -> int
     return None
 
 
+def alignment_error(dtype: int) -> ValueError:
+    return ValueError(
+        f"on CUDA each {DTYPES[dtype]} must start on a multiple of {ITEM_SIZES[dtype]} bytes, and "
+        "an array's address or strides break that; pass a copy"
+    )
+
+
 @functools.lru_cache(maxsize=1024)
 def plan(
     dtype: int,
     shape: tuple[int, ...],
     unit_strides: Strides,
     aligned: bool,
-    out: Strides,
-    x: Strides,
-    bias: Strides | None,
-    residual: Strides | None,
+    stride_bytes: int,
+    *arrays: Strides | None,
 ) -> Launch:
-    """Plan a launch on non-empty arrays. Strides count bytes; `aligned` means to 16 bytes."""
+    """Plan a launch on non-empty arrays, given the strides of out, x, bias and residual.
+
+    Those count steps of `stride_bytes`. `aligned` says that all four start on a multiple of 16.
+    """
     item_size, count = ITEM_SIZES[dtype], math.prod(shape)
     pack = PACK_BYTES // item_size
+    out, x, bias, residual = ([stride_bytes * stride for stride in a or ()] for a in arrays)
     order = sorted(range(len(shape)), key=lambda axis: abs(out[axis]))
 
-    def merge(*arrays: Strides | None) -> list[tuple[int, ...]]:
+    def merge(*arrays: Sequence[int]) -> list[tuple[int, ...]]:
         strides = ([array[axis] if array else 0 for axis in order] for array in arrays)
         return _merge([shape[axis] for axis in order], *strides)
 
@@ -96,6 +105,9 @@ def plan(
     else:
         axes = merge(out, x, bias, residual, unit_strides)
         kind, sizes, tasks = "strided", [axis[0] for axis in axes], count
+        # A misaligned access is fatal to the whole CUDA context.
+        if any(stride % item_size for axis in axes for stride in axis[1:5]):
+            raise alignment_error(dtype)
         if len(axes) > MAX_RANK:
             raise ValueError(
                 f"on CUDA a layout may have {MAX_RANK} axes that do not merge, and this one has "

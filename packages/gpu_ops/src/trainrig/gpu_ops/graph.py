@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from . import _rule
+from . import _cuda, _rule
 from ._arrays import dropout2d
 
 __all__ = [
@@ -29,8 +29,6 @@ __all__ = [
     "dropout2d_op",
     "placeholder_op",
 ]
-
-Shape = tuple[int, ...]
 
 
 class Op(abc.ABC):
@@ -49,14 +47,14 @@ class Op(abc.ABC):
         stream_handle: Any = None,
         inference: bool = False,
     ) -> None:
-        """Write the node's value to `output_val`, on the CuPy stream `stream_handle` if given."""
+        """Write the node's value to `output_val`, on the CUDA stream `stream_handle` if given."""
 
     @abc.abstractmethod
     def gradient(self, output_grad: "Op") -> list["Op"]:
         """Return a node for the gradient of each input."""
 
     @abc.abstractmethod
-    def infer_shape(self, input_shapes: Sequence[Sequence[int]]) -> Shape:
+    def infer_shape(self, input_shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
         """Return the shape of the node's value."""
 
 
@@ -79,14 +77,14 @@ class PlaceholderOp(Op):
     def gradient(self, output_grad: Op) -> list[Op]:
         return []
 
-    def infer_shape(self, input_shapes: Sequence[Sequence[int]]) -> Shape:
+    def infer_shape(self, input_shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
         raise RuntimeError(f"placeholder {self.name!r} has the shape of the value that you feed it")
 
 
 class _MaskedOp(Op):
     """Applies a forward node's mask. That is linear, so it is also its own gradient."""
 
-    forward_node: "Dropout2dOp"
+    _forward: "Dropout2dOp"
 
     def __init__(self, node_in: Op, keep_prob: float, ctx: object) -> None:
         super().__init__([node_in], ctx)
@@ -106,23 +104,24 @@ class _MaskedOp(Op):
         if output_val is None:
             raise TypeError("output_val is None; pass the array that compute should write to")
         on_cpu = stream_handle is None or isinstance(x, np.ndarray)
-        with contextlib.nullcontext() if on_cpu else stream_handle:
+        with contextlib.nullcontext() if on_cpu else _cuda.on_stream(stream_handle):
             if inference:
                 dropout2d(x, 0.0, seed=0, out=output_val)
             else:
                 self._apply(x, output_val)
 
     def gradient(self, output_grad: Op) -> list[Op]:
-        return [Dropout2d_GradientOp(output_grad, self.keep_prob, self.forward_node, self.ctx)]
+        return [Dropout2d_GradientOp(output_grad, self.keep_prob, self._forward, self.ctx)]
 
-    def infer_shape(self, input_shapes: Sequence[Sequence[int]]) -> Shape:
+    def infer_shape(self, input_shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
         shape = tuple(self._only(input_shapes))
         _rule.check_channel_rank(shape, 2)
         return shape
 
     def _only(self, inputs: Sequence[Any]) -> Any:
         if not isinstance(inputs, list | tuple) or len(inputs) != 1:
-            raise ValueError(f"{self.name} has one input; pass a list of one item")
+            got = len(inputs) if isinstance(inputs, list | tuple) else type(inputs).__name__
+            raise ValueError(f"{self.name} has one input, got {got}; pass a list of one item")
         return inputs[0]
 
 
@@ -135,7 +134,7 @@ class Dropout2dOp(_MaskedOp):
 
     def __init__(self, node_in: Op, keep_prob: float, ctx: object = None) -> None:
         super().__init__(node_in, keep_prob, ctx)
-        self.forward_node = self
+        self._forward = self
         self.seed: int | None = None
 
     def _apply(self, x: Any, out: Any) -> None:
@@ -160,11 +159,12 @@ class Dropout2d_GradientOp(_MaskedOp):
                 f"keep_prob is {keep_prob} but forward_node's is {forward_node.keep_prob}; "
                 "they must be equal for the masks to match"
             )
-        self.forward_node = forward_node
+        self._forward = forward_node
 
     @property
     def seed(self) -> int | None:
-        return self.forward_node.seed
+        """The forward node's seed."""
+        return self._forward.seed
 
     def _apply(self, x: Any, out: Any) -> None:
         if self.seed is None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from . import _private, _seeds, _traced
-from ._launch import launch
+from ._launch import launch, readable_seed
 
 Mask = tuple[float, int | Tensor, int, tuple[int, ...]]  # p, seed, offset, axes
 
@@ -65,8 +65,9 @@ def apply(
     if seed is None:
         seed = _seeds.draw_eagerly(x)
     elif not isinstance(seed, int):
-        # A copy, since the caller may advance the seed before the backward pass.
-        seed = seed.clone() if seed.is_cuda and x.is_cuda else int(seed)
+        seed = readable_seed(seed, x)
+        if needs_grad and not isinstance(seed, int):
+            seed = seed.clone()  # the caller may advance it before the backward pass
     if needs_grad and torch.is_grad_enabled():
         x = _record(x, bias, residual, (p, seed, offset, axes), inplace)
         if not inplace:

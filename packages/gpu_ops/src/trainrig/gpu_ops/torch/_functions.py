@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from .. import _memory, _rule
+from . import _seeds
 from ._eager import apply
 from ._launch import DTYPES
 
@@ -167,7 +168,10 @@ def drop(
     if (type(offset) is not int or offset) and not isinstance(offset, torch.SymInt):
         offset = _rule.check_offset(offset, x.shape, axes)
     if seed is not None and not isinstance(seed, torch.SymInt):
-        seed = _check_seed(seed)
+        if isinstance(seed, Tensor):
+            _seeds.check_tensor(seed)
+        else:
+            seed = _rule.check_uint64(seed, "seed")
     if not training or not p:
         return x
     if x.dtype not in DTYPES:
@@ -203,13 +207,3 @@ def _channel_axes(x: Tensor, spatial: int) -> tuple[int, ...]:
         return (0,)
     warn("dropout2d reads a 3-D input as (N, C, L), as torch does; for one image, pass x[None]")
     return 0, 1
-
-
-def _check_seed(seed: int | Tensor) -> int | Tensor:
-    if not isinstance(seed, Tensor):
-        return _rule.check_uint64(seed, "seed")
-    if seed.dtype != torch.int64 or seed.numel() != 1:
-        raise TypeError(
-            f"a seed tensor must hold one int64, got {seed.dtype} of shape {tuple(seed.shape)}"
-        )
-    return seed

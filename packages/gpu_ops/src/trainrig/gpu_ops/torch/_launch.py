@@ -23,6 +23,11 @@ def _job(
     return DTYPES[dtype], shape, _rule.unit_strides(shape, axes), _rule.threshold(p), _rule.scale(p)
 
 
+def readable_seed(seed: Tensor, x: Tensor) -> int | Tensor:
+    """Return the tensor if it is on x's GPU, where the kernel reads it, and otherwise its value."""
+    return seed if x.is_cuda and seed.device == x.device else int(seed)
+
+
 def launch(
     x: Tensor,
     bias: Tensor | None,
@@ -33,15 +38,12 @@ def launch(
     axes: tuple[int, ...],
     inplace: bool = False,
 ) -> Tensor:
-    """Return residual + dropout(x + bias), where the units are row-major over `axes`."""
+    """Return residual + dropout(x + bias), where the units are row-major over `axes`.
+
+    A `seed` tensor is on x's GPU; see `readable_seed`.
+    """
     out = x if inplace else torch.empty_like(x)
     shape = x.shape
-    seed_pointer = 0
-    if not isinstance(seed, int):
-        if x.is_cuda and seed.device == x.device:
-            seed_pointer, seed = seed.data_ptr(), 0
-        else:
-            seed = int(seed)
     job = _job(x.dtype, shape, axes, p)
     source = x.data_ptr(), x.stride()
     target = source if inplace else (out.data_ptr(), out.stride())
@@ -50,9 +52,12 @@ def launch(
     arrays = target, source, added, kept
     if x.is_cpu:
         _cpu.run(torch.get_num_threads(), True, not inplace, *job, seed, offset, *arrays)
-    else:
-        device, size = x.get_device(), x.element_size()
-        in_bytes = (a and (a[0], tuple([size * stride for stride in a[1]])) for a in arrays)
+        return out
+    device, size = x.get_device(), x.element_size()
+    pointer, value = (0, seed) if isinstance(seed, int) else (seed.data_ptr(), 0)
+    # Returning to the previous device through CuPy would create a context on it, which takes
+    # hundreds of megabytes of a GPU that the program may never use. torch's guard creates none.
+    with torch.cuda.device(device):
         stream = _private.current_stream(device)
-        _cuda.run(device, stream, seed_pointer, *job, seed, offset, *in_bytes)
+        _cuda.run(device, stream, pointer, size, *job, value, offset, *arrays)
     return out

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from .. import _rule
-from ._launch import DTYPES, launch
+from . import _seeds
+from ._launch import DTYPES, launch, readable_seed
 
 _library = torch.library.Library("trainrig", "FRAGMENT")
 # `seed_tensor`, if given, replaces `seed`. Both, and `offset`, are uint64 values held as int64.
@@ -35,12 +36,13 @@ def _run(
         raise _rule.dtype_error(x.dtype)
     for other in (bias, residual):
         if other is not None and (other.dtype, other.device) != (x.dtype, x.device):
-            raise TypeError("bias and residual must have x's dtype and device; convert them")
-    if seed_tensor is not None and (seed_tensor.dtype, seed_tensor.numel()) != (torch.int64, 1):
-        raise TypeError("seed_tensor must hold one int64")
+            raise TypeError(
+                f"bias and residual must have x's dtype and device, {x.dtype} on {x.device}, got "
+                f"{other.dtype} on {other.device}; convert them"
+            )
     if len(set(axes) & set(range(x.ndim))) != len(axes):
         raise ValueError(f"axes must be distinct axes of x, got {axes} for shape {tuple(x.shape)}")
-    chosen = seed if seed_tensor is None else seed_tensor
+    chosen = seed if seed_tensor is None else readable_seed(_seeds.check_tensor(seed_tensor), x)
     return launch(x, bias, residual, _rule.check_probability(p), chosen, offset, tuple(axes))
 
 

@@ -1,4 +1,4 @@
-"""Draws a seed from torch's generators, so that torch.manual_seed and checkpointing replay it."""
+"""Seeds, drawn from torch's generators so that torch.manual_seed and checkpointing replay them."""
 
 import threading
 from collections.abc import Callable
@@ -19,6 +19,15 @@ class _Slot(threading.local):
 
 
 _slot = _Slot()
+
+
+def check_tensor(seed: Tensor) -> Tensor:
+    if seed.dtype != torch.int64 or seed.numel() != 1:
+        raise TypeError(
+            f"a seed tensor must hold one int64, got {seed.dtype} of shape {tuple(seed.shape)}; "
+            "pass one such as torch.tensor(7), or an integer"
+        )
+    return seed
 
 
 def draw_eagerly(x: Tensor) -> int | Tensor:
