@@ -7,10 +7,12 @@ from typing import Any
 
 import jax
 from jax._src import core, xla_bridge
+from jax._src.array import ArrayImpl
 from jax._src.interpreters.partial_eval import DynamicJaxprTrace
 from jax._src.lib import _profiler
 
 from . import _labels
+from ._reads import mark_reads
 
 recording = jax.profiler.TraceAnnotation.is_enabled
 _current_trace = core.trace_state_strong_ref
@@ -90,6 +92,7 @@ class _Recorder(logging.Filter):
         for logger in self._loggers:
             logger.addFilter(self)
         jax.config.update(_EXPLAIN, True)
+        self._unmark = mark_reads(ArrayImpl, "item", ".item()", span)
 
     def filter(self, record: logging.LogRecord) -> bool:
         message = record.getMessage()
@@ -99,6 +102,7 @@ class _Recorder(logging.Filter):
         return bool(self._explained) or not _ONLY_WHEN_EXPLAINING.search(message)
 
     def stop(self) -> bytes:
+        self._unmark()
         jax.config.update(_EXPLAIN, self._explained)
         for logger in self._loggers:
             logger.removeFilter(self)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 # Events that this package adds to a trace for its own reader.
 METADATA = "trainrig.metadata"  # inside a torch span, which has no metadata of its own
+READ = "trainrig.read "  # followed by the call that fetches a value from the device
 RECOMPILE = "trainrig.recompile"  # a framework's reason for compiling again
 THREAD = "trainrig.thread"  # ties together the lines that each framework keeps for one thread
 WAIT = "trainrig.wait"  # a deliberate wait for the device

@@ -8,9 +8,11 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager.polymorphic_function.transform import CONCRETE_FUNCTION_CALLBACKS
+from tensorflow.python.framework.ops import _EagerTensorBase
 from tensorflow.python.profiler.trace import enabled
 
 from . import _labels
+from ._reads import mark_reads
 
 recording = enabled
 
@@ -85,8 +87,10 @@ class _Recorder:
         options = tf.profiler.experimental.ProfilerOptions(*levels)
         tf.profiler.experimental.start(self._folder.name, options)
         CONCRETE_FUNCTION_CALLBACKS.append(_note_retrace)
+        self._unmark = mark_reads(_EagerTensorBase, "_numpy", ".numpy()", span)
 
     def stop(self) -> bytes:
+        self._unmark()
         CONCRETE_FUNCTION_CALLBACKS.remove(_note_retrace)
         with self._folder as folder:
             tf.profiler.experimental.stop()
