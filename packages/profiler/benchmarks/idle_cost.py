@@ -10,6 +10,15 @@ from benchlib import interleave, print_setup, print_table
 from trainrig import profiler
 
 CALLS = 20_000
+ANNOTATIONS = {
+    "TraceContext": "with TraceContext('span'): pass",
+    "TraceAnnotation": "with TraceAnnotation('span'): pass",
+    "record_function": "with record_function('span'): pass",
+    "trace_function": "trace_function()",
+    "annotate_function": "annotate_function()",
+    "TraceContext, metadata": "with TraceContext('span', size=3): pass",
+    "TraceAnnotation, metadata": "with TraceAnnotation('span', size=3): pass",
+}
 
 
 def nothing():
@@ -25,14 +34,13 @@ NAMES = {
 }
 
 
-def repeated(name):
-    statement = f"{name}()" if name in ("trace_function", "annotate_function") else None
-    timer = timeit.Timer(statement or f"with {name}('span'): pass", globals={**NAMES})
+def repeated(statement):
+    timer = timeit.Timer(statement, globals={**NAMES})
     return lambda: timer.timeit(CALLS)
 
 
 print_setup("Idle cost of an annotation", "jax", "tensorflow", "torch")
-timings = interleave({name: repeated(name) for name in NAMES}, rounds=31)
+timings = interleave({name: repeated(code) for name, code in ANNOTATIONS.items()}, rounds=31)
 
 
 def compare(ours, peer, verdict):
@@ -40,11 +48,14 @@ def compare(ours, peer, verdict):
     return [ours, peer, *times, verdict(timings[ours], timings[peer])]
 
 
+def at_most(target):
+    return lambda ours, peer: f"ours/peer {(ours / peer).at_most(target)}"
+
+
 rows = [
-    compare("TraceContext", "TraceAnnotation", lambda a, b: f"ours/peer {(a / b).at_most(1)}"),
+    compare("TraceContext", "TraceAnnotation", at_most(1)),
+    compare("TraceContext, metadata", "TraceAnnotation, metadata", at_most(1)),
     compare("TraceContext", "record_function", lambda a, b: f"peer/ours {(b / a).at_least(15)}"),
-    compare(
-        "trace_function", "annotate_function", lambda a, b: f"ours/peer {(a / b).at_most(0.6)}"
-    ),
+    compare("trace_function", "annotate_function", at_most(0.6)),
 ]
 print_table(["ours", "peer", "our time", "its time", "ratio and target"], rows)

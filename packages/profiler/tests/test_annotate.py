@@ -1,6 +1,9 @@
 import asyncio
+import contextlib
+import copy
 import functools
 import inspect
+import pickle
 import random
 import threading
 import time
@@ -12,7 +15,7 @@ import tensorflow as tf
 import torch
 
 from trainrig import profiler
-from trainrig.profiler import StepTraceContext, TraceContext, record, trace_function
+from trainrig.profiler import StepTraceContext, TraceContext, _span, record, trace_function
 
 from .helpers import python, row
 
@@ -252,6 +255,59 @@ def test_the_clock_starts_on_entry_and_an_object_can_be_reused(framework):
     assert min(starts) >= before.start_us + before.duration_us - 0.01
 
 
+@pytest.fixture
+def idle_span(monkeypatch):
+    """The object that every `TraceContext("idle")` returns while nothing records."""
+    monkeypatch.setattr(_span, "_MOST_SHARED", len(_span.shared) + 2)
+    for _ in range(3):
+        span = TraceContext("idle")
+    assert span is TraceContext("idle")
+    return span
+
+
+@each_framework
+def test_an_object_made_while_idle_records_later(framework, idle_span):
+    spans = [idle_span, copy.deepcopy(idle_span), pickle.loads(pickle.dumps(idle_span))]
+    with record(frameworks=[framework]) as recording:
+        for span in (*spans, TraceContext("idle", sizes=[1])):
+            with span as entered, contextlib.ExitStack() as stack:
+                assert entered is span is stack.enter_context(span)
+    metadata = [event.metadata for event in recording.trace.events("idle")]
+    assert metadata == [{}] * 6 + [{"sizes": "[1]"}] * 2
+
+
+def test_spans_of_one_name_can_overlap_on_one_thread(idle_span):
+    def hold():
+        with TraceContext("idle"):
+            yield
+
+    first, second = hold(), hold()
+    with record(frameworks=["jax"]) as recording:
+        for generator in (first, second, first, second):
+            next(generator, None)
+            with TraceContext("in between"):
+                pass
+    ends = [event.start_us + event.duration_us for event in recording.trace.events("idle")]
+    assert ends[0] < ends[1]
+
+
+def test_names_that_never_repeat_take_bounded_memory():
+    for number in range(2 * _span._MOST_SHARED):
+        TraceContext(f"batch {number}")
+    assert len(_span.shared) == _span._MOST_SHARED
+    _span.shared.clear()
+
+
+@pytest.mark.parametrize("name", [3, ["a"], None])
+def test_a_name_that_is_not_text_is_refused(name):
+    with (
+        record(frameworks=["jax"]),
+        pytest.raises(TypeError, match="name must be a str"),
+        TraceContext(name),
+    ):
+        pass
+
+
 def test_threads_can_share_one_object():
     span, entered, leave = TraceContext("shared"), threading.Event(), threading.Event()
 
@@ -336,7 +392,7 @@ def test_torch_compile_sees_no_graph_break_and_does_not_recompile():
     # In a fresh process, so that the first annotation ever is met by the compiler.
     python("""
         from trainrig.profiler import StepTraceContext, TraceContext, record, trace_function, wait
-        import torch
+        import torch, warnings
 
         graphs = []
         def backend(graph, inputs):
@@ -355,6 +411,28 @@ def test_torch_compile_sees_no_graph_break_and_does_not_recompile():
                 assert compiled(torch.ones(1)) == 3
             assert torch.compile(double, fullgraph=True, backend=backend)(torch.ones(1)) == 2
         assert len(graphs) == 2, graphs
+
+        # Code that breaks the graph for its own reasons is still compiled on both sides.
+        def broken(x):
+            with TraceContext("block"):
+                x = x + 1
+                torch._dynamo.graph_break()
+                return x * 2
+
+        assert torch.compile(broken, backend=backend)(torch.ones(1)) == 4
+        assert len(graphs) == 4, graphs
+
+        # An object from outside is entered eagerly, with the compiler watching each call.
+        outside = TraceContext("block")
+        def eager(x):
+            with outside, TraceContext("block"), TraceContext("block", x=x):
+                return double(x)
+
+        warnings.simplefilter("error")
+        assert torch.compile(eager, backend=backend)(torch.ones(1)) == 2
+        with record() as recording:
+            assert torch.compile(eager, backend=backend)(torch.ones(1)) == 2
+        assert len(list(recording.trace.events("block"))) == 3
     """)
 
 

@@ -2,28 +2,20 @@
 
 import functools
 import inspect
-import sys
-import threading
 from collections.abc import AsyncGenerator, Callable, Generator
-from contextlib import ExitStack
-from typing import Any, Self, TypeVar, overload
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar, overload
 
-from . import _frameworks, _labels
-from ._frameworks import active
+from . import _frameworks, _labels, _span
+from ._span import Span, active, find_shared, share
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 
 
-def _caller() -> tuple[int, int]:
-    """Identify the thread and asyncio task, which each nest their own `with` blocks."""
-    asyncio = sys.modules.get("asyncio")
-    loop = asyncio and asyncio._get_running_loop()
-    return threading.get_ident(), id(asyncio.current_task(loop)) if asyncio and loop else 0
-
-
-class TraceContext:
-    """A named span in the trace of JAX, TensorFlow or torch, whichever is recording.
+# A function, because calling a Python class takes half as long as all of JAX's annotation.
+def TraceContext(name: str, **metadata: object) -> AbstractContextManager[Any, None]:
+    """Return a named span in the trace of JAX, TensorFlow or torch, whichever is recording.
 
     The span runs from `__enter__` to `__exit__`. One object can be entered again, nested, and
     shared by threads and tasks. Numbers in `metadata` stay numbers; the rest becomes text.
@@ -33,58 +25,42 @@ class TraceContext:
     >>> with TraceContext("load_batch", shard="007"):
     ...     batch = [1, 2, 3]
     """
-
-    __slots__ = ("_metadata", "_name", "_open")
-
-    def __init__(self, /, name: str, **metadata: object) -> None:
-        self._name = name
-        self._metadata = metadata
-        self._open: list[tuple[tuple[int, int], ExitStack]] | None = None
-
-    def __enter__(self) -> Self:
-        if active() and not _frameworks.dynamo_tracing():
-            self._begin()
-        return self
-
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if self._open:
-            self._end(self._open)
-
-    def _begin(self) -> None:
-        if not isinstance(self._name, str):
-            raise TypeError(f"an annotation's name must be a str, got {self._name!r}")
-        entry = _caller(), _frameworks.open_spans(self._name, self._metadata)
-        # Made first, so that no thread switch can come between the test and the store.
-        fresh: list[tuple[tuple[int, int], ExitStack]] = []
-        if self._open is None:
-            self._open = fresh
-        self._open.append(entry)
-
-    @staticmethod
-    def _end(entries: list[tuple[tuple[int, int], ExitStack]]) -> None:
-        caller = _caller()
-        for entry in entries[::-1]:
-            if entry[0] == caller:
-                entries.remove(entry)
-                entry[1].close()
-                return
+    if not metadata:
+        try:
+            if (span := find_shared(name)) is not None:
+                return span
+        except TypeError:  # entering it says what is wrong with the name
+            pass
+        else:
+            share(name)
+    span = Span()
+    span._name, span._metadata, span._open = name, metadata, None
+    return span
 
 
-class StepTraceContext(TraceContext):
-    """A span that marks one step of a loop, for this package's analyses and for XProf.
+def StepTraceContext(
+    name: str, step_num: int, **metadata: object
+) -> AbstractContextManager[Any, None]:
+    """Return a span that marks one step of a loop, for this package's analyses and for XProf.
 
     >>> for step in range(3):
     ...     with StepTraceContext("train", step):
     ...         pass
     """
+    span = Span()
+    span._name, span._open = name, None
+    # `_r` makes the span a root event, from which XProf derives its steps.
+    span._metadata = {"step_num": step_num, "_r": 1, **metadata}
+    return span
 
-    __slots__ = ()
 
-    def __init__(self, /, name: str, step_num: int, **metadata: object) -> None:
-        self._name = name
-        # `_r` makes the span a root event, from which XProf derives its steps.
-        self._metadata = {"step_num": step_num, "_r": 1, **metadata}
-        self._open = None
+def _compiled(*args: object, **kwargs: object) -> AbstractContextManager[None]:
+    """What torch.compile traces in place of the two above. Its graph can break inside this."""
+    return nullcontext()
+
+
+for _function in (TraceContext, StepTraceContext):
+    vars(_function).update(_torchdynamo_inline=_compiled, autograph_info__=None)
 
 
 @overload
@@ -132,7 +108,7 @@ def trace_function(func: Any = None, name: str | None = None, **metadata: object
 
 def _wrap_call(func: Any, name: str, metadata: dict[str, object]) -> Callable[..., Any]:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if not active() or _frameworks.dynamo_tracing():
+        if not active() or _span.dynamo_tracing():
             return func(*args, **kwargs)
         with TraceContext(name, **metadata):
             return func(*args, **kwargs)
@@ -201,7 +177,7 @@ def wait(value: T) -> T:
     ...     wait([1.0, 2.0])
     [1.0, 2.0]
     """
-    if active() and not _frameworks.dynamo_tracing():
+    if active() and not _span.dynamo_tracing():
         adapters = _frameworks.adapters.values()
         if any(a.recording() for a in adapters) and not any(a.staging() for a in adapters):
             with TraceContext(_labels.WAIT):
