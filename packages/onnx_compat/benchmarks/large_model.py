@@ -1,7 +1,6 @@
 """Export and verify a model of over 2 GB, and report peak memory. Needs about 6 GB of it."""
 
 import os
-import resource
 import tempfile
 import time
 from pathlib import Path
@@ -11,14 +10,14 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 import keras
 
-from benchlib import print_setup, print_table
+from benchlib import peak_memory, print_setup, print_table
 from trainrig.onnx_compat import export
 
 WIDTH, DEPTH = 4096, 34
 
 
 def peak():
-    return f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.2f} GiB"
+    return f"{peak_memory() / 2**30:.2f} GiB"
 
 
 def main():

@@ -1,4 +1,4 @@
-"""Train a small Keras digits classifier with a gelu layer, and export it to ONNX, verified."""
+"""Train a small Keras digits classifier with a gelu layer, export it, and catch two faults."""
 
 import argparse
 import os
@@ -12,7 +12,7 @@ import keras
 import onnxruntime
 from sklearn.datasets import load_digits
 
-from trainrig.onnx_compat import export
+from trainrig.onnx_compat import ExportError, export, verify
 
 HELD_OUT = 300
 
@@ -30,7 +30,7 @@ def main() -> None:
     model = keras.Sequential(
         [
             keras.Input((64,), name="pixels"),
-            keras.layers.Dense(64, activation="gelu"),  # Stock Keras exports this broken.
+            keras.layers.Dense(64, "gelu", name="hidden"),  # Stock Keras exports this broken.
             keras.layers.Dense(10, activation="softmax", name="digit"),
         ]
     )
@@ -53,6 +53,22 @@ def main() -> None:
         f"  accuracy on {HELD_OUT} held-out digits: Keras {(from_keras == test_labels).mean():.1%},"
         f" onnxruntime {(from_onnx == test_labels).mean():.1%}"
     )
+
+    print("After one more epoch of training the last layer, the file is out of date")
+    model.get_layer("hidden").trainable = False
+    model.compile("adam", "sparse_categorical_crossentropy")
+    model.fit(images[HELD_OUT:], labels[HELD_OUT:], batch_size=64, verbose=0)
+    try:
+        verify(model, report.path, test_images)
+    except ExportError as error:
+        print(f"  verify: {type(error).__name__}, first diverging at layer {error.layer!r}")
+
+    print("A model that hashes its predictions has no ONNX form")
+    hashed = keras.layers.Hashing(4, name="shard")(keras.ops.argmax(model.outputs[0], -1))
+    try:
+        export(keras.Model(model.inputs[0], hashed), folder / "hashed.onnx")
+    except ExportError as error:
+        print(f"  export: refused at layer {error.layer!r}, op {error.op}")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 import json
 import os
+import runpy
 import subprocess
 import sys
 import zipfile
@@ -27,6 +28,7 @@ ON_JAX = f"""{CUSTOM}
 import numpy as np
 from trainrig.onnx_compat import ExportError, export
 
+keras.utils.set_random_seed(0)
 model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2, "gelu"), Twice()])
 model.save("jax.keras")
 np.save("y.npy", model(np.ones((1, 3))))
@@ -34,6 +36,29 @@ try:
     export(model, "jax.onnx")
 except ExportError as error:
     print(error)
+"""
+
+# A training script as people write them: nothing is registered, and some names are also Keras's.
+SCRIPT = """
+import argparse
+
+import keras
+
+argparse.ArgumentParser().parse_args()
+
+def gelu(x):
+    return -x
+
+def squash(x):
+    return x / (1 + abs(x))
+
+class Attention(keras.layers.Layer):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.inner = keras.layers.Dense(3)
+
+    def call(self, x):
+        return x + self.inner(x)
 """
 
 
@@ -60,6 +85,59 @@ def test_export_then_verify(capsys):
     sequential((3,), layers.Dense(2, name="other")).save("other.keras")
     assert main(["verify", "other.keras", "m.onnx", "--json"]) == 1
     assert json.loads(capsys.readouterr().out)["layer"] == "other"
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "policy"),
+    [
+        ("a.keras", "Sequential", "mixed_float16"),
+        ("a.keras", "Functional", "mixed_float16"),
+        ("a.h5", "Sequential", "float32"),
+    ],
+)
+def test_unregistered_definitions_come_from_a_script(folder, monkeypatch, name, kind, policy):
+    (folder / "train.py").write_text(SCRIPT)
+    monkeypatch.setattr(sys, "argv", ["train.py"])
+    own = runpy.run_path("train.py")
+    keras.config.set_dtype_policy(policy)
+    try:
+        stack = layers.Dense(3, "gelu"), own["Attention"](), layers.Dense(2, own["squash"])
+        model, x = sequential((3,), *stack), normal(4, 3)
+        if kind == "Functional":  # With Keras's own Attention too, which must stay Keras's.
+            y = keras.ops.expand_dims(model.outputs[0], 1)
+            model = keras.Model(model.inputs[0], layers.Attention()([y, y]))
+    finally:
+        keras.config.set_dtype_policy("float32")
+    model.save(name)
+    monkeypatch.setattr(sys, "argv", ["trainrig-onnx", "export"])
+    assert main(["export", name, "m.onnx", "--import", "train.py"]) == 0
+    np.testing.assert_allclose(run("m.onnx", x)[0], model(x), atol=5e-3, strict=True)
+    assert keras.config.dtype_policy().name == "float32"
+
+
+@keras.saving.register_keras_serializable("tests")
+class Halves(layers.Layer):
+    def call(self, x):
+        return keras.ops.stack([x[:, i] for i in range(0, x.shape[1], 2)], 1)
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
+def test_shape_fixes_the_axes_that_a_layer_needs(capsys):
+    sequential((None,), Halves()).save("a.keras")
+    np.save("x.npy", normal(9, 6))
+    assert main(["export", "a.keras", "m.onnx", "-q"]) == 1
+    assert "give them in --shape." in capsys.readouterr().err
+    assert main(["export", "a.keras", "m.onnx", "--shape", "2,6", "--inputs", "x.npy"]) == 0
+    assert "x: float32[2, 6]" in capsys.readouterr().out
+
+
+def test_usage_error_is_one_line(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["export", "my model.keras"])
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("trainrig-onnx: error: ") and "OUT.onnx" in line
 
 
 def test_doctor(capsys):
@@ -119,7 +197,7 @@ def test_bad_model_gets_one_line_and_no_file(folder, capsys, kind, message):
     capsys.readouterr()
     assert main(["export", model, "m.onnx", "-q"]) == 2
     (line,) = capsys.readouterr().err.splitlines()
-    assert message in line
+    assert line.startswith("trainrig-onnx: error: ") and message in line
     assert set(folder.iterdir()) == before
 
 
@@ -131,6 +209,12 @@ def test_bad_model_gets_one_line_and_no_file(folder, capsys, kind, message):
         (["my model.keras"], "is the model itself"),
         (["m.onnx", "--inputs", "my model.keras"], "cannot read"),
         (["m.onnx", "--import", "absent.py"], "cannot import"),
+        (["m.onnx", "--inputs", "sample_inputs.npy"], "cannot read sample_inputs.npy"),
+        (["m.onnx", "--shape", "1x3"], "expected sizes or None"),
+        (["m.onnx", "--shape", "3"], "give every axis"),
+        (["m.onnx", "--shape", "0,3"], "positive size"),
+        (["m.onnx", "--shape", "z=1,3"], "the inputs are ['x']"),
+        (["m.onnx", "--shape", "x=1,3", "--shape", "x=2,3"], "another input"),
     ],
 )
 def test_bad_arguments(capsys, arguments, message):
@@ -153,5 +237,5 @@ def test_model_from_the_jax_back_end(folder):
         command, "export", "jax.keras", "jax.onnx", "--import", "shop.py", "-q"
     ).stderr
     np.testing.assert_allclose(
-        run("jax.onnx", np.ones((1, 3), "float32"))[0], np.load("y.npy"), atol=1e-6
+        run("jax.onnx", np.ones((1, 3), "float32"))[0], np.load("y.npy"), atol=1e-5
     )

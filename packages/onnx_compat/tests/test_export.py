@@ -77,6 +77,10 @@ def test_subclassed_model_with_two_arguments(path):
     specs = [tf.TensorSpec([None, None], "int32"), tf.TensorSpec([None, None])]
     export(Scorer(), path, samples, input_signature=specs)
     assert run(path, integers(0, 9, 1, 11), normal(1, 11))[0].shape == (1, 4)
+    model = Scorer()
+    model(*samples)
+    with pytest.raises(ValueError, match="shapes of all its inputs; pass sample_inputs"):
+        export(model, path)
 
 
 def test_subclassed_model_without_samples(path):
@@ -93,6 +97,58 @@ def test_subclassed_model_without_samples(path):
         export(model, path)
     model(normal(4, 3))
     assert export(model, path).inputs == (("x", "float32", ("batch", 3)),)
+
+
+class Reader(keras.Model):
+    def build(self, x_shape, shift_shape):
+        pass
+
+    def call(self, x, scale=None, shift=None):
+        return (x if scale is None else x * scale) + (0 if shift is None else shift)
+
+
+def test_optional_arguments_of_a_subclassed_model(path):
+    model, x, other = Reader(), normal(2, 3), normal(2, 3, seed=1)
+    model(x, shift=other)
+    for samples, name, want in [
+        (None, "shift", x + other),
+        ({"shift": other, "x": x}, "shift", x + other),
+        ([x, other], "scale", x * other),
+    ]:
+        assert names(export(model, path, samples).inputs) == ["x", name]
+        np.testing.assert_allclose(run(path, x, other)[0], want, atol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")
+def test_unnamed_input_has_the_same_name_after_saving(tmp_path, path):
+    model = keras.Model(x := keras.Input((2,)), layers.ReLU()(x))
+    model.save(tmp_path / "a.keras")
+    for form in (model, tmp_path / "a.keras"):
+        assert names(export(form, path).inputs) == [model.layers[0].name]
+
+
+def test_plain_shapes_change_some_inputs_and_keep_their_dtypes(path):
+    ids, x = keras.Input((None,), dtype="int32", name="ids"), keras.Input((2,), name="x")
+    model = keras.Model([ids, x], [ids * 2, -x])
+    first, second = export(model, path, input_signature={"ids": (None, 7)}).inputs
+    assert (first.dtype, first.shape[1], second.shape[1]) == ("int32", 7, 2)
+    with pytest.raises(ValueError, match="name its input"):
+        export(model, path, input_signature=(1, 7))
+
+
+def test_half_precision_leaves_the_root_logger_alone(path, caplog):
+    export(sequential((4,), layers.Dense(2, bias_initializer="ones", dtype="mixed_float16")), path)
+    assert "root" not in {record.name for record in caplog.records}
+
+
+def test_saved_model_that_draws_random_numbers_is_refused_by_scope(tmp_path, path):
+    noise = layers.GaussianNoise(1.0, name="jitter")
+    archive = keras.export.ExportArchive()
+    archive.track(noise)
+    archive.add_endpoint("serve", lambda x: noise(x, training=True), [tf.TensorSpec([None, 2])])
+    archive.write_out(str(tmp_path / "saved"), verbose=False)
+    with pytest.raises(ExportError, match=r"jitter.*random seed"):
+        export(tmp_path / "saved", path)
 
 
 def test_sequential_without_an_input_layer(path):
@@ -227,6 +283,8 @@ def test_threads(tmp_path):
         ({"sample_inputs": {"y": normal(1, 40)}}, ValueError, r"keys \['y'\].*\['x'\]"),
         ({"sample_inputs": [normal(1, 40)] * 2}, ValueError, "2 entries"),
         ({"sample_inputs": np.full((1, 40), "a")}, ValueError, "takes float32"),
+        ({"sample_inputs": iter([normal(1, 40)])}, TypeError, "inputs of one batch"),
+        ({"input_signature": "1,40"}, TypeError, "expected tf.TensorSpecs"),
         ({"model": object()}, TypeError, "expected a Keras 3 model"),
         ({"model": "absent.keras"}, FileNotFoundError, "does not exist"),
         ({"path": "absent/model.onnx"}, FileNotFoundError, "no folder"),

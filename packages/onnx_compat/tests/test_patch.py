@@ -113,7 +113,7 @@ class TestPatched:
         proto, _ = tf2onnx.convert.from_graph_def(graph, None, ["x:0"], ["Identity:0"])
         np.testing.assert_allclose(run(proto, normal(2, 4))[0], function(normal(2, 4)), atol=1e-5)
 
-    def test_op_without_a_handler_raises_unless_it_is_declared_custom(self, path):
+    def test_op_without_a_handler_raises(self, path):
         function = tf.function(lambda x: tf.math.zeta(x, tf.math.erfc(x)), autograph=False)
         with pytest.raises(ExportError, match="Zeta has no ONNX handler"):
             tf2onnx.convert.from_function(function, [SPEC], output_path=str(path))
@@ -216,9 +216,9 @@ def test_private_apis_are_where_we_expect_them():
     )
 
     model = sequential((2,), layers.Dense(1, name="last"))
-    assert _keras_private.output_names(model) == ["last"]
+    assert _keras_private.tensor_name(model.outputs[0]) == "last"
     assert model.layers[0] in _keras_private.all_layers(model)
-    assert _keras_private.build_shapes(model.layers[0]) == [(None, 2)]
+    assert _keras_private.build_shapes(model.layers[0]) == {"input": (None, 2)}
     assert issubclass(layers.Resizing, _keras_private.data_layer())
     assert _keras_private.input_structure(model).name == "x"
     assert callable(_keras_private.onnx_exporter().get_concrete_fn)

@@ -1,6 +1,5 @@
 """Faults are planted in handlers, optimizer passes and files; verification must find them."""
 
-import keras
 import numpy as np
 import onnx
 import pytest
@@ -54,6 +53,39 @@ def test_sample_of_zeros_does_not_hide_a_fault(model, path, monkeypatch):
     monkeypatch.setitem(HANDLERS, "Sin", lambda b, op: op.inputs[0] * 2)
     with pytest.raises(VerificationError):
         export(model, path, np.zeros((1, 6, 6, 2)))
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "first"),
+    [
+        ((6,), "int32", lambda masks: layers.Embedding(900, 2, mask_zero=masks)),
+        ((6,), "float32", lambda masks: layers.Embedding(900, 2, mask_zero=masks)),
+        ((6, 2), "float32", lambda masks: layers.Masking(-1.0) if masks else layers.Identity()),
+    ],
+)
+def test_file_that_ignores_the_mask_is_found(path, shape, dtype, first):
+    plain, masked = (
+        sequential(shape, first(masks), layers.GlobalAveragePooling1D(), dtype=dtype)
+        for masks in (False, True)
+    )
+    masked.set_weights(plain.get_weights())
+    export(plain, path)
+    with pytest.raises(VerificationError, match="differs in"):
+        verify(masked, path)
+
+
+def test_ids_in_a_float_input_reach_the_whole_table(path):
+    model = sequential((6,), embedding := layers.Embedding(100, 2))
+    export(model, path)
+    embedding.embeddings.assign(embedding.embeddings + (np.arange(100) // 50)[:, None] * 1.0)
+    with pytest.raises(VerificationError, match="differs in"):
+        verify(model, path)
+
+
+def test_model_that_scales_pixels_is_checked_on_pixels(path):
+    export(sequential((4, 4, 3), layers.Rescaling(1 / 255), layers.ReLU(0.5)), path)
+    with pytest.raises(VerificationError, match="differs in"):
+        verify(sequential((4, 4, 3), layers.Rescaling(1 / 255), layers.ReLU()), path)
 
 
 def test_small_outputs_are_compared_at_their_own_scale(path, monkeypatch):
@@ -137,7 +169,9 @@ def test_damaged_files(model, path):
 
 
 def test_rounding_noise_of_an_ill_conditioned_model_is_told_from_a_fault(path, monkeypatch):
-    model = sequential((200,), Apply(lambda x: ops.sin(ops.tanh(x) * 3000)))
+    model = sequential((200,), Apply(lambda x: ops.sin(x * 4096)))
+    # A planted rounding error, since the real ones differ between CPUs and may be none.
+    monkeypatch.setitem(HANDLERS, "Sin", lambda b, op: b.op("Sin", op.inputs[0] * (1 + 2**-22)))
     with pytest.warns(ExportWarning, match="model itself varies that much"):
         export(model, path)
     monkeypatch.setitem(HANDLERS, "Sin", lambda b, op: b.op("Sin", op.inputs[0] + 0.05))
@@ -145,10 +179,14 @@ def test_rounding_noise_of_an_ill_conditioned_model_is_told_from_a_fault(path, m
         export(model, path)
 
 
-def test_mixed_precision_gets_its_own_tolerance(path):
-    stack = [layers.Dense(64, "tanh", dtype="mixed_float16") for _ in range(3)]
-    report = export(sequential((64,), *stack, keras.layers.Dense(2)), path)
-    assert 1e-5 < report.max_error < 1e-2
+def test_mixed_precision_gets_its_own_tolerance(path, monkeypatch):
+    def model(dtype):
+        return sequential((64,), layers.Dense(64, "tanh", dtype=dtype), layers.Dense(2))
+
+    monkeypatch.setitem(HANDLERS, "Tanh", lambda b, op: b.op("Tanh", op.inputs[0]) * 1.003)
+    assert export(model("mixed_float16"), path).verified
+    with pytest.raises(VerificationError):
+        export(model("float32"), path)
 
 
 def test_model_that_changes_under_tracing(path):

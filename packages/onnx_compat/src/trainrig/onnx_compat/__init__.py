@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from ._errors import ExportError, ExportWarning, VerificationError
-from ._report import Report
+from ._report import Report, TensorInfo
 
 if TYPE_CHECKING:
     from ._export import export
@@ -16,6 +16,7 @@ __all__ = [
     "ExportWarning",
     "Patch",
     "Report",
+    "TensorInfo",
     "VerificationError",
     "export",
     "patch_tf2onnx",

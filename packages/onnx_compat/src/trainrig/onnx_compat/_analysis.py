@@ -12,6 +12,7 @@ BRANCHES = frozenset(["If", "StatelessIf", "Case", "StatelessCase"])
 IDENTITIES = frozenset(
     ["Identity", "StopGradient", "PreventGradient", "Snapshot", "EnsureShape", "CheckNumerics"]
 )
+_MOVES = IDENTITIES | {"Cast", "ExpandDims", "Reshape", "Squeeze", "StridedSlice", "Unpack"}
 _WRITES = (
     "Assign",
     "ResourceScatter",
@@ -64,19 +65,29 @@ def origin(tensor: Any) -> Any:
     return tensor
 
 
+def is_read_as_integer(tensor: Any) -> bool:
+    """Recognise ids that arrive as floats, as they do through an Input with no dtype."""
+    moved = [y for op in tensor.consumers() if op.type in _MOVES for y in op.outputs]
+    return any(y.dtype.is_integer or is_read_as_integer(y) for y in moved)
+
+
 def written_inputs(graph: Any) -> dict[int, str]:
     """Map the position of each variable or table that the graph changes to an op that does it."""
     positions = {tensor.name: i for i, tensor in enumerate(graph.inputs)}
     written: dict[int, str] = {}
     for op in graph.get_operations():
         if op.type.startswith(_WRITES):
-            targets = [op.inputs[0]]
+            targets = [(op.inputs[0], op.name)]
         else:
             skip = int(op.type in BRANCHES)  # The selector is no argument of the branches.
-            targets = [op.inputs[i + skip] for g in called_graphs(op) for i in written_inputs(g)]
-        for target in targets:
+            targets = [
+                (op.inputs[i + skip], f"{op.name}/{name}")
+                for g in called_graphs(op)
+                for i, name in written_inputs(g).items()
+            ]
+        for target, name in targets:
             if (position := positions.get(origin(target).name)) is not None:
-                written[position] = op.name
+                written[position] = name
     return written
 
 

@@ -15,12 +15,13 @@ from ._compare import Tolerance, errors, outliers, same_result
 from ._errors import VerificationError, summary
 from ._handlers.builder import Array
 from ._onnxruntime_private import ERRORS
-from ._probes import Probe, make_probes, nudged
+from ._probes import Probe, make_probes
 from ._protos import all_nodes, inputs_of, opset_of, outputs_of
 from ._report import Report
 from ._source import Source
 from ._structures import to_array
 from ._tracing import Trace
+from ._values import nudged
 
 logger = logging.getLogger("trainrig.onnx_compat")
 _RERUNS = 3
@@ -80,7 +81,7 @@ class Checker:
         outputs = self.trace.outputs
         if all(spec.shape.rank is not None for spec in outputs):
             return
-        (probe, *_), _ = make_probes(self.source, [spec.shape for spec in self.trace.inputs])
+        (probe, *_), _ = make_probes(self.source, self.trace, [x.shape for x in self.trace.inputs])
         for i, (spec, result) in enumerate(zip(outputs, probe.expected, strict=True)):
             outputs[i] = tf.TensorSpec(spec.shape.with_rank(result.ndim), spec.dtype, spec.name)
 
@@ -101,7 +102,7 @@ class Checker:
         if not self._probes:
             logger.info("running the model")
             shapes, fixed = self._open_shapes(model)
-            self._probes, self._warnings = make_probes(self.source, shapes)
+            self._probes, self._warnings = make_probes(self.source, self.trace, shapes)
             self._warnings += fixed
         logger.info("checking the file in onnxruntime")
         try:

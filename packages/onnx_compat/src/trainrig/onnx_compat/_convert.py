@@ -8,6 +8,7 @@ from typing import Any
 
 import onnx
 from tf2onnx import tf_loader, tfonnx
+from tf2onnx.rewriter import gemm_rewriter
 
 from ._draft import Shared
 from ._errors import ExportError, summary
@@ -74,7 +75,9 @@ def muted_tf2onnx() -> Iterator[None]:
     level = logger.level
     logger.setLevel(logging.CRITICAL)
     try:
-        yield
+        # This one warns through the root logger, which would install a handler there.
+        with LOCK, swapped(gemm_rewriter, "logging", logger):
+            yield
     finally:
         logger.setLevel(level)
         tf_loader.clear_functions()

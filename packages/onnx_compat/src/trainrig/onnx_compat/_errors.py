@@ -22,6 +22,12 @@ class ExportWarning(UserWarning):
     """The file passed, but with a caveat: a weak check, a lower precision, a skipped pass."""
 
 
+class UnknownObject(ValueError):
+    """A saved model uses a class or function, `name`, that Keras has not been told about."""
+
+    name: str
+
+
 class Unsupported(Exception):
     """Raised by a handler, with the reason why its operator cannot be converted."""
 

@@ -40,14 +40,16 @@ def export(
 
     `model` is a Keras 3 model, a tf.function, or the path of a .keras file, an .h5 file or a
     SavedModel. `sample_inputs` is an array, list or dict of realistic inputs; without it, inputs
-    are generated. `input_signature` gives tf.TensorSpecs in the same form, to set which axes are
-    dynamic. `tolerance` replaces the relative tolerance that the model's dtypes imply. Weights go
-    to the file `<path>.data` if `external_data` is true or if they pass ONNX's limit of 2 GB.
+    are generated. `input_signature` sets which axes are dynamic: a shape such as (1, None, 3), a
+    dict of shapes by input name, or tf.TensorSpecs in the form of the samples. `tolerance` replaces
+    the relative tolerance that the model's dtypes imply. Weights go to the file `<path>.data` if
+    `external_data` is true or if they pass ONNX's limit of 2 GB.
 
     Raises ExportError if an op cannot be converted, and its subclass VerificationError if the
     result is wrong. Either way, whatever was at `path` is left untouched.
 
     >>> import keras
+    >>> keras.utils.set_random_seed(0)
     >>> model = keras.Sequential([keras.Input((4,), name="x"), keras.layers.Dense(2, "gelu")])
     >>> report = export(model, "model.onnx")
     >>> report.verified, str(report.inputs[0])

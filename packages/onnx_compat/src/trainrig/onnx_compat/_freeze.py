@@ -108,7 +108,8 @@ def _convert(draft: Draft, op: Any, name: str, inputs: list[Item]) -> Sequence[I
                 item.written_by,
                 op.type,
                 "reads a variable that changes with every call, such as the state of a stateful "
-                "RNN or a random seed; an ONNX file keeps no state, so pass it in as an input",
+                "RNN or a random seed; an ONNX file keeps no state, so pass it in as an input, or "
+                "draw random numbers in training only",
             )
     if folded := _fold(op, inputs) or _static_size(op, inputs):
         return folded

@@ -19,9 +19,10 @@ def input_structure(model: Any) -> Any:
     return structure[0] if isinstance(structure, list) and len(structure) == 1 else structure
 
 
-def build_shapes(model: Any) -> list[Any]:
-    """Return the shapes that a subclassed model was built with, one structure per argument."""
-    return list((model._build_shapes_dict or {}).values())
+def build_shapes(model: Any) -> dict[str, Any]:
+    """Return the shapes that a subclassed model was built with, by the name of their parameter."""
+    shapes = model._build_shapes_dict or {}
+    return {key.removesuffix("_shape"): shape for key, shape in shapes.items()}
 
 
 def onnx_exporter() -> Any:
@@ -29,9 +30,13 @@ def onnx_exporter() -> Any:
     return importlib.import_module("keras.src.export.onnx")
 
 
-def output_names(model: Any) -> list[str]:
-    """Return the name of the layer behind each output of a Functional or Sequential model."""
-    return [tensor._keras_history.operation.name for tensor in model.outputs]
+def tensor_name(tensor: Any) -> str:
+    """Name a symbolic tensor by its layer, which unlike its own name survives saving.
+
+    Anything else, such as a tf.TensorSpec, gives its own name or "".
+    """
+    history = getattr(tensor, "_keras_history", None)
+    return getattr(history.operation if history else tensor, "name", None) or ""
 
 
 def data_layer() -> Any:

@@ -12,7 +12,7 @@ _holders: list["Patch"] = []
 
 
 class Patch:
-    """The patches in force. `applied` names them.
+    """The patches in force, as `patch_tf2onnx` returns them. `applied` names them.
 
     As a context manager it removes them on exit, unless another call still relies on them.
     """

@@ -1,28 +1,20 @@
 """Chooses the inputs that a file is checked on, and runs the model on them."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import keras
 import numpy as np
-import tensorflow as tf
 
+from ._analysis import is_read_as_integer
 from ._errors import summary
 from ._handlers.builder import Array
 from ._source import Source
+from ._tracing import Trace
+from ._values import generated, other_values, padded
 
 _MOST_ROWS = 64
-_LENGTHS = (
-    8,
-    32,
-    64,
-    256,
-    1024,
-    16384,
-)  # Tried in turn for a dynamic axis without a sample.
-_WORDS = ("the", "Cat", "", "naïve café", "42")
 
 
 @dataclass
@@ -39,11 +31,19 @@ class Probe:
         return all(np.isfinite(y).all() for y in self.expected if y.dtype.kind == "f")
 
 
-def make_probes(source: Source, shapes: Sequence[Any]) -> tuple[list[Probe], list[str]]:
+def make_probes(
+    source: Source, trace: Trace, shapes: Sequence[Any]
+) -> tuple[list[Probe], list[str]]:
     """Return the probes, the sample's first, and warnings. `shapes` tells which axes may vary."""
     rng = np.random.default_rng(0)
-    first = _first_probe(source, shapes, rng)
-    others = (xs for xs in _other_values(first.inputs, rng) if not _same(xs, first.inputs))
+    are_ids = [is_read_as_integer(x) for x in trace.function.inputs[: len(shapes)]]
+    first = _first_probe(source, shapes, are_ids, rng)
+    others = (
+        candidate
+        for xs in other_values(first.inputs, rng)
+        for candidate in (padded(source, xs, are_ids), xs)
+        if not _same(candidate, first.inputs)
+    )
     fresh = _first_accepted(source, others, first.is_finite)
     probes, warnings = [first, *filter(None, [fresh])], []
     axes = [[a for a, size in enumerate(shape) if size is None] for shape in shapes]
@@ -95,7 +95,9 @@ def _first_accepted(
     return None
 
 
-def _first_probe(source: Source, shapes: Sequence[Any], rng: np.random.Generator) -> Probe:
+def _first_probe(
+    source: Source, shapes: Sequence[Any], are_ids: Sequence[bool], rng: np.random.Generator
+) -> Probe:
     if source.samples is not None:
         inputs = source.samples
         rows = {
@@ -108,7 +110,7 @@ def _first_probe(source: Source, shapes: Sequence[Any], rng: np.random.Generator
             ]
         candidates: Iterable[list[Array]] = [inputs]
     else:
-        candidates = _generated(source, shapes, rng)
+        candidates = generated(source, shapes, are_ids, rng)
     fallback, failure = None, None
     for inputs in candidates:
         if fallback is not None and fallback.shapes != tuple(x.shape for x in inputs):
@@ -125,80 +127,7 @@ def _first_probe(source: Source, shapes: Sequence[Any], rng: np.random.Generator
         return fallback
     assert failure is not None
     what = "generated inputs; pass sample_inputs" if source.samples is None else "sample_inputs"
-    raise ValueError(f"the model itself fails on {what}. {summary(failure)}") from failure
-
-
-def _generated(
-    source: Source, shapes: Sequence[Any], rng: np.random.Generator
-) -> Iterator[list[Array]]:
-    """Yield guesses at valid inputs, from the most telling to the most harmless."""
-    known: list[Any] = [
-        word
-        for layer in source.layers
-        if isinstance(layer, keras.layers.StringLookup | keras.layers.IntegerLookup)
-        for word in layer.get_vocabulary()[:50]
-    ]
-    embeddings = [x.input_dim for x in source.layers if isinstance(x, keras.layers.Embedding)]
-    words = [str(w) for w in known if isinstance(w, str)]
-    numbers = [int(w) for w in known if not isinstance(w, str) and w >= 0]
-    pools = [
-        ([*range(min([*embeddings, 1000]) if embeddings else 10), *numbers], [*_WORDS, *words]),
-        (numbers or [0, 1], words or ["1", "2"]),
-    ]
-    has_lengths = any(None in list(shape)[1:] for shape in shapes)
-    for length in _LENGTHS if has_lengths else _LENGTHS[:1]:
-        sizes = [[n or (length if axis else 2) for axis, n in enumerate(shape)] for shape in shapes]
-        if length > _LENGTHS[0] and max(map(np.prod, sizes)) > 2**25:
-            return
-        for floats in ("normal", "ids", "positive"):
-            for ids, texts in pools:
-                yield [
-                    _draw(spec.dtype, size, floats, ids, texts, rng)
-                    for spec, size in zip(source.inputs, sizes, strict=True)
-                ]
-
-
-def _draw(
-    dtype: Any,
-    size: list[int],
-    floats: str,
-    ids: list[int],
-    words: list[str],
-    rng: np.random.Generator,
-) -> Array:
-    values: Any
-    if dtype == tf.string:
-        return np.resize(rng.permutation(np.array(words, object)), size)
-    if dtype == tf.bool:
-        values = rng.random(size) < 0.7
-    elif dtype == tf.uint8 and len(size) > 2:
-        values = rng.integers(0, 256, size)
-    elif dtype.is_integer or floats == "ids":
-        values = rng.choice(ids, size)
-    else:
-        values = rng.standard_normal(size) if floats == "normal" else rng.uniform(0.1, 0.9, size)
-    return np.asarray(values).astype(dtype.as_numpy_dtype)
-
-
-def _other_values(inputs: Sequence[Array], rng: np.random.Generator) -> Iterator[list[Array]]:
-    """Yield inputs of the same shapes and range, from the boldest to the most careful."""
-
-    def drawn(x: Array, share: float) -> Array:
-        if x.dtype.kind != "f" and (x == x.flat[0]).all():
-            return (
-                x if x.dtype == object or share < 1 else rng.integers(0, 2, x.shape).astype(x.dtype)
-            )
-        finite = x[np.isfinite(x)] if x.dtype.kind == "f" else None
-        if finite is None or not finite.size or (share < 1 and (finite == finite.round()).all()):
-            return rng.permutation(x.ravel()).reshape(x.shape) if share == 1 else x
-        low, high = float(finite.min()), float(finite.max())
-        other = rng.uniform(low, high + (low == high), x.shape)
-        kept = np.where(np.isfinite(x), (1 - share) * np.nan_to_num(x), x)
-        return np.asarray(kept + share * other, x.dtype)
-
-    yield [drawn(x, 1) for x in inputs]
-    yield [drawn(x, 0.05) for x in inputs]
-    yield [np.roll(x, 1) for x in inputs]
+    raise ValueError(f"the model itself fails on {what} ({summary(failure)})") from failure
 
 
 def _resized(
@@ -226,16 +155,3 @@ def _resized(
             x = x.take(picks.setdefault((axis > 0, old, new), index), axis)
         result.append(x)
     return result
-
-
-def nudged(inputs: Sequence[Array], rng: np.random.Generator, epsilon: float) -> list[Array]:
-    """Move each float by about its rounding error. Whole numbers, which may be ids, stay."""
-    return [
-        np.asarray(
-            np.where(x == x.round(), x, x * rng.choice([1 - epsilon, 1 + epsilon], x.shape)),
-            x.dtype,
-        )
-        if x.dtype.kind == "f"
-        else x
-        for x in inputs
-    ]

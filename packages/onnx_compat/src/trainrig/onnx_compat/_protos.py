@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import onnx
 
-from ._report import Tensor
+from ._report import TensorInfo
 
 
 def all_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
@@ -25,17 +25,17 @@ def opset_of(model: onnx.ModelProto) -> int:
     return max((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), default=0)
 
 
-def inputs_of(model: onnx.ModelProto) -> tuple[Tensor, ...]:
+def inputs_of(model: onnx.ModelProto) -> tuple[TensorInfo, ...]:
     """Describe the inputs that must be fed, leaving out those that have a default."""
     defaults = {tensor.name for tensor in model.graph.initializer}
     return _describe(info for info in model.graph.input if info.name not in defaults)
 
 
-def outputs_of(model: onnx.ModelProto) -> tuple[Tensor, ...]:
+def outputs_of(model: onnx.ModelProto) -> tuple[TensorInfo, ...]:
     return _describe(model.graph.output)
 
 
-def _describe(infos: Iterable[onnx.ValueInfoProto]) -> tuple[Tensor, ...]:
+def _describe(infos: Iterable[onnx.ValueInfoProto]) -> tuple[TensorInfo, ...]:
     tensors = []
     for info in infos:
         kind = info.type.tensor_type
@@ -47,5 +47,5 @@ def _describe(infos: Iterable[onnx.ValueInfoProto]) -> tuple[Tensor, ...]:
             for dim in kind.shape.dim
         )
         dtype = "string" if dtype == "object" else dtype
-        tensors.append(Tensor(info.name, dtype, shape if kind.HasField("shape") else None))
+        tensors.append(TensorInfo(info.name, dtype, shape if kind.HasField("shape") else None))
     return tuple(tensors)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 
-class Tensor(NamedTuple):
+class TensorInfo(NamedTuple):
     """An input or output of an ONNX file. A dynamic axis is a name, or None if it has none."""
 
     name: str
@@ -23,8 +23,8 @@ class Report:
 
     path: Path
     opset: int
-    inputs: tuple[Tensor, ...]
-    outputs: tuple[Tensor, ...]
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
     verified: bool = False
     max_error: float | None = None
     """The largest absolute difference from the model, over all outputs and runs."""

@@ -9,18 +9,17 @@ from pathlib import Path
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from . import _keras_private
+from ._arguments import as_arguments, parameter_names, specs_from_build, specs_from_samples
 from ._errors import ExportError
 from ._handlers.builder import Array
 from ._loading import load
 from ._structures import (
     distinct,
     in_order,
-    is_array_like,
-    map_leaves,
+    is_shape,
     match_samples,
     named_leaves,
     to_array,
@@ -59,6 +58,14 @@ def resolve(model: Any, samples: Any, signature: Any) -> Source:
             'TensorFlow one. Call model.save("model.keras"), then run '
             "`trainrig-onnx export model.keras model.onnx`, which switches to it by itself"
         )
+    shapes, signature = (signature, None) if _holds_shapes(signature) else (None, signature)
+    if signature is not None and not all(
+        hasattr(x, "dtype") for x in keras.tree.flatten(signature)
+    ):
+        raise TypeError(
+            f"input_signature is {signature!r}; expected tf.TensorSpecs, a shape such as "
+            "(1, None, 3), or a dict of shapes by input name"
+        )
     if isinstance(model, str | os.PathLike):
         model = load(Path(model).expanduser())
     if isinstance(model, keras.Layer):
@@ -73,6 +80,8 @@ def resolve(model: Any, samples: Any, signature: Any) -> Source:
             f"cannot export a {type(model).__module__}.{type(model).__qualname__}; expected a "
             "Keras 3 model, a tf.function, or the path of a .keras file, .h5 file or SavedModel"
         )
+    if shapes is not None:
+        source.inputs = _reshaped(source.inputs, shapes)
     if samples is not None:
         source.samples = match_samples(source.inputs, samples)
     for i, spec in enumerate(source.inputs):
@@ -81,6 +90,29 @@ def resolve(model: Any, samples: Any, signature: Any) -> Source:
                 raise ValueError(f"input {spec.name!r} has unknown rank; pass sample_inputs")
             source.inputs[i] = tf.TensorSpec([None] * source.samples[i].ndim, spec.dtype, spec.name)
     return source
+
+
+def _holds_shapes(signature: Any) -> bool:
+    return all(map(is_shape, signature.values() if isinstance(signature, Mapping) else [signature]))
+
+
+def _reshaped(specs: Sequence[Any], shapes: Any) -> list[Any]:
+    """Give some inputs other shapes; they keep their dtypes."""
+    by_name = {spec.name: spec for spec in specs}
+    if not isinstance(shapes, Mapping):
+        if len(specs) != 1:
+            raise ValueError(f"got one shape for the inputs {list(by_name)}; name its input")
+        shapes = {specs[0].name: shapes}
+    for name, shape in shapes.items():
+        if (spec := by_name.get(name)) is None:
+            raise ValueError(f"got a shape for {name!r}, but the inputs are {list(by_name)}")
+        if spec.shape.rank not in (None, len(shape)) or any(n is not None and n < 1 for n in shape):
+            raise ValueError(
+                f"got the shape {tuple(shape)} for input {name!r}, which is {spec.shape}; give "
+                "every axis, the batch too, as a positive size or None"
+            )
+        by_name[name] = tf.TensorSpec(shape, spec.dtype, name)
+    return list(by_name.values())
 
 
 def _is_function(model: Any) -> bool:
@@ -104,18 +136,17 @@ def _from_keras(model: Any, samples: Any, signature: Any) -> Source:
     has_mode = isinstance(model, keras.Model) or "training" in parameters
     call = functools.partial(model, training=False) if has_mode else model
     if (structure := _keras_private.input_structure(model)) is not None:
-        source = _flattened(model.name, [structure], ["input"], call, signature)
-        source.output_names = _keras_private.output_names(model)
+        source = _flattened(model.name, [structure], {}, ["input"], call, signature)
+        source.output_names = [_keras_private.tensor_name(y) for y in model.outputs]
+    elif samples is None and signature is None:
+        names = parameter_names(model.call)
+        source = _flattened(model.name, *specs_from_build(model), names, call, None)
     else:
-        names, built = _required_parameters(model.call), _keras_private.build_shapes(model)
-        if signature is not None:
-            arguments = _as_arguments(signature, names, built)
-        elif samples is not None:
-            arrays = _as_arguments(samples, names, built)
-            arguments = _specs_from_samples(arrays, model.input_dtype, built)
-        else:
-            arguments = _specs_from_build(model)
-        source = _flattened(model.name, arguments, names, call, None)
+        built = list(_keras_private.build_shapes(model).values())
+        given = as_arguments(samples if signature is None else signature, model.call, built)
+        if signature is None:
+            given = specs_from_samples(given, model.input_dtype, built)
+        source = _flattened(model.name, *given, parameter_names(model.call), call, None)
     source.layers = _keras_private.all_layers(model)
     return source
 
@@ -127,85 +158,29 @@ def _from_function(function: Any, samples: Any, signature: Any) -> Source:
         concrete = function.get_concrete_function()
     if concrete is not None:
         positional, named = concrete.structured_input_signature
-
-        def call(*arguments: Any) -> Any:
-            return concrete(*arguments[:-1], **arguments[-1])
-
-        return _flattened(name, [*positional, named], [], call, signature)
+        return _flattened(name, positional, named, [], concrete, signature)
     if samples is None and signature is None:
         raise ValueError(
-            f"the tf.function {name!r} has no signature; pass sample_inputs or input_signature"
+            f"the tf.function {name!r} has no signature; pass sample_inputs, or tf.TensorSpecs as "
+            "input_signature"
         )
-    names = _required_parameters(function.python_function)
-    arguments = _as_arguments(signature if signature is not None else samples, names, [])
+    plain = function.python_function
+    given = as_arguments(samples if signature is None else signature, plain, [])
     if signature is None:
-        arguments = _specs_from_samples(arguments, None, [])
-    return _flattened(name, arguments, names, function, None)
-
-
-def _required_parameters(function: Callable[..., Any]) -> list[str]:
-    """Name the positional parameters without a default; "*" stands for *args."""
-    return [
-        "*" if p.kind is p.VAR_POSITIONAL else p.name
-        for p in inspect.signature(function).parameters.values()
-        if p.default is p.empty and p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD)
-    ]
-
-
-def _as_arguments(given: Any, names: Sequence[str], built: Sequence[Any]) -> list[Any]:
-    """Decide whether a list or dict holds the arguments, or is the only one."""
-    if is_array_like(given):
-        return [given]
-    if isinstance(given, Mapping):
-        return [given[name] for name in names] if set(given) == set(names) else [dict(given)]
-    built_on_list = bool(built) and isinstance(built[0], list) and not _is_shape(built[0])
-    if len(names) > 1 or "*" in names or (len(given) == 1 and not built_on_list):
-        return list(given)
-    return [given]
-
-
-def _is_shape(value: Any) -> bool:
-    return isinstance(value, list | tuple) and all(n is None or isinstance(n, int) for n in value)
-
-
-def _built_specs(shapes: Sequence[Any], dtype: str) -> list[Any]:
-    return [
-        map_leaves(lambda shape: tf.TensorSpec([None, *shape[1:]], dtype), each, _is_shape)
-        for each in shapes
-    ]
-
-
-def _specs_from_build(model: Any) -> list[Any]:
-    if shapes := _keras_private.build_shapes(model):
-        return _built_specs(shapes, model.input_dtype)
-    raise ValueError(
-        f"the model {model.name!r} has not been built, so its inputs are unknown; pass "
-        "sample_inputs or input_signature"
-    )
-
-
-def _specs_from_samples(arguments: list[Any], float_type: str | None, built: Sequence[Any]) -> Any:
-    """Make the first axis dynamic, and any other that the model was built to leave open."""
-    arrays = map_leaves(to_array, arguments, is_array_like)
-    flat, specs = keras.tree.flatten(arrays), []
-    hints = keras.tree.flatten(_built_specs(built, "float32"))
-    for i, array in enumerate(flat):
-        shape = [None, *array.shape[1:]][: array.ndim]
-        if len(hints) == len(flat) and hints[i].shape.rank == array.ndim:
-            shape = [hint and size for size, hint in zip(shape, hints[i].shape, strict=True)]
-        narrow = float_type is not None and array.dtype == np.float64 and float_type != "float64"
-        specs.append(tf.TensorSpec(shape, "float32" if narrow else array.dtype))
-    return keras.tree.pack_sequence_as(arrays, specs)
+        given = specs_from_samples(given, None, [])
+    return _flattened(name, *given, parameter_names(plain), function, None)
 
 
 def _flattened(
     name: str,
-    arguments: list[Any],
+    positional: Sequence[Any],
+    named: Mapping[str, Any],
     parameters: Sequence[str],
     call: Callable[..., Any],
     signature: Any,
 ) -> Source:
     """Flatten structured arguments. `signature`, if given, overrides their shapes."""
+    arguments = [*positional, dict(named)]
     leaves = keras.tree.flatten(arguments)
     places = [i for i, leaf in enumerate(leaves) if hasattr(leaf, "shape")]
     shaped, names = [leaves[i] for i in places], _input_names(arguments, parameters)
@@ -219,7 +194,8 @@ def _flattened(
         filled = list(leaves)
         for place, tensor in zip(places, tensors, strict=True):
             filled[place] = tensor
-        return call(*keras.tree.pack_sequence_as(arguments, filled))
+        *args, kwargs = keras.tree.pack_sequence_as(arguments, filled)
+        return call(*args, **kwargs)
 
     return Source(name, specs, flat_call)
 
@@ -239,5 +215,5 @@ def _input_names(arguments: Sequence[Any], parameters: Sequence[str]) -> list[st
         for i, (key, leaf) in enumerate(found):
             default = f"{stem}_{i}" if len(found) > 1 else stem
             default = f"input_{len(names)}" if stem == "*" else default
-            names.append(key or getattr(leaf, "name", None) or default)
+            names.append(key or _keras_private.tensor_name(leaf) or default)
     return distinct(names)

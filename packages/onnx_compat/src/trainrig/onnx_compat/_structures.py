@@ -13,6 +13,11 @@ from ._handlers.builder import Array
 
 def to_array(value: Any) -> Array:
     """Convert a tensor to what onnxruntime uses: str for bytes, and float32 for bfloat16."""
+    if isinstance(value, tf.data.Dataset | keras.utils.PyDataset | Iterator):
+        raise TypeError(
+            f"got a {type(value).__name__} as a sample, expected arrays; pass the inputs of one "
+            "batch, as in next(iter(dataset))[0]"
+        )
     array = np.asarray(value)
     if array.dtype.kind in "OSU":
         items = array.ravel().tolist()
@@ -47,6 +52,10 @@ def is_array_like(value: Any) -> bool:
     while isinstance(value, list | tuple) and value:
         value = value[0]
     return isinstance(value, int | float | str | bytes)
+
+
+def is_shape(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(n is None or isinstance(n, int) for n in value)
 
 
 def map_leaves(change: Callable[[Any], Any], structure: Any, is_leaf: Callable[[Any], bool]) -> Any:
@@ -95,6 +104,8 @@ def _as_input(spec: Any, sample: Any) -> Array:
         raise ValueError(f"bad sample for input {name!r}: {summary(error)}") from error
     if shape.is_compatible_with(array.shape):
         return array
+    if array.ndim == shape.rank and shape.is_compatible_with(array[: shape[0]].shape):
+        return array[: shape[0]]  # A fixed batch size takes the first rows.
     if shape.is_compatible_with((*array.shape, 1)) and shape[-1] == 1:
         return array[..., None]  # Keras accepts a missing last axis of size one, too.
     lacks_batch = shape.is_compatible_with((1, *array.shape))
