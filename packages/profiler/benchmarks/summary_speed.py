@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchlib import interleave, print_setup, print_table
+from benchlib import interleave, peak_memory, print_setup, print_table
 
 RECORD = """
 import sys, jax, jax.numpy as jnp
@@ -66,7 +66,7 @@ class Command:
             _, status, usage = os.wait4(process.pid, 0)
             process.returncode = status
         assert status == 0, self.words
-        self.peak_mb = max(self.peak_mb, usage.ru_maxrss / 1024)
+        self.peak_mb = max(self.peak_mb, peak_memory(usage) / 2**20)
 
 
 def ours(trace):

@@ -298,14 +298,16 @@ def test_names_that_never_repeat_take_bounded_memory():
     _span.shared.clear()
 
 
-@pytest.mark.parametrize("name", [3, ["a"], None])
-def test_a_name_that_is_not_text_is_refused(name):
-    with (
-        record(frameworks=["jax"]),
-        pytest.raises(TypeError, match="name must be a str"),
-        TraceContext(name),
+@pytest.mark.parametrize("name", [3, ["a"], b"a"])
+def test_a_name_that_is_not_text_is_refused_before_anything_records(name):
+    for annotate in (
+        TraceContext,
+        functools.partial(TraceContext, size=1),
+        functools.partial(StepTraceContext, step_num=1),
+        functools.partial(trace_function, add),
     ):
-        pass
+        with pytest.raises(TypeError, match="name must be a str"):
+            annotate(name)
 
 
 def test_threads_can_share_one_object():

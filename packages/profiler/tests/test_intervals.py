@@ -25,6 +25,7 @@ def test_set_operations(seed):
     x, y, p, q = Intervals.union(*a), Intervals.union(*b), points(*a), points(*b)
     for got, want in ((x, p), (x | y, p | q), (x & y, p & q), (x - y, p - q)):
         assert (points(got.start, got.end), got.total) == (want, len(want))
+        assert (got.start[1:] >= got.end[:-1]).all()
     assert x.within(*b).tolist() == [len(p & points([s], [e])) for s, e in zip(*b, strict=True)]
 
 

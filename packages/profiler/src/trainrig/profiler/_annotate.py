@@ -13,6 +13,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 
 
+def _bad_name(name: object) -> TypeError:
+    return TypeError(f"an annotation's name must be a str, got {name!r}; pass str(name)")
+
+
 # A function, because calling a Python class takes half as long as all of JAX's annotation.
 def TraceContext(name: str, **metadata: object) -> AbstractContextManager[Any, None]:
     """Return a named span in the trace of JAX, TensorFlow or torch, whichever is recording.
@@ -29,12 +33,16 @@ def TraceContext(name: str, **metadata: object) -> AbstractContextManager[Any, N
         try:
             if (span := find_shared(name)) is not None:
                 return span
-        except TypeError:  # entering it says what is wrong with the name
-            pass
-        else:
-            share(name)
+        except TypeError:
+            raise _bad_name(name) from None
+    if not isinstance(name, str):
+        raise _bad_name(name)
     span = Span()
-    span._name, span._metadata, span._open = name, metadata, None
+    span._name = name
+    span._metadata = metadata
+    span._open = None
+    if not metadata:
+        share(name)
     return span
 
 
@@ -47,10 +55,13 @@ def StepTraceContext(
     ...     with StepTraceContext("train", step):
     ...         pass
     """
+    if not isinstance(name, str):
+        raise _bad_name(name)
     span = Span()
-    span._name, span._open = name, None
+    span._name = name
     # `_r` makes the span a root event, from which XProf derives its steps.
     span._metadata = {"step_num": step_num, "_r": 1, **metadata}
+    span._open = None
     return span
 
 
@@ -92,6 +103,8 @@ def trace_function(func: Any = None, name: str | None = None, **metadata: object
         inner = inner.func
     if name is None:
         name = getattr(inner, "__qualname__", type(inner).__qualname__)
+    elif not isinstance(name, str):
+        raise _bad_name(name)
     body = inner if inspect.isroutine(inner) else type(inner).__call__
     if inspect.iscoroutinefunction(body) or inspect.iscoroutinefunction(inner):
         wrap = _wrap_coroutine

@@ -34,7 +34,7 @@ _COMPILE = (
 )
 _READ = (
     r"np\.asarray\(jax\.Array\)|ArrayImpl\._value|\w+Buffer::ToLiteral"
-    r"|aten::(item|_local_scalar_dense|is_nonzero)\Z"
+    r"|aten::(item|_local_scalar_dense|is_nonzero)\Z|" + re.escape(_labels.READ)
 )
 _WAIT = (
     r"\w+Buffer::Await|.*Block(Host)?UntilReady|\$\S+ block_until_ready\Z|WaitReady"

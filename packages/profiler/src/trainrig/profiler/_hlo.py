@@ -1,6 +1,7 @@
 """What a compiled XLA program says about its ops and its arguments."""
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from google.protobuf.message import DecodeError
@@ -59,19 +60,25 @@ class Program:
         return (text(metadata.op_name), self._source(metadata)) if metadata else ("", "")
 
     def _source(self, metadata: Any) -> str:
-        index = self._module.frames
-        places: list[str] = []
-        frame_id = metadata.frame_id
-        while 0 < frame_id <= len(index.frames) and len(places) < len(index.frames):
+        """Return the innermost place outside the libraries, or else the innermost of all."""
+        innermost = ""
+        for place in self._places(metadata):
+            # TensorFlow gives every op the line of its own that creates ops.
+            if "tensorflow/python/framework/" not in place:
+                if not LIBRARY.search(place):
+                    return place
+                innermost = innermost or place
+        return innermost
+
+    def _places(self, metadata: Any) -> Iterator[str]:
+        index, frame_id = self._module.frames, metadata.frame_id
+        while 0 < frame_id <= len(index.frames):
             frame = index.frames[frame_id - 1]
             if not 0 < frame.location_id <= len(index.locations):
                 break
             location = index.locations[frame.location_id - 1]
             if 0 < location.file_id <= len(index.files):
-                places.append(f"{text(index.files[location.file_id - 1])}:{location.line}")
+                yield f"{text(index.files[location.file_id - 1])}:{location.line}"
             frame_id = frame.parent_id if frame.parent_id < frame_id else 0
         if metadata.source_file:
-            places.append(f"{text(metadata.source_file)}:{metadata.source_line}")
-        # TensorFlow gives every op the line of its own that creates ops.
-        places = [p for p in places if "tensorflow/python/framework/" not in p]
-        return next((p for p in places if not LIBRARY.search(p)), places[0] if places else "")
+            yield f"{text(metadata.source_file)}:{metadata.source_line}"

@@ -21,11 +21,14 @@ class Intervals:
 
     @classmethod
     def union(cls, start: Array, end: Array) -> "Intervals":
-        order = np.argsort(start, kind="stable")
-        start, reach = start[order], np.maximum.accumulate(end[order])
-        first = np.ones(len(start), bool)
-        first[1:] = start[1:] > reach[:-1]
-        return cls(start[first], reach[np.roll(first, -1)])
+        if (start[1:] < start[:-1]).any():
+            # Which end belongs to which start makes no difference to what they cover.
+            start, reach = np.sort(start, kind="stable"), np.sort(end, kind="stable")
+        else:
+            reach = np.maximum.accumulate(end)
+        first = np.ones(len(start) + 1, bool)
+        np.greater(start[1:], reach[:-1], out=first[1:-1])
+        return cls(start[first[:-1]], reach[first[1:]])
 
     @cached_property
     def _before(self) -> Array:
@@ -46,7 +49,7 @@ class Intervals:
         covered: Array = np.maximum(self._until(end) - self._until(start), 0)
         return covered
 
-    def gaps(self) -> "Intervals":
+    def _gaps(self) -> "Intervals":
         """Return the complement, which runs from long before to long after any trace."""
         return Intervals(np.append(-1e300, self.end), np.append(self.start, 1e300))
 
@@ -54,32 +57,50 @@ class Intervals:
         return Intervals.union(np.append(self.start, other.start), np.append(self.end, other.end))
 
     def __sub__(self, other: "Intervals") -> "Intervals":
-        outside = self.gaps() | other
-        return Intervals(outside.end[:-1], outside.start[1:])
+        return self & other._gaps()
 
     def __and__(self, other: "Intervals") -> "Intervals":
-        return self - other.gaps()
+        few, many = sorted((self, other), key=lambda side: len(side.start))
+        first = np.searchsorted(many.end, few.start, "right")
+        count = np.maximum(np.searchsorted(many.start, few.end, "left") - first, 0)
+        # Each of the few meets a run of the many.
+        met = np.arange(count.sum()) + np.repeat(first - (np.cumsum(count) - count), count)
+        start = np.maximum(np.repeat(few.start, count), many.start[met])
+        end = np.minimum(np.repeat(few.end, count), many.end[met])
+        return Intervals(start[kept := start < end], end[kept])
 
 
 def parents(track: Array, start: Array, end: Array) -> Array:
     """Return the row of the innermost event around each one, or -1. Rows are in time order."""
-    parent = np.full(len(track), -1, np.int32)
-    edges = np.flatnonzero(np.diff(track, prepend=-1, append=-1)).tolist()
+    parent = np.empty(len(track), np.int32)
+    edges = [0, *(np.flatnonzero(track[1:] != track[:-1]) + 1).tolist(), len(track)]
     for low, high in itertools.pairwise(edges):
-        starts, ends = start[low:high], end[low:high]
-        # An event must outlast this time to enclose the row; an instant at its end is outside.
-        needed = np.maximum(ends - _SLACK, np.nextafter(starts, np.inf))
-        todo = np.flatnonzero(np.maximum.accumulate(ends)[:-1] >= needed[1:]) + 1
-        # Only an event that overlaps the next one can enclose any.
-        overlaps = np.where(ends[:-1] > starts[1:], np.arange(high - low - 1), -1)
-        guess = np.full(high - low, -1)
-        guess[todo] = np.maximum.accumulate(overlaps)[todo - 1]
-        while len(todo := todo[ends[guess[todo]] < needed[todo]]):
-            # What lies between a row and its guess ends earlier, so it can be skipped at once.
-            further = guess[guess[todo]]
-            guess[todo] = np.where(further >= 0, further, guess[todo] - 1)
-        parent[low:high] = np.where(guess >= 0, guess + low, -1)
+        found = _parents_on_track(start[low:high], end[low:high])
+        parent[low:high] = np.where(found >= 0, found + low, -1)
     return parent
+
+
+def _parents_on_track(start: Array, end: Array) -> Array:
+    # An event must outlast this time to enclose the row; an instant at its end is outside.
+    needed = end - _SLACK
+    brief = np.flatnonzero(needed <= start)
+    needed[brief] = np.nextafter(start[brief], np.inf)
+    guess = np.full(len(start), -1, np.int32)
+    next_inside = np.flatnonzero(end[:-1] >= needed[1:])
+    guess[next_inside + 1] = next_inside
+    # Any other row can lie only in a long event, which is one that reaches two rows on.
+    if not len(long := np.flatnonzero(end[:-2] > start[2:])):
+        return guess
+    first, runs = long[0] + 2, np.diff(long, append=len(start) - 2)
+    reach = np.repeat(np.maximum.accumulate(end[long]), runs)
+    todo = np.flatnonzero((reach >= needed[first:]) & (guess[first:] < 0)) + first
+    guess[todo] = np.repeat(long.astype(np.int32), runs)[todo - first]
+    while len(todo := todo[end.take(guess[todo]) < needed[todo]]):
+        # What lies between a row and its guess ends earlier, so it can be skipped at once.
+        tried = guess[todo]
+        further = guess.take(tried)
+        guess[todo] = np.where(further >= 0, further, tried - 1)
+    return guess
 
 
 def nearest(parent: Array, chosen: Array, asked: Array | None = None) -> Array:

@@ -65,8 +65,11 @@ class Raw:
 
     def time_order(self) -> Array | slice:
         """Index the rows by track and then start, with an event before those inside it."""
-        track, start = np.diff(self.track), np.diff(self.start)
-        tied = (start == 0) & (np.diff(self.duration) <= 0)
-        if ((track > 0) | ((track == 0) & ((start > 0) | tied))).all():  # as XLA writes them
+        track, start, duration = self.track, self.start, self.duration
+        # XLA writes them in that order, so few rows start no later than the one before.
+        at = np.flatnonzero(start[1:] <= start[:-1])
+        at = at[track[at] == track[at + 1]]
+        tied = (start[at] == start[at + 1]) & (duration[at] >= duration[at + 1])
+        if tied.all() and (track[1:] >= track[:-1]).all():
             return slice(None)
         return np.lexsort((-self.duration, self.start, self.track))

@@ -27,7 +27,8 @@ _MESSAGES = {
     # meets it, so parsing the lot as one message yields columns.
     "EventColumns": "metadata_id:*int64:1 offset_ps:*int64:2 duration_ps:*int64:3 stats:StatIds:4",
     "RawStats": "stats:*bytes:4",
-    "StatIds": "metadata_id:*int64:1",
+    # The values are declared only because protobuf is slower to set unknown fields aside.
+    "StatIds": "metadata_id:*int64:1 double:double:2 uint:uint64:3 int:int64:4 ref:uint64:7",
     "Hlo": "module:HloModule:1",
     "HloModule": "computations:*Computation:3 entry_id:int64:6 frames:FrameIndex:17",
     "Computation": "instructions:*Instruction:2 id:int64:5",

@@ -101,8 +101,6 @@ class Span:
             self._end(self._open)
 
     def _begin(self) -> None:
-        if not isinstance(self._name, str):
-            raise TypeError(f"an annotation's name must be a str, got {self._name!r}")
         # From here on it has state, which unrelated code must not share.
         shared.pop(self._name, None)
         entry = _caller(), _frameworks.open_spans(self._name, self._metadata)

@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import itertools
 import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -11,6 +12,9 @@ import numpy as np
 from . import _labels
 from ._intervals import Intervals, nearest, parents
 from ._raw import Array, Raw, Track
+
+# Metadata that the frameworks and this package add to an annotation.
+_NOT_THE_USERS = frozenset({"_r", "cat", "declared", "External id", "Record function id", "Ev Idx"})
 
 
 class Kind(enum.IntEnum):
@@ -40,8 +44,13 @@ class Event(NamedTuple):
 
 
 def _look_up(table: list[bool], codes: Array) -> Array:
-    mask: Array = np.array(table).take(codes) if any(table) else np.zeros(len(codes), bool)
-    return mask
+    """Return `table[code]` for each code."""
+    if sum(table) <= 4:  # comparing is several times faster than indexing
+        mask = np.zeros(len(codes), bool)
+        for code in itertools.compress(itertools.count(), table):
+            mask |= codes == code
+        return mask
+    return np.array(table)[codes]
 
 
 class Trace:
@@ -59,6 +68,7 @@ class Trace:
         # The columns, sorted by track and time. `_classify` fills in the last three.
         order = raw.time_order()
         self._source_row = np.arange(len(raw.name), dtype=np.int32)[order]
+        self._order = order if isinstance(order, slice) else self._source_row
         self._names = raw.names
         self._name, self._track = raw.name[order], raw.track[order]
         self._start = raw.start[order]
@@ -109,7 +119,9 @@ class Trace:
 
     def _on_tracks(self, test: Callable[[Track], object]) -> Array:
         """Return a mask of the events whose track passes the test."""
-        return _look_up([bool(test(track)) for track in self._raw.tracks], self._track)
+        passes = np.array([bool(test(track)) for track in self._raw.tracks], bool)
+        edges = np.searchsorted(self._track, np.arange(len(passes) + 1, dtype=np.int32))
+        return np.repeat(passes, np.diff(edges))
 
     def _rows(self, pattern: str) -> Array:
         return np.flatnonzero(self._named(pattern))
@@ -121,19 +133,23 @@ class Trace:
 
     def _attribute(self, key: str, rows: Array | None = None) -> tuple[Array, list[Any]]:
         """Return each event's code for a piece of metadata, and the values. Code -1 is None."""
-        order = self._source_row if rows is None else self._source_row[rows]
+        count = len(self) if rows is None else len(rows)
         if (attribute := self._raw.attributes.get(key)) is None:
-            return np.full(len(order), -1, np.int32), [None]
-        codes = np.full(len(self), -1, np.int32)
+            return np.full(count, -1, np.int32), [None]
+        # Where the values are few, so are the bytes that this pass over all events touches.
+        codes = np.full(len(self), -1, np.min_scalar_type(-1 - len(attribute.values)))
         codes[attribute.rows] = attribute.codes
-        return codes.take(order), [*attribute.values, None]
+        codes = codes[self._order] if rows is None else codes.take(self._source_row.take(rows))
+        return codes.astype(np.int32), [*attribute.values, None]
 
     def _has(self, key: str, *values: object) -> Array:
         """Return a mask of the events with this metadata, or with one of these values for it."""
-        if key not in self._raw.attributes:
-            return np.zeros(len(self), bool)
-        codes, known = self._attribute(key)
-        return _look_up([v in values if values else v is not None for v in known], codes)
+        mask = np.zeros(len(self), bool)
+        if (attribute := self._raw.attributes.get(key)) is None:
+            return mask
+        wanted = [value in values for value in attribute.values]
+        mask[attribute.rows] = _look_up(wanted, attribute.codes) if values else True
+        return mask[self._order]
 
     def _inside(self, chosen: Array, asked: Array | None = None) -> Array:
         """Return the row of the innermost chosen event around each one, or -1.
@@ -156,8 +172,3 @@ class Trace:
     def _busy(self) -> Intervals:
         """The time in which any device runs an op."""
         return self._cover(self._device >= 0)
-
-
-_NOT_THE_USERS = frozenset(
-    {"_r", "cat", "declared", "External id", "Record function id", "Ev Idx"},
-)

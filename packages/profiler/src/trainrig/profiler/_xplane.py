@@ -5,7 +5,7 @@ import collections
 import functools
 import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -23,80 +23,116 @@ _LOSS = re.compile(r"drop|overflow|truncat|exceed|too many", re.I)
 _PER_PROGRAM = ("hlo_op", "hlo_module")
 
 
-class _Reader:
+class _Columns:
+    """The events of all planes, which are filled in chunk by chunk."""
+
     def __init__(self, total: int) -> None:
         self.names: Codes[str] = Codes()
-        self.tracks: list[Track] = []
+        self.name, self.track = np.empty(total, np.int32), np.empty(total, np.int32)
+        self.start, self.duration = np.empty(total), np.empty(total)
         self.count = 0
-        self.name, self.track = np.zeros(total, np.int32), np.zeros(total, np.int32)
-        self.start, self.duration = np.zeros(total), np.zeros(total)
         self.values: dict[str, Codes[Any]] = collections.defaultdict(Codes)
-        self.found: dict[str, list[tuple[Array, Array]]] = collections.defaultdict(list)
-        self.first_rows: list[int] = []
-        self.lines: list[tuple[PlaneReader, Any]] = []
+        self._found: dict[str, list[tuple[Array, Array]]] = collections.defaultdict(list)
 
-    def add_plane(self, plane: PlaneReader, origin_ns: int) -> None:
-        keys = np.array(sorted(plane.event_types), np.int64)
-        types = [plane.event_types[key] for key in keys.tolist()]
-        # The last entry of each table stands for an event whose type the plane does not declare.
-        names = np.array([*(self.names[text(t.name)] for t in types), self.names[""]], np.int32)
-        shared: dict[str, Array] = collections.defaultdict(lambda: np.full(len(names), -1))
+    def note(self, key: str, rows: Array, codes: Array) -> None:
+        """Give an attribute to some rows of the chunk that comes next."""
+        self._found[key].append((rows.astype(np.int32) + self.count, codes.astype(np.int32)))
+
+    def add(self, chunk: Chunk, names: Array, track: int, base_us: float) -> None:
+        span = slice(self.count, self.count + len(names))
+        self.name[span], self.track[span] = names, track
+        self.start[span] = chunk.offset_ps / 1e6 + base_us
+        self.duration[span] = np.maximum(chunk.duration_ps, 0) / 1e6
+        self.count = span.stop
+
+    def attributes(self) -> Iterator[tuple[str, Attribute]]:
+        for key in list(self._found):
+            rows, codes = map(np.concatenate, zip(*self._found.pop(key), strict=True))
+            yield key, Attribute(rows, codes, list(self.values[key]))
+
+
+class _PlaneDecoder:
+    """Adds a plane's events to the columns.
+
+    Its tables have an entry for each event type, and a last one for types that are not declared.
+    """
+
+    def __init__(self, plane: PlaneReader, columns: _Columns) -> None:
+        self._plane, self._columns = plane, columns
+        ids = sorted(plane.event_types)
+        types = [plane.event_types[key] for key in ids]
+        self._type_ids = np.array([*ids, 0], np.int64)
+        names = [*(text(kind.name) for kind in types), ""]
+        self._names = np.array([columns.names[name] for name in names], np.int32)
+
+        def table() -> Array:
+            return np.full(len(names), -1, np.int32)
+
+        self._of_type: dict[str, Array] = collections.defaultdict(table)
         for index, kind in enumerate(types):
             for stat in kind.stats:
                 if (key := plane.stat_names.get(stat.metadata_id, "")) in ATTRIBUTES:
-                    shared[key][index] = self.values[key][plane.value(stat)]
+                    self._of_type[key][index] = columns.values[key][plane.value(stat)]
+        # For `_PER_PROGRAM` stats: the program that each type was last seen in, and its code there.
+        self._last_program: dict[str, Array] = collections.defaultdict(table)
+        self._last_code: dict[str, Array] = collections.defaultdict(table)
         wanted = [(key, stat_id) for stat_id, key in plane.stat_names.items() if key in ATTRIBUTES]
-        wanted.sort(key=lambda item: item[0] in _PER_PROGRAM)
-        taken = plane.event_types.keys() | plane.stat_names.keys()
-        mark = next(number for number in itertools.count(127, 10) if number not in taken)
-        decode = functools.cache(lambda stat: plane.value(_schema.Stat.FromString(stat)))
-        for line in plane.plane.lines:
-            self.tracks.append(Track(plane.name, text(line.name or line.display_name), line.id))
-            self.first_rows.append(self.count)
-            self.lines.append((plane, line))
-            for first in range(0, len(line.events), _CHUNK):
-                chunk = Chunk(line.events[first : first + _CHUNK], mark, 0 in plane.stat_names)
-                kinds = np.searchsorted(keys, chunk.type_id)
-                kinds[np.append(keys, mark)[kinds] != chunk.type_id] = len(keys)
-                for key, table in shared.items():
-                    rows = np.flatnonzero(table[kinds] >= 0)
-                    self._note(key, rows, table[kinds[rows]])
-                self._add_stats(chunk, wanted, decode, kinds if plane.name == HOST else None)
-                span = slice(self.count, self.count + len(kinds))
-                self.name[span], self.track[span] = names[kinds], len(self.tracks) - 1
-                self.start[span] = chunk.offset_ps / 1e6 + (line.timestamp_ns - origin_ns) / 1e3
-                self.duration[span] = np.maximum(chunk.duration_ps, 0) / 1e6
-                self.count = span.stop
+        self._wanted = sorted(wanted, key=lambda item: item[0] in _PER_PROGRAM)
+        self._value = functools.cache(lambda stat: plane.value(_schema.Stat.FromString(stat)))
 
-    def _note(self, key: str, rows: Array, codes: Array) -> None:
-        self.found[key].append(((rows + self.count).astype(np.int32), codes.astype(np.int32)))
+    def add_line(self, events: Any, track: int, base_us: float) -> None:
+        for first in range(0, len(events), _CHUNK):
+            chunk = Chunk(events[first : first + _CHUNK], 0 in self._plane.stat_names)
+            types = self._types(chunk.type_id)
+            for key, table in self._of_type.items():
+                rows = np.flatnonzero(table.take(types) >= 0)
+                self._columns.note(key, rows, table[types[rows]])
+            self._add_stats(chunk, types)
+            self._columns.add(chunk, self._names.take(types), track, base_us)
 
-    def _add_stats(
-        self,
-        chunk: Chunk,
-        wanted: list[tuple[str, int]],
-        decode: Callable[[bytes], Any],
-        kinds: Array | None,
-    ) -> None:
-        program = np.full(len(chunk.type_id), -1)
-        for key, stat_id in wanted:
+    def _types(self, ids: Array) -> Array:
+        """Return each id's index into the tables."""
+        known, undeclared = self._type_ids, len(self._type_ids) - 1
+        types: Array = (ids - known[0]).clip(0, undeclared)  # right if the ids have no gaps
+        if (known.take(types) != ids).any() or types.max() == undeclared:
+            types = np.searchsorted(known[:-1], ids)
+            types[known[types] != ids] = undeclared
+        return types
+
+    def _add_stats(self, chunk: Chunk, types: Array) -> None:
+        program = np.full(len(types), -1, np.int32)
+        for key, stat_id in self._wanted:
             if not len(where := np.flatnonzero(chunk.stat_ids == stat_id)):
                 continue
-            rows, spread = chunk.event_of_stat[where], np.arange(len(where))
-            if kinds is not None and key in _PER_PROGRAM and (program[rows] >= 0).all():
-                group = kinds[rows] << 32 | program[rows]
-                _, firsts, spread = np.unique(group, return_index=True, return_inverse=True)
-                where = where[firsts]
-            codes, distinct = chunk.stats(where)
-            codes = np.array([self.values[key][decode(stat)] for stat in distinct])[codes[spread]]
-            self._note(key, rows, codes)
+            rows = chunk.event_of_stat.take(where)
+            if key in _PER_PROGRAM and self._plane.name == HOST:
+                codes = self._reused_codes(key, chunk, where, types.take(rows), program.take(rows))
+            else:
+                codes = self._codes(key, chunk, where)
+            self._columns.note(key, rows, codes)
             if key == "program_id":
                 program[rows] = codes
 
-    def attributes(self) -> Iterator[tuple[str, Attribute]]:
-        for key, parts in self.found.items():
-            rows, codes = (np.concatenate(part) for part in zip(*parts, strict=True))
-            yield key, Attribute(rows, codes, list(self.values[key]))
+    def _codes(self, key: str, chunk: Chunk, where: Array) -> Array:
+        codes, distinct = chunk.stats(where)
+        values = self._columns.values[key]
+        found: Array = np.array([values[self._value(stat)] for stat in distinct]).take(codes)
+        return found
+
+    def _reused_codes(
+        self, key: str, chunk: Chunk, where: Array, types: Array, programs: Array
+    ) -> Array:
+        """Like `_codes`, but decode only one event of each type and program."""
+        if programs.min() < 0:
+            return self._codes(key, chunk, where)
+        last_program, last_code = self._last_program[key], self._last_code[key]
+        codes: Array = last_code.take(types)
+        if len(new := np.flatnonzero(last_program.take(types) != programs)):
+            group = types[new] << 32 | programs[new]
+            _, firsts, spread = np.unique(group, return_index=True, return_inverse=True)
+            codes[new] = self._codes(key, chunk, where[new[firsts]])[spread]
+            last_program[types[new]], last_code[types[new]] = programs[new], codes[new]
+        return codes
 
 
 def read(space: Any) -> Raw:
@@ -107,10 +143,12 @@ def read(space: Any) -> Raw:
     first_ns = min(
         (ln.timestamp_ns for p in space.planes for ln in p.lines if ln.events), default=0
     )
-    reader = _Reader(sum(len(line.events) for plane in space.planes for line in plane.lines))
-    for plane in planes:
-        reader.add_plane(plane, first_ns)
-    first_rows, lines = reader.first_rows, reader.lines
+    lines = [(plane, line) for plane in planes for line in plane.plane.lines]
+    first_rows = [0, *itertools.accumulate(len(line.events) for _, line in lines)]
+    columns = _Columns(first_rows[-1])
+    decoders = {plane: _PlaneDecoder(plane, columns) for plane in planes}
+    for track, (plane, line) in enumerate(lines):
+        decoders[plane].add_line(line.events, track, (line.timestamp_ns - first_ns) / 1e3)
 
     def metadata(row: int) -> dict[str, Any]:
         index = bisect.bisect_right(first_rows, row) - 1
@@ -120,13 +158,13 @@ def read(space: Any) -> Raw:
         return plane.stats([*(kind.stats if kind else ()), *event.stats])
 
     raw = Raw(
-        names=list(reader.names),
-        tracks=reader.tracks,
-        name=reader.name,
-        track=reader.track,
-        start=reader.start,
-        duration=reader.duration,
-        attributes=dict(reader.attributes()),
+        names=list(columns.names),
+        tracks=[Track(p.name, text(line.name or line.display_name), line.id) for p, line in lines],
+        name=columns.name,
+        track=columns.track,
+        start=columns.start,
+        duration=columns.duration,
+        attributes=dict(columns.attributes()),
         metadata=metadata,
         origin_ns=start_time_ns(space) + first_ns,
     )
@@ -141,6 +179,6 @@ def read(space: Any) -> Raw:
         for kind in plane.event_types.values() if plane.name == PROGRAMS else ():
             if isinstance(hlo := plane.stats(kind.stats).get("Hlo Proto"), bytes):
                 raw.programs[text(kind.name)] = hlo
-    if "Trace Buffers Dropped" in reader.names:
+    if "Trace Buffers Dropped" in columns.names:
         raw.losses.append("the device dropped trace buffers")
     return raw
