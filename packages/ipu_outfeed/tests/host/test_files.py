@@ -1,4 +1,5 @@
 import csv
+import pickle
 import subprocess
 import sys
 import textwrap
@@ -12,6 +13,11 @@ from tensorboard.backend.event_processing.event_file_loader import EventFileLoad
 from trainrig.ipu_outfeed import Step, _shards, read_shards
 from trainrig.ipu_outfeed._shards import ShardWriter
 from trainrig.ipu_outfeed._writers import CsvWriter, TensorBoardWriter
+
+
+@pytest.fixture(autouse=True)
+def no_shard_ends_by_the_clock(monkeypatch):
+    monkeypatch.setattr(_shards, "SHARD_SECONDS", np.inf)
 
 
 def steps_of(*values, phase="train"):
@@ -69,7 +75,8 @@ def test_csv_leaves_a_foreign_file_alone(tmp_path):
 
 
 def test_tensorboard_reads_each_step(tmp_path):
-    TensorBoardWriter(tmp_path, ["loss"], None).write(losses(4, 5, phase="validation"))
+    writer = TensorBoardWriter(tmp_path, ["loss"], None)
+    writer.write(losses(4, 5, phase="validation"))
     (path,) = (tmp_path / "validation").iterdir()
     points = [
         (event.step, value.tag, value.tensor.float_val[0])
@@ -77,6 +84,7 @@ def test_tensorboard_reads_each_step(tmp_path):
         for value in event.summary.value
     ]
     assert points == [(0, "step_loss", 4), (1, "step_loss", 5)]
+    writer.close()
 
 
 def test_tensorboard_names_its_extra(tmp_path, monkeypatch):
@@ -104,6 +112,41 @@ def test_shards_round_trip_any_structure_and_shapes(tmp_path):
     assert len(list(tmp_path.iterdir())) == 2
 
 
+def test_shards_keep_the_dtype_of_an_array_from_another_process(tmp_path):
+    ids = pickle.loads(pickle.dumps(np.array([16777217])))
+    write_shards(tmp_path, steps_of({"x": ids}))
+    assert next(read_shards(tmp_path)).values["x"].tolist() == [16777217]
+
+
+def test_two_runs_in_one_folder_keep_each_others_shards(tmp_path, monkeypatch):
+    save = np.savez
+
+    def save_after_the_other(*args, **arrays):
+        monkeypatch.setattr(np, "savez", save)
+        write_shards(tmp_path, losses(1))
+        save(*args, **arrays)
+
+    monkeypatch.setattr(np, "savez", save_after_the_other)
+    write_shards(tmp_path, losses(2))
+    assert [step.values["loss"] for step in read_shards(tmp_path)] == [1, 2]
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    write_shards(tmp_path / "run", losses(1))
+    assert [step.values["loss"] for step in read_shards("~/run")] == [1]
+
+
+@pytest.mark.parametrize("change", [{"structure": "{"}, {"loss": [1.0]}, {"batch": [0]}])
+def test_a_shard_whose_parts_disagree_is_named(tmp_path, change):
+    write_shards(tmp_path, losses(1, 2))
+    with np.load(path := tmp_path / "steps-000000.npz") as shard:
+        arrays = dict(shard)
+    np.savez(path, **arrays | change)
+    with pytest.raises(ValueError, match="is damaged"):
+        next(read_shards(tmp_path))
+
+
 def test_a_shard_is_plain_numpy(tmp_path):
     rows = np.arange(10).reshape(5, 2).astype(ml_dtypes.bfloat16)
     write_shards(tmp_path, steps_of({"y_pred": rows[:3]}, {"y_pred": rows[3:]}))
@@ -126,7 +169,7 @@ def test_a_killed_process_keeps_what_it_wrote(tmp_path):
     code = """
         import os, pathlib, numpy as np
         from trainrig.ipu_outfeed import Step, _shards, _writers
-        _shards.SHARD_STEPS = 2
+        _shards.SHARD_STEPS, _shards.SHARD_SECONDS = 2, np.inf
         steps = [Step("train", 0, i, i, {"loss": np.array(i / 2)}) for i in range(5)]
         _writers.CsvWriter(pathlib.Path("a.csv"), ["loss"], None).write(steps)
         _shards.ShardWriter(pathlib.Path(), [], None).write(steps)
@@ -146,8 +189,9 @@ def test_a_second_run_adds_shards(tmp_path):
 
 
 def test_bad_shards_are_named(tmp_path):
-    with pytest.raises(FileNotFoundError, match="no steps"):
-        read_shards(tmp_path)
+    for folder in (tmp_path, tmp_path / "absent", __file__):
+        with pytest.raises(FileNotFoundError, match="no steps"):
+            read_shards(folder)
     np.savez(path := tmp_path / "steps-000000.npz", format_version=2)
     with pytest.raises(ValueError, match="format 2"):
         list(read_shards(tmp_path))

@@ -1,5 +1,7 @@
 import collections
+import copy
 import enum
+import pickle
 import threading
 
 import numpy as np
@@ -123,7 +125,20 @@ def test_a_phase_needs_attach():
         queue.dequeue(phase="train")
     with pytest.raises(ValueError, match="phase must be"):
         queue.dequeue(phase="val")
+    with pytest.raises(ValueError, match="phase must be"):
+        queue.steps(phase="val")
     assert_array_equal(queue.dequeue(), [1])
+
+
+def test_a_size_in_words_is_named():
+    with pytest.raises(TypeError, match="max_bytes must be a number of bytes, got '1GB'"):
+        OutfeedQueue(max_bytes="1GB")
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, pickle.dumps])
+def test_a_queue_says_that_it_cannot_be_copied(duplicate):
+    with pytest.raises(TypeError, match="OutfeedQueue cannot be copied"):
+        duplicate(OutfeedQueue())
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,6 @@
+import functools
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,7 +8,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.testing import assert_array_equal
 
-from trainrig.ipu_outfeed import OutfeedFullError, OutfeedQueue, _jax
+from trainrig.ipu_outfeed import OutfeedFullError, OutfeedQueue, _jax, _jax_private
 
 TRANSFORMS = {
     "plain": lambda f: f,
@@ -103,6 +106,19 @@ def test_a_full_queue_stops_the_loop_and_recovers():
     assert_array_equal(queue.dequeue(), [5])
 
 
+@pytest.mark.parametrize("fix", ["install jax>=", "install an earlier JAX"])
+def test_an_unfit_jax_is_refused_only_where_it_is_used(queue, monkeypatch, fix):
+    monkeypatch.setattr(_jax, "_load", functools.cache(_jax._load.__wrapped__))
+    if fix == "install jax>=":
+        monkeypatch.setattr(jax, "__version__", "0.4.30")
+    else:
+        monkeypatch.setitem(sys.modules, _jax_private.__name__, None)
+    queue.enqueue(1)
+    with pytest.raises(RuntimeError, match=fix):
+        jax.jit(lambda: queue.enqueue(2))()
+    assert_array_equal(queue.dequeue(), [1])
+
+
 @pytest.mark.parametrize("wrap", [jax.jit, jax.checkpoint, "custom_jvp", "custom_vjp"])
 def test_harvest_reaches_into_calls(queue, wrap):
     def inner(x):
@@ -118,5 +134,5 @@ def test_harvest_reaches_into_calls(queue, wrap):
     else:
         function = wrap(inner)
     for outer, expected in ((function, 9), (jax.grad(function), 6)):
-        result, taken = jax.jit(lambda x, outer=outer: _jax.harvest(outer, x))(3.0)
+        result, taken = jax.jit(lambda x, outer=outer: _jax_private.harvest(outer, x))(3.0)
         assert (result, taken.leaves, list(queue)) == (expected, [[3]], [])

@@ -148,7 +148,14 @@ def test_recompute_grad_enqueues_once(queue, compile):
     assert_array_equal(queue.dequeue(), [3])
 
 
+def test_vectorized_map_is_refused(queue):
+    with pytest.raises(NotImplementedError, match="enqueue it outside"):
+        tf.vectorized_map(lambda x: queue.enqueue(x) or x, tf.range(2))
+
+
 @pytest.mark.parametrize("make", [lambda: tf.constant("a"), lambda: tf.ragged.constant([[1], []])])
 def test_strings_and_ragged_tensors_are_refused(queue, make):
     with pytest.raises(TypeError, match="dense tensors"):
         tf.function(lambda: queue.enqueue(make()), autograph=False)()
+    with pytest.raises(TypeError, match="dense tensors"):
+        queue.enqueue(make())

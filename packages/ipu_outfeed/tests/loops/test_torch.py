@@ -1,4 +1,5 @@
 import collections
+import sys
 
 import ml_dtypes
 import numpy as np
@@ -71,6 +72,38 @@ def test_checkpointing_enqueues_once_and_hooks_still_do(queue, reentrant):
     x.register_hook(queue.enqueue)
     checkpoint(cube, x * 1, use_reentrant=reentrant).backward()
     assert_array_equal(queue.dequeue(), [2, 12])
+
+
+@pytest.mark.parametrize("transform", [torch.func.grad, torch.func.jacrev, torch.func.jacfwd])
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+def test_functional_derivatives_enqueue_once(queue, transform):
+    assert transform(lambda x: queue.enqueue(x + 1) or x**3)(torch.tensor(2.0)) == 12
+    assert_array_equal(queue.dequeue(), [3])
+
+
+REFUSED = {
+    "enqueue it outside": lambda f, x: torch.vmap(torch.func.grad(f))(x),
+    "use torch.compile": lambda f, x: torch.jit.trace(f, x),
+    "has no data": lambda f, x: f(x.to("meta")),
+    "dense tensors": lambda f, x: f(torch.nested.nested_tensor([x, x[:1]])),
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+@pytest.mark.filterwarnings("ignore:.*(is deprecated|prototype stage)")
+def test_what_could_not_be_read_is_refused_and_leaves_the_queue_usable(queue, message):
+    queue.enqueue(7)
+    with pytest.raises((NotImplementedError, TypeError), match=message):
+        REFUSED[message](lambda x: queue.enqueue(x) or x, torch.ones(2))
+    assert_array_equal(queue.dequeue(), [7])
+
+
+def test_bfloat16_without_ml_dtypes_names_the_extra_and_stays_queued(queue, monkeypatch):
+    queue.enqueue(torch.ones((), dtype=torch.bfloat16))
+    with monkeypatch.context() as patch, pytest.raises(ModuleNotFoundError, match=r"\[torch\]"):
+        patch.setitem(sys.modules, "ml_dtypes", None)
+        queue.dequeue()
+    assert queue.dequeue().tolist() == [1]
 
 
 def test_a_full_queue_stops_the_loop(compile):

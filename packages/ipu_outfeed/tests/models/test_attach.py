@@ -149,6 +149,23 @@ def test_entries_in_and_out_of_a_loop_keep_their_order_or_are_refused():
             model.evaluate(*counting(1), verbose=0)
 
 
+class SpyCell(keras.layers.SimpleRNNCell):
+    def call(self, x, states, training=False):
+        self.send(x)
+        return super().call(x, states, training)
+
+
+@pytest.mark.parametrize("unroll", [False, True])
+def test_a_recurrent_cell_enqueues_once_per_time_step(unroll):
+    queue, cell = OutfeedQueue(), SpyCell(1)
+    cell.send = queue.enqueue
+    model = keras.Sequential([keras.Input((3, 1)), keras.layers.RNN(cell, unroll=unroll)])
+    model.compile("sgd", "mse", **FAST)
+    attach(model)
+    model.fit(counting(6)[0].reshape(2, 3, 1), np.ones(2), batch_size=1, **QUIET)
+    assert rows(queue, phase="train") == list(range(6))
+
+
 @pytest.mark.parametrize("version", ["3.11.3", "2.15.0", "4.0.0"])
 def test_an_unsupported_keras_is_refused(monkeypatch, version):
     monkeypatch.setattr(keras, "__version__", version)

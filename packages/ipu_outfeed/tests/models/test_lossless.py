@@ -13,6 +13,7 @@ from .helpers import BACKEND, FAST, MANY, MSE, QUIET, assert_same_weights, noise
 
 EVERYTHING = ("loss", "per_sample_loss", "grad_norm", "x", "y_true", "y_pred", "sample_weight")
 SAMPLES, BATCH, STEPS = 4 * 34 + 3, 4, 35  # a full execution, a part of one, and a ragged batch
+EXECUTIONS = {1: "single", MANY: "most"}  # one case only where Keras takes no more than one step
 
 
 class Witness(keras.layers.Layer):
@@ -35,7 +36,7 @@ def mlp(loss, **options):
     return model
 
 
-@pytest.mark.parametrize("steps_per_execution", sorted({1, MANY}))
+@pytest.mark.parametrize("steps_per_execution", EXECUTIONS, ids=EXECUTIONS.get)
 @pytest.mark.parametrize("jit_compile", [False, True])
 def test_fit_and_validation(jit_compile, steps_per_execution):
     options = {"jit_compile": jit_compile, "steps_per_execution": steps_per_execution}

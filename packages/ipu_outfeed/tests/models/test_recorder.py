@@ -1,8 +1,10 @@
 import copy
 import csv
 import gc
+import itertools
 import pickle
-import tracemalloc
+import threading
+import weakref
 
 import keras
 import numpy as np
@@ -10,7 +12,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 
 from trainrig import ipu_outfeed as outfeed
-from trainrig.ipu_outfeed import OutfeedQueue, Recorder, read_shards
+from trainrig.ipu_outfeed import OutfeedQueue, Recorder, _recorder, read_shards
 
 from .helpers import BACKEND, FAST, MANY, MSE, QUIET, counting, zero_model
 
@@ -92,11 +94,20 @@ def test_steps_per_epoch_takes_the_same_batches_as_without_a_recorder():
 
 
 def test_streaming_gives_every_step_to_each_target_and_keeps_none(tmp_path):
-    steps = []
+    steps, originals, threads = [], [], set(threading.enumerate())
+
+    def on_step(step):
+        steps.append(copy.deepcopy(step))
+        originals.extend(weakref.ref(array.base) for array in step.values.values())
+
     files = {"csv": tmp_path / "steps.csv", "npz": tmp_path / "npz", "tensorboard": tmp_path / "tb"}
-    recorder = Recorder("loss", "y_true", on_step=steps.append, **files)
+    recorder = Recorder("loss", "y_true", on_step=on_step, **files)
     fit = {"batch_size": 1, "epochs": 2, "validation_data": counting(1), **QUIET}
-    zero_model().fit(*counting(34), callbacks=[recorder], **fit)
+    model = zero_model()
+    model.fit(*counting(34), callbacks=[recorder], **fit)
+    gc.collect()
+    assert not [ref for ref in originals if ref() is not None]
+    assert not [t for t in set(threading.enumerate()) - threads if "tensorboard" in t.__module__]
     expected = []
     for epoch in range(2):
         expected += [("train", epoch, i, 34 * epoch + i, i * i) for i in range(34)]
@@ -146,29 +157,19 @@ def test_a_batch_that_another_callback_runs_does_not_replace_the_step():
     assert recorder.validation["loss"] == [0, 1, 4]
 
 
-def test_streaming_holds_constant_memory(tmp_path):
-    width, held = 16384, []
-    model = keras.Sequential([keras.Input((width,)), keras.layers.Dense(1)])
-    model.compile("sgd", "mse", **FAST)
+def test_an_interrupt_while_steps_are_read_loses_none(monkeypatch):
+    per_step, calls = _recorder._per_step, itertools.count()
 
-    def measure(epoch, logs):
-        if epoch == 0:
-            tracemalloc.start()
-        elif epoch in (1, 4):
-            gc.collect()
-            held.append(tracemalloc.get_traced_memory()[0])
+    def interrupted_once(*args):
+        if next(calls) == 1:  # after the first step's loss, and before its label
+            raise KeyboardInterrupt
+        return per_step(*args)
 
-    files = {"csv": tmp_path / "steps.csv", "npz": tmp_path / "npz"}
-    callbacks = [
-        Recorder("loss", "x", on_step=lambda _: None, **files),
-        keras.callbacks.LambdaCallback(on_epoch_end=measure),
-    ]
-    x, y = np.zeros((32, width), np.float32), np.zeros(32, np.float32)
-    try:
-        model.fit(x, y, batch_size=1, epochs=5, callbacks=callbacks, **QUIET)
-    finally:
-        tracemalloc.stop()
-    assert held[1] - held[0] < x.nbytes / 2  # three epochs' inputs passed in between
+    monkeypatch.setattr(_recorder, "_per_step", interrupted_once)
+    recorder = Recorder("loss", "y_true")
+    with pytest.raises(KeyboardInterrupt):
+        zero_model().evaluate(*counting(3), batch_size=1, callbacks=[recorder], verbose=0)
+    assert recorder.validation == {"loss": [0, 1, 4], "y_true": [0, 1, 2]}
 
 
 def test_a_copied_recorder_has_the_steps_so_far_and_goes_on_alone():
@@ -224,6 +225,8 @@ def test_predict_is_refused():
         ([["loss"]], {}, "pass any of loss"),
         (["y_pred"], {"csv": "a.csv"}, "use npz"),
         ([], {"keep": False}, "discard every step"),
+        ([], {"csv": "s3://bucket/a.csv"}, "csv must be a local path"),
+        ([], {"tensorboard": "gs://bucket/logs"}, "tensorboard must be a local path"),
     ],
 )
 def test_bad_arguments_are_named(names, options, message):

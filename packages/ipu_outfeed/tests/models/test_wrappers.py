@@ -74,16 +74,38 @@ def test_a_wrong_number_of_replicas_is_refused():
 
 
 def test_metrics_enqueue_each_batch_alone_and_keep_their_running_value():
-    errors, pooled, areas = OutfeedQueue(), OutfeedQueue(), OutfeedQueue()
+    errors, pooled, counts = OutfeedQueue(), OutfeedQueue(), OutfeedQueue()
     rmse = outfeed.wrap_metric_in_enqueuer(keras.metrics.RootMeanSquaredError, errors)
     rmse = outfeed.wrap_metric_in_allreduce_enqueuer(rmse, pooled, 1)
-    misses = outfeed.wrap_metric_in_enqueuer(keras.metrics.FalseNegatives, areas)
+    misses = outfeed.wrap_metric_in_enqueuer(keras.metrics.FalseNegatives, counts)
     model = zero_model(metrics=[rmse(), misses()])
     outfeed.attach(model)
     logs = model.fit(*counting(4), batch_size=2, **QUIET).history
     assert_allclose(logs["root_mean_squared_error"], [3.5**0.5], rtol=1e-6)
     assert_allclose([errors.dequeue(), pooled.dequeue()], np.sqrt([[0.5, 6.5]] * 2), rtol=1e-6)
-    assert_array_equal(areas.dequeue(), [1, 2])
+    assert_array_equal(counts.dequeue(), [1, 2])
+
+
+class Listing(keras.metrics.Metric):
+    def reset_state(self):
+        self.labels = []
+
+    def update_state(self, y_true, y_pred):
+        self.labels.append(y_true)
+
+
+def test_a_metric_that_keeps_its_state_in_python_is_refused():
+    metric = outfeed.wrap_metric_in_enqueuer(Listing, OutfeedQueue())()
+    metric.reset_state()
+    with pytest.raises(TypeError, match="Listing has no variables"):
+        metric.update_state(1, 0)
+    assert metric.labels == [1]
+
+
+@pytest.mark.parametrize(("number", "error"), [(0, ValueError), (2.0, TypeError)])
+def test_the_number_of_replicas_is_a_positive_integer(number, error):
+    with pytest.raises(error, match="num_replicas must be"):
+        outfeed.wrap_loss_in_allreduce_enqueuer(MSE, OutfeedQueue(), number)
 
 
 @pytest.mark.parametrize("base", [MSE, Scaled])

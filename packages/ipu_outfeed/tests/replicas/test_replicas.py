@@ -1,6 +1,7 @@
 """Two replicas on each framework's own engine. Labels are fed to a model that outputs 0."""
 
 import contextlib
+import importlib.metadata
 import itertools
 import os
 import pickle
@@ -19,8 +20,9 @@ ENGINES = {
     "mirrored": ("tensorflow", 1),
     "multi_worker": ("tensorflow", 2),
     "data_parallel": ("jax", 1),
-    "ddp": ("torch", 2),
 }
+if importlib.metadata.version("keras") >= "3.16":  # the first to distribute on torch
+    ENGINES["ddp"] = ("torch", 2)
 
 
 class Run(NamedTuple):
@@ -29,11 +31,12 @@ class Run(NamedTuple):
     workers: list
 
 
-def free_addresses():
-    with socket.socket() as first, socket.socket() as second:
-        first.bind(("127.0.0.1", 0))
-        second.bind(("127.0.0.1", 0))
-        return [f"127.0.0.1:{one.getsockname()[1]}" for one in (first, second)]
+def reserve_address(stack):
+    """Hold a port, so that the system gives it to nobody else, in a way that lets a worker bind."""
+    holder = stack.enter_context(socket.socket())
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return f"127.0.0.1:{holder.getsockname()[1]}"
 
 
 @pytest.fixture(
@@ -46,10 +49,10 @@ def run(request, tmp_path_factory):
     env = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
     env.pop("TF_CONFIG", None)
     env |= {"KERAS_BACKEND": backend, "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
-    addresses = free_addresses() if engine == "multi_worker" else []
     script = [sys.executable, str(Path(__file__).with_name("worker.py")), engine, str(folder)]
     with contextlib.ExitStack() as stack:
         log = stack.enter_context((folder / "log").open("w"))
+        addresses = [reserve_address(stack) for _ in range(2)] if engine == "multi_worker" else []
         running = []
         for rank in range(count):
             command = [*script, str(rank), *addresses]

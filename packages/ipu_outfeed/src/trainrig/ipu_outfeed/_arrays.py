@@ -20,6 +20,13 @@ def not_an_array(value: object) -> TypeError:
     )
 
 
+def in_a_map(name: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"cannot enqueue inside {name}; return the value from the mapped function and enqueue it "
+        "outside"
+    )
+
+
 def unwrap(value: Any) -> Any:
     """Return a Keras variable's tensor, and anything else as it is."""
     variable: Any = getattr(sys.modules.get("keras"), "Variable", ())
@@ -29,13 +36,30 @@ def unwrap(value: Any) -> Any:
 def snapshot(value: Any) -> Any:
     """Return a copy that later writes cannot reach. A torch tensor stays on its device."""
     if is_torch(value):
-        if value.layout != sys.modules["torch"].strided:
-            raise not_an_array(value)
+        _check_readable(value)
         return value.detach().clone()
-    array = np.array(value)
+    try:
+        array = np.array(value)
+    except ValueError as error:  # ragged
+        raise not_an_array(value) from error
     if array.dtype.kind in "OSU":
         raise not_an_array(value)
     return array
+
+
+def _check_readable(tensor: Any) -> None:
+    """Refuse now what would otherwise fail when it is read, or never arrive."""
+    torch = sys.modules["torch"]
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise not_an_array(tensor)
+    if tensor.is_meta:
+        raise TypeError("cannot send a meta tensor to the host, as it has no data; use a real one")
+    if torch.func.debug_unwrap(tensor).ndim != tensor.ndim:
+        raise in_a_map("torch.vmap")
+    if torch.jit.is_tracing():
+        raise NotImplementedError(
+            "cannot enqueue inside torch.jit.trace, whose result would not; use torch.compile"
+        )
 
 
 def to_numpy(value: Any) -> NDArray[Any]:
@@ -46,7 +70,13 @@ def to_numpy(value: Any) -> NDArray[Any]:
         return np.array(value)
     name = str(value.dtype).removeprefix("torch.")
     if name.startswith(("bfloat", "float8")):
-        import ml_dtypes
+        try:
+            import ml_dtypes
+        except ModuleNotFoundError as error:
+            raise ModuleNotFoundError(
+                f"NumPy has no {name} of its own; install trainrig-ipu-outfeed[torch]",
+                name=error.name,
+            ) from error
 
         torch = sys.modules["torch"]
         bits = value.view(torch.int16 if value.itemsize == 2 else torch.int8)

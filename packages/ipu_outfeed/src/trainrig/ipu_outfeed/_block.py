@@ -1,10 +1,8 @@
 """What crosses from the device to the host: runs of steps, stacked."""
 
-import collections
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,11 +11,6 @@ from . import _arrays
 from ._tree import Spec
 
 Array = NDArray[Any]
-T = TypeVar("T")
-# Results stay on the device until they are asked for or this much has gathered. Reading each
-# execution's at once would keep the host from preparing the next one meanwhile.
-BACKLOG_BYTES = 4 << 20
-BACKLOG_BLOCKS = 64
 
 
 class Route(NamedTuple):
@@ -64,27 +57,3 @@ def whole_batches(shards: Sequence[Array]) -> Array:
     if len(shards) == 1:
         return shards[0]
     return np.concatenate(shards, axis=1) if shards[0].ndim > 1 else np.stack(shards, axis=1)
-
-
-class Backlog(Generic[T]):
-    """Calls `fetch` on what is added, in order, but puts that off while there is little."""
-
-    def __init__(self, fetch: Callable[[T], object]) -> None:
-        self._fetch = fetch
-        self._items: collections.deque[tuple[T, int]] = collections.deque()
-        self._bytes = 0
-        self._lock = threading.RLock()  # another thread may read while training adds
-
-    def add(self, item: T, nbytes: int) -> None:
-        with self._lock:
-            self._items.append((item, nbytes))
-            self._bytes += nbytes
-        if self._bytes > BACKLOG_BYTES or len(self._items) > BACKLOG_BLOCKS:
-            self.clear(keep=1)
-
-    def clear(self, keep: int = 0) -> None:
-        with self._lock:
-            while len(self._items) > keep:
-                item, nbytes = self._items.popleft()
-                self._bytes -= nbytes
-                self._fetch(item)

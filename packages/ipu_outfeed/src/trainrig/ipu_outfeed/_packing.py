@@ -85,7 +85,10 @@ class Codec:
             parts = [self._split(np.asarray(shard)) for shard in shards]
             routes = [route for route, _ in parts[0]]
             if any([route for route, _ in part] != routes for part in parts):
-                raise RuntimeError("every replica must enqueue the same structures in each step")
+                raise RuntimeError(
+                    "the replicas enqueued different structures in one step; make the same calls "
+                    "of enqueue on every replica"
+                )
             columns = [Column(r, [part[i][1] for part in parts]) for i, r in enumerate(routes)]
             yield Block(len(shards[0]), columns)
 

@@ -5,17 +5,21 @@ import enum
 import heapq
 import itertools
 import math
+import numbers
 import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import numpy as np
 
 from . import _staging, _tree
-from ._block import Backlog, Block, Column, Route
+from ._backlog import Backlog
+from ._block import Block, Column, Route
 from ._entries import Run, join
+from ._keras_private import building_symbolically
+from ._tensorflow_private import no_autograph
 
 Phase = Literal["train", "validation", "predict"]
 Lane = collections.deque[Run]
@@ -62,6 +66,9 @@ class OutfeedQueue:
         self._mode = _parse_mode(outfeed_mode)
         if when_full not in ("error", "drop_oldest"):
             raise ValueError(f"when_full must be 'error' or 'drop_oldest', got {when_full!r}")
+        for name, size in (("max_bytes", max_bytes), ("device_bytes", device_bytes)):
+            if not isinstance(size, numbers.Real):
+                raise TypeError(f"{name} must be a number of bytes, got {size!r}")
         if not max_bytes > 0:
             raise ValueError(f"max_bytes must be positive, got {max_bytes!r}")
         if not 1024 <= device_bytes < 2**31:
@@ -92,13 +99,13 @@ class OutfeedQueue:
         self._sync()
         return self._dropped
 
-    @_staging.no_autograph
+    @no_autograph
     def enqueue(self, tensors: Any) -> None:
         """Add one entry: a tensor or number, or dicts, lists and tuples of them.
 
         In compiled code the entry is added each time that the code runs. No gradient flows back.
         """
-        if not _staging.building_symbolically():
+        if not building_symbolically():
             _staging.send(self, tensors)
 
     def dequeue(self, *, phase: Phase | None = None, concatenate: bool = False) -> Any:
@@ -109,10 +116,11 @@ class OutfeedQueue:
         takes a ragged last batch. If the entries cannot be joined, they stay in the queue.
         In mode LAST, the result is the latest entry, which stays until a newer one arrives.
         """
+        _check_phase(phase)
         if not self.enqueued:
             raise ValueError(
-                "nothing was ever enqueued on this queue; compile the model with an instance of "
-                "the wrapped class and run a step first, or check queue.enqueued"
+                "nothing was ever enqueued on this queue; run a step first, or check "
+                "queue.enqueued. A wrapped loss or metric must be the one given to compile"
             )
         self._sync()
         with self._lock:
@@ -135,10 +143,17 @@ class OutfeedQueue:
         """Remove and yield one entry at a time, of one phase or of all, until none is left."""
         if self._mode is OutfeedMode.LAST:
             raise ValueError("a queue in mode LAST holds no history to iterate; call dequeue()")
+        _check_phase(phase)
         return self._drain(phase)
 
     def __iter__(self) -> Iterator[Any]:
         return self.steps()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "an OutfeedQueue cannot be copied or pickled; dequeue its entries to store them. To "
+            "copy a model that enqueues, have it reach the queue through a function or a global"
+        )
 
     def _drain(self, phase: str | None) -> Iterator[Any]:
         self._sync()
@@ -161,8 +176,6 @@ class OutfeedQueue:
     def _lanes(self, phase: str | None) -> list[Lane]:
         if phase is None:
             return list(self._runs.values())
-        if phase not in PHASES:
-            raise ValueError(f"phase must be one of {PHASES} or None, got {phase!r}")
         if self._runs.get(None) and phase not in self._runs:
             raise ValueError(
                 f"cannot pick phase {phase!r}: these entries came without one. Call attach(model) "
@@ -259,6 +272,11 @@ class OutfeedQueue:
 
 def _oldest(lanes: list[Lane]) -> Lane | None:
     return min(filter(None, lanes), key=lambda lane: lane[0].order, default=None)
+
+
+def _check_phase(phase: object) -> None:
+    if phase is not None and phase not in PHASES:
+        raise ValueError(f"phase must be one of {PHASES} or None, got {phase!r}")
 
 
 def _parse_mode(mode: Any) -> OutfeedMode:

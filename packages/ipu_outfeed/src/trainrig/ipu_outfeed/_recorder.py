@@ -1,13 +1,13 @@
 """The Keras callback that records every step."""
 
-import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-from . import _keras, _replicas, _tree
-from ._block import Backlog, Block, Column, unstack, whole_batches
+from . import _keras, _keras_private, _paths, _replicas, _tree
+from ._backlog import Backlog
+from ._block import Block, Column, unstack, whole_batches
+from ._paths import PathLike
 from ._shards import ShardWriter
 from ._step import Step
 from ._taps import SCALARS, SOURCES
@@ -15,7 +15,11 @@ from ._transport import Listener, Transport
 from ._writers import CsvWriter, TensorBoardWriter, Writer
 
 keras = _keras.load()
-PathLike = str | os.PathLike[str]
+_WRITERS: dict[str, Callable[..., Writer]] = {
+    "csv": CsvWriter,
+    "tensorboard": TensorBoardWriter,
+    "npz": ShardWriter,
+}
 
 
 class _History(dict[str, list[Any]]):
@@ -63,10 +67,9 @@ class Recorder(keras.callbacks.Callback):  # type: ignore[name-defined, misc]
         if not self._scalars and (csv is not None or tensorboard is not None):
             raise ValueError(f"csv and tensorboard take only {SCALARS}; record one, or use npz")
         self._on_step = on_step
-        kinds: list[Callable[..., Writer]] = [CsvWriter, TensorBoardWriter, ShardWriter]
-        targets = zip(kinds, (csv, tensorboard, npz), strict=True)
-        self._targets = [(kind, Path(path)) for kind, path in targets if path is not None]
-        self._streams = on_step is not None or bool(self._targets)
+        paths = {"csv": csv, "tensorboard": tensorboard, "npz": npz}
+        self._paths = {key: _paths.local(key, p) for key, p in paths.items() if p is not None}
+        self._streams = on_step is not None or bool(self._paths)
         self._keep = not self._streams if keep is None else keep
         if not (self._keep or self._streams):
             raise ValueError("keep=False would discard every step; pass on_step or a file too")
@@ -77,7 +80,7 @@ class Recorder(keras.callbacks.Callback):  # type: ignore[name-defined, misc]
         self._start_unbound()
 
     def _start_unbound(self) -> None:
-        self._model = None
+        super().set_model(None)
         self._target: Any = None
         self._writers: list[Writer] = []
         self._backlog: Backlog[tuple[str, Block, list[str]]] = Backlog(lambda x: self._take(*x))
@@ -85,7 +88,7 @@ class Recorder(keras.callbacks.Callback):  # type: ignore[name-defined, misc]
     def __getstate__(self) -> dict[str, Any]:
         # Tuners and scikit-learn's clone copy their callbacks, for use with another model.
         self._backlog.clear()
-        bound = ("_model", "_target", "_writers", "_backlog")
+        bound = (_keras_private.CALLBACK_MODEL, "_target", "_writers", "_backlog")
         return {name: value for name, value in vars(self).items() if name not in bound}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -114,9 +117,11 @@ class Recorder(keras.callbacks.Callback):  # type: ignore[name-defined, misc]
         # On JAX, each use of `self.model` copies the whole state back into the variables.
         self._target = model
         self._epoch = None
-        if self._targets and not self._writers:
+        if self._paths and not self._writers:
             worker = _replicas.worker_name(_keras.backend(), model)
-            self._writers = [kind(path, self._scalars, worker) for kind, path in self._targets]
+            self._writers = [
+                _WRITERS[key](path, self._scalars, worker) for key, path in self._paths.items()
+            ]
             weakref.finalize(self, _flush, self._writers)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
@@ -136,6 +141,15 @@ class Recorder(keras.callbacks.Callback):  # type: ignore[name-defined, misc]
 
     def on_test_end(self, logs: Any = None) -> None:
         self._settle()
+        if self._epoch is None:
+            self._close()
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self._close()
+
+    def _close(self) -> None:
+        for writer in self._writers:
+            writer.close()
 
     def _settle(self) -> None:
         self._backlog.clear()
@@ -157,7 +171,7 @@ class Recorder(keras.callbacks.Callback):  # type: ignore[name-defined, misc]
                         f"cannot record {name!r}: the model's {phase} step never calls "
                         f"{SOURCES[name]}. Call that, or send the value to an OutfeedQueue"
                     )
-        outputs = [name for name, _ in _keras.output_losses(self._target)]
+        outputs = [name for name, _ in _keras_private.output_losses(self._target)]
         if not self._streams:
             for block in blocks:
                 self._backlog.add((phase, block, outputs), sum(c.nbytes for c in block.columns))
@@ -189,8 +203,9 @@ class Recorder(keras.callbacks.Callback):  # type: ignore[name-defined, misc]
                 values[name] = [dict(zip(outputs, row, strict=True)) for row in rows]
             else:
                 values[name] = [list(row) for row in zip(*calls, strict=True)]
-            if self._keep:
-                self._history[phase][name].extend(values[name])
+        if self._keep:  # only now, so that an interrupt leaves no name ahead of the others
+            for name, steps in values.items():
+                self._history[phase][name].extend(steps)
         return values
 
 

@@ -6,8 +6,10 @@ from typing import Any
 
 import jax
 
-from . import _jax, _keras, _staging
+from . import _keras, _keras_private, _staging
 from ._block import Block, Column
+from ._jax_private import harvest, wait
+from ._patching import patched
 from ._runner import Runner
 
 
@@ -18,15 +20,15 @@ class JaxRunner(Runner):
             raise RuntimeError("JAX on several hosts is not supported; run in one process")
         self._original = getattr(model, f"{kind}_step")
         self._steps = model.steps_per_execution
-        self._partial_batch = _keras.jax_partial_batch_type() if self._steps > 1 else None
+        self._partial_batch = _keras_private.jax_partial_batch_type() if self._steps > 1 else None
         self._blocks: list[Block] = []
         self._state: Any = None  # the newest, since the earlier ones have been donated
         self._jitted: dict[str, Any] = {}
-        self._loop = _keras.loop_around(model, kind, self._step)
+        self._loop = _keras_private.loop_around(model, kind, self._step)
 
     def catch_up(self) -> None:
         self._state = None
-        _jax.wait()
+        wait()
 
     def run(self, args: Sequence[Any], blocks: list[Block]) -> Any:
         self._blocks = blocks
@@ -34,14 +36,14 @@ class JaxRunner(Runner):
         try:
             result = self._execute(self._state, iterator)
         finally:
-            _jax.wait()
+            wait()
         self._state = None
         return result
 
     def abandon(self, args: Sequence[Any], result: Any) -> None:
         state, self._state = result[1] if result else self._state or args[0], None
         if not any(leaf.is_deleted() for leaf in jax.tree.leaves(state)):
-            _keras.restore_jax_state(self.model, self.kind, state)
+            _keras_private.restore_jax_state(self.model, self.kind, state)
 
     def _execute(self, state: Any, iterator: Iterator[Any]) -> Any:
         if self.compiled and self._partial_batch is not None:
@@ -51,7 +53,7 @@ class JaxRunner(Runner):
                 return self._call("_scan", self._steps, state, batch)
             iterator = iter([batch])
         # Keras looks up predict_step only when it runs.
-        with _keras.patched([(self.model, f"{self.kind}_step", self._step)]):
+        with patched([(self.model, f"{self.kind}_step", self._step)]):
             return self._loop(state, iterator)
 
     def _step(self, state: Any, data: Any) -> Any:
@@ -83,12 +85,12 @@ class JaxRunner(Runner):
         return outputs, (state[0], new_state) if self.kind == "predict" else new_state
 
     def _once(self, state: Any, data: Any) -> tuple[Any, Any, Any]:
-        (outputs, state), taken = _jax.harvest(self._plain_step, state, data)
+        (outputs, state), taken = harvest(self._plain_step, state, data)
         return outputs, state, jax.tree.map(lambda x: x[None], taken)
 
     def _scan(self, state: Any, batches: Any) -> tuple[Any, Any, Any]:
         def body(state: Any, data: Any) -> tuple[Any, Any]:
-            (outputs, state), taken = _jax.harvest(self._plain_step, state, data)
+            (outputs, state), taken = harvest(self._plain_step, state, data)
             return state, (outputs, taken)
 
         state, (outputs, taken) = jax.lax.scan(body, state, batches)

@@ -5,9 +5,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from . import _keras, _tensorflow
+from . import _keras_private, _tensorflow
 from ._block import Block
 from ._packing import Codec
+from ._patching import patched
 from ._runner import Runner
 from ._tensorflow_private import wants_xla
 
@@ -17,17 +18,24 @@ class TensorFlowRunner(Runner):
         super().__init__(model, kind, plain)
         strategy = model.distribute_strategy
         if isinstance(strategy, tf.distribute.TPUStrategy):
-            raise RuntimeError("TPUStrategy is not supported: its steps cannot reach a host queue")
+            raise RuntimeError(
+                "TPUStrategy is not supported, as its steps cannot reach a queue on the host; "
+                "run without the Recorder and attach"
+            )
         replicated = strategy.num_replicas_in_sync > 1
         self._replicas = len(strategy.extended.worker_devices) if replicated else 1
         self._codec = Codec()
         with tf.init_scope(), tf.device("CPU:0"):
             self._records = tf.queue.PaddingFIFOQueue(-1, [tf.uint32], shapes=[[None]])
         self._step = self._capture(getattr(model, f"{kind}_step"))
-        self._loop = _keras.loop_around(model, kind, self._step)
+        self._loop = _keras_private.loop_around(model, kind, self._step)
         self._steps = model.steps_per_execution
         self._lean_loop = None
-        if self.compiled and self._steps > 1 and _keras.has_stock_tensorflow_loop(model, kind):
+        if (
+            self.compiled
+            and self._steps > 1
+            and _keras_private.has_stock_tensorflow_loop(model, kind)
+        ):
             loop = tf.autograph.experimental.do_not_convert(self._many_steps)
             self._lean_loop = tf.function(loop, reduce_retracing=True)
 
@@ -98,7 +106,7 @@ class TensorFlowRunner(Runner):
     def run(self, args: Sequence[Any], blocks: list[Block]) -> Any:
         try:
             # Keras looks up predict_step only when it traces.
-            with _keras.patched([(self.model, f"{self.kind}_step", self._step)]):
+            with patched([(self.model, f"{self.kind}_step", self._step)]):
                 return self._execute(*args)
         finally:
             # The raw ops, which spare each execution the Python of the queue's methods.

@@ -5,8 +5,10 @@ import os
 import re
 import threading
 import time
+import uuid
 import weakref
 import zipfile
+import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,9 +16,10 @@ from urllib.parse import quote
 
 import numpy as np
 
-from . import _tree
+from . import _paths, _tree
 from ._block import Array
 from ._step import Step
+from ._writers import Writer
 
 FORMAT_VERSION = 1
 SHARD_BYTES = 32 << 20
@@ -27,7 +30,7 @@ _writers: "weakref.WeakSet[ShardWriter]" = weakref.WeakSet()
 _lock = threading.RLock()  # `read_shards` may flush a writer that another thread is filling
 
 
-class ShardWriter:
+class ShardWriter(Writer):
     """Holds back at most one shard's worth of steps."""
 
     def __init__(self, path: Path, scalars: Sequence[str], worker: str | None) -> None:
@@ -83,12 +86,13 @@ class ShardWriter:
                 [np.atleast_1d(p) if rows_fit else p.ravel() for p in parts]
             )
             arrays[f"{key}:shapes"] = np.array([part.shape for part in parts], np.int64)
-        while (path := self._folder / f"steps-{self._next:06d}.npz").exists():
-            self._next += 1
-        partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+        partial = self._folder / f".{uuid.uuid4().hex}.partial"
         try:
             with partial.open("wb") as file:
                 np.savez(file, **arrays)
+            # Named last, since another run may have added shards meanwhile.
+            while (path := self._folder / f"steps-{self._next:06d}.npz").exists():
+                self._next += 1
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
@@ -97,35 +101,41 @@ class ShardWriter:
 
 def read_shards(folder: str | os.PathLike[str]) -> Iterator[Step]:
     """Yield the steps that `Recorder(npz=folder)` wrote, in order, holding one shard at a time."""
+    path = _paths.local("folder", folder)
     # Keras tells a callback nothing when fit ends in an exception, so steps may be held back.
     with _lock:
         for writer in _writers:
-            if writer._folder.resolve() == Path(folder).resolve():
+            if writer._folder.resolve() == path.resolve():
                 writer.flush()
-    shards = _shards_in(Path(folder))
+    shards = _shards_in(path) if path.is_dir() else {}
     if not shards:
-        raise FileNotFoundError(f"{folder} has no steps-*.npz; pass the folder given as npz=")
+        raise FileNotFoundError(f"found no steps-*.npz in {path}; pass the folder given as npz=")
     return (step for number in sorted(shards) for step in _read(shards[number]))
 
 
-def _read(path: Path) -> Iterator[Step]:
+def _read(path: Path) -> list[Step]:
     try:
         with path.open("rb") as file, np.load(file) as archive:
-            shard = dict(archive)
-        version = int(shard["format_version"])
-    except (ValueError, KeyError, EOFError, TypeError, zipfile.BadZipFile) as error:
+            version = int(archive["format_version"])
+            if version == FORMAT_VERSION:
+                return list(_steps_in(dict(archive)))
+    except (ValueError, LookupError, EOFError, TypeError, zipfile.BadZipFile, zlib.error) as error:
         raise ValueError(f"{path} is damaged or not a Recorder's shard; move it away") from error
-    if version != FORMAT_VERSION:
-        raise ValueError(f"{path} has format {version}; upgrade trainrig-ipu-outfeed to read it")
+    raise ValueError(
+        f"{path} has format {version}, not {FORMAT_VERSION}; upgrade trainrig-ipu-outfeed"
+    )
+
+
+def _steps_in(shard: dict[str, Array]) -> Iterator[Step]:
     spec = _decode(json.loads(str(shard["structure"])))
     columns = []
     for key in _keys(spec):
         shapes = shard[f"{key}:shapes"]
         parts = np.split(shard[key].ravel(), np.cumsum(shapes.prod(axis=1))[:-1])
         columns.append([part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)])
-    positions = zip(*(shard[key].tolist() for key in ("epoch", "batch", "number")), strict=True)
-    for i, (epoch, batch, number) in enumerate(positions):
-        values = _tree.unflatten(spec, (column[i] for column in columns))
+    positions = (shard[key].tolist() for key in ("epoch", "batch", "number"))
+    for epoch, batch, number, *leaves in zip(*positions, *columns, strict=True):
+        values = _tree.unflatten(spec, leaves)
         yield Step(str(shard["phase"]), None if epoch < 0 else epoch, batch, number, values)
 
 
@@ -136,7 +146,7 @@ def _shards_in(folder: Path) -> dict[int, Path]:
 
 def _portable(array: Array) -> Array:
     # NumPy's format has no bfloat16 or float8, and float32 holds all their values.
-    return array.astype(array.dtype if array.dtype.isbuiltin == 1 else np.float32)
+    return array.astype(array.dtype if array.dtype.type.__module__ == "numpy" else np.float32)
 
 
 def _keys(spec: _tree.Spec) -> list[str]:

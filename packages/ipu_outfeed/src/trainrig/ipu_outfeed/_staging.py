@@ -3,31 +3,19 @@
 import contextlib
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-from . import _arrays, _tree
+from . import _arrays, _jax, _tree
 from ._block import Block, Route
+from ._keras_private import probing_a_cell
 
-F = TypeVar("F", bound=Callable[..., Any])
 Entries = list[tuple[Route, Sequence[Any]]]
 
 _thread = threading.local()
 # The phases of the Keras executions under way. Host callbacks run on the frameworks' own
 # threads, so this cannot be per thread.
 _phases: list[str] = []
-
-
-def no_autograph(function: F) -> F:
-    """Keep TensorFlow from rewriting a function and its callees, without importing it."""
-    vars(function)["autograph_info__"] = None
-    return function
-
-
-def building_symbolically() -> bool:
-    """Whether Keras is calling layers and losses on made-up data, to learn their shapes."""
-    scope = sys.modules.get("keras.src.backend.common.symbolic_scope")
-    return scope is not None and bool(scope.in_symbolic_scope())
 
 
 def send(sink: Any, value: Any) -> None:
@@ -42,6 +30,8 @@ def send(sink: Any, value: Any) -> None:
 
         stage_in_torch(sink, spec, leaves)
         return
+    if probing_a_cell():
+        return
     route = Route(sink, spec)
     if any(map(_arrays.is_torch, leaves)):  # no other framework can be tracing these
         deliver(route, leaves)
@@ -51,18 +41,15 @@ def send(sink: Any, value: Any) -> None:
 
         if _tensorflow.stage(route, leaves):
             return
-    if "jax" in sys.modules:
-        from . import _jax
-
-        if _jax.stage(route, leaves):
-            return
+    if sys.modules.get("jax") is not None and _jax.stage(route, leaves):
+        return
     deliver(route, leaves)
 
 
 def deliver(route: Route, leaves: Sequence[Any]) -> None:
     """Hand over concrete values: to the step being collected, or else straight to the queue."""
     if any(map(_arrays.is_torch, leaves)):
-        from ._torch import recomputing
+        from ._torch_private import recomputing
 
         if recomputing():
             return
@@ -96,14 +83,6 @@ def running(phase: str) -> Iterator[None]:
 def current_phase() -> str | None:
     phases = set(_phases)
     return phases.pop() if len(phases) == 1 else None
-
-
-def callers() -> Iterator[tuple[str, str]]:
-    """Yield the module and function name of each frame of the stack, innermost first."""
-    frame: Any = sys._getframe(1)
-    while frame is not None:
-        yield frame.f_globals.get("__name__", ""), frame.f_code.co_name
-        frame = frame.f_back
 
 
 def in_control_flow(name: str) -> RuntimeError:

@@ -5,8 +5,10 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from . import _keras, _replicas, _tree
-from ._keras import Patch
-from ._staging import building_symbolically, no_autograph, send
+from ._keras_private import building_symbolically, compiled_loss, output_losses
+from ._patching import Patch, patched
+from ._staging import send
+from ._tensorflow_private import no_autograph
 
 _LOSS_ARGUMENTS = ("x", "y", "y_pred", "sample_weight")
 _ARGUMENT_OF = {"x": "x", "y_true": "y", "y_pred": "y_pred", "sample_weight": "sample_weight"}
@@ -72,8 +74,8 @@ class Taps:
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            stack.enter_context(_keras.patched(self._patches))
-            compiled = _keras.compiled_loss(self._model)
+            stack.enter_context(patched(self._patches))
+            compiled = compiled_loss(self._model)
             if "per_sample_loss" in self._names and compiled is not None:
                 if compiled.built:
                     stack.enter_context(self._tap_losses())
@@ -84,14 +86,14 @@ class Taps:
                         build(*args)
                         stack.enter_context(self._tap_losses())
 
-                    stack.enter_context(_keras.patched([(compiled, "build", build_and_tap)]))
+                    stack.enter_context(patched([(compiled, "build", build_and_tap)]))
             yield
 
     def _tap_losses(self) -> contextlib.AbstractContextManager[None]:
         if not self._loss_patches:
-            losses = {id(loss): loss for _, loss in _keras.output_losses(self._model)}
+            losses = {id(loss): loss for _, loss in output_losses(self._model)}
             self._loss_patches = [(loss, "call", _tap_call(loss.call)) for loss in losses.values()]
-        return _keras.patched(self._loss_patches)
+        return patched(self._loss_patches)
 
     def _tap_optimizer(self, optimizer: Any) -> Patch:
         if self._backend != "jax":

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from . import _staging
+from . import _arrays, _staging
 from ._block import Block, Column, Route
 from ._packing import as_tensor
 from ._ring import Ring
-from ._tensorflow_private import in_xla, recomputing
+from ._tensorflow_private import in_xla, recomputing, vectorizing
 
 _thread = threading.local()
 # A queue keeps its ring alive through its sources.
@@ -62,6 +62,8 @@ def stage(route: Route, leaves: Sequence[Any]) -> bool:
         if trace is not None:
             raise _staging.in_control_flow(route.sink)
         return True
+    if vectorizing():
+        raise _arrays.in_a_map("tf.vectorized_map")
     if trace is not None:
         trace.nested.add(route.sink)
     if not in_xla():

@@ -1,4 +1,4 @@
-"""Enqueuing as a torch operator. This module holds every use of torch's private API."""
+"""Enqueuing as a torch operator, for code that `torch.compile` traces."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -37,15 +37,3 @@ def stage(sink: Any, spec: _tree.Spec, leaves: Sequence[Any]) -> None:
     """Enqueue from code that `torch.compile` is tracing."""
     tensors = [torch.as_tensor(leaf).detach() for leaf in leaves]
     _outfeed(_token, tensors, sink if isinstance(sink, str) else sink._key, _name_spec(spec))
-
-
-def recomputing() -> bool:
-    """Whether activation checkpointing is running a forward pass for the second time."""
-    if torch._C._current_graph_task_id() == -1:
-        return False
-    for module, function in _staging.callers():
-        if function == "_engine_run_backward":
-            break
-        if module == "torch.utils.checkpoint":
-            return True
-    return False

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from . import _keras, _staging
 from ._block import Block, Column
+from ._keras_private import runs_under_way
 from ._runner import Runner
 from ._taps import Taps
 
@@ -46,7 +47,7 @@ class Transport:
 
     def listen_once(self, owner: object, listener: Listener) -> None:
         # Once only, because Keras tells a callback nothing when fit ends in an exception.
-        self._listeners[owner] = listener, next(_keras.runs_under_way(self.kind), None)
+        self._listeners[owner] = listener, next(runs_under_way(self.kind), None)
 
     def _due(self) -> list[Listener]:
         """Take the listeners that wait for this run's execution.
@@ -55,9 +56,9 @@ class Transport:
         """
         waiting, self._listeners, due = self._listeners, {}, []
         for owner, (listener, run) in waiting.items():
-            if run is None or run is next(_keras.runs_under_way(self.kind), None):
+            if run is None or run is next(runs_under_way(self.kind), None):
                 due.append(listener)
-            elif run in _keras.runs_under_way(self.kind):
+            elif run in runs_under_way(self.kind):
                 self._listeners[owner] = listener, run
         return due
 

@@ -3,13 +3,14 @@
 They ask nothing of a queue but `enqueue`.
 """
 
-import operator
+import numbers
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar, cast
 
 from . import _dialect, _replicas, _tree
 from ._disguise import disguise
-from ._staging import building_symbolically, no_autograph
+from ._keras_private import building_symbolically
+from ._tensorflow_private import no_autograph
 
 C = TypeVar("C", bound=type)
 
@@ -102,8 +103,13 @@ def _wrap_metric(obj_class: C, queue: Queue, num_replicas: int | None) -> C:
     def enqueue(metric: Any, update: Callable[[], Any]) -> None:
         if building_symbolically() or vars(metric).get("_replaying_batch"):
             return
-        # Run the batch again on a fresh state, which works for any metric, then put the old back.
         variables = list(metric.variables)
+        if not variables:
+            raise TypeError(
+                f"{obj_class.__name__} has no variables, so its running value would be lost in "
+                "computing one batch's; keep its state in variables made by add_weight"
+            )
+        # Run the batch again on a fresh state, then put the old one back.
         saved = [dialect.copy(variable) for variable in variables]
         dialect.reset(metric)
         vars(metric)["_replaying_batch"] = True  # for wrappers stacked under this one
@@ -139,9 +145,13 @@ def _assign(variables: list[Any], values: list[Any]) -> None:
 
 def _check_queue(queue: object) -> None:
     if isinstance(queue, type) or not callable(getattr(queue, "enqueue", None)):
-        raise TypeError(f"expected a queue with an enqueue method, got {queue!r}")
+        raise TypeError(
+            f"expected a queue with an enqueue method, got {queue!r}; pass OutfeedQueue()"
+        )
 
 
-def _check_num_replicas(num_replicas: int) -> None:
-    if operator.index(num_replicas) < 1:
+def _check_num_replicas(num_replicas: object) -> None:
+    if not isinstance(num_replicas, numbers.Integral):
+        raise TypeError(f"num_replicas must be an integer, got {num_replicas!r}")
+    if int(num_replicas) < 1:
         raise ValueError(f"num_replicas must be at least 1, got {num_replicas}")

@@ -1,21 +1,28 @@
 """Per-step scalars to CSV and to TensorBoard."""
 
+import abc
 import csv
 import importlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from ._step import Step
 
 
-class Writer(Protocol):
+class Writer(abc.ABC):
+    @abc.abstractmethod
     def write(self, steps: Sequence[Step]) -> None: ...
 
-    def flush(self) -> None: ...
+    def flush(self) -> None:  # noqa: B027
+        """Write whatever is held back."""
+
+    def close(self) -> None:
+        """Flush, and release files and threads until the next `write`."""
+        self.flush()
 
 
 def _scalar(value: Any) -> Any:
@@ -26,7 +33,7 @@ def _scalar(value: Any) -> Any:
     return value.mean() if value.ndim else value[()]
 
 
-class CsvWriter:
+class CsvWriter(Writer):
     """Appends whole rows after each execution, so a killed run keeps all its finished steps."""
 
     def __init__(self, path: Path, scalars: Sequence[str], worker: str | None) -> None:
@@ -60,11 +67,8 @@ class CsvWriter:
             header = [] if file.tell() else [self._header]
             file.write("".join(f"{line}\n" for line in header + lines).encode())
 
-    def flush(self) -> None:
-        """Do nothing, as nothing is held back."""
 
-
-class TensorBoardWriter:
+class TensorBoardWriter(Writer):
     """Writes `step_<name>` to the runs `train` and `validation`, as Keras lays them out."""
 
     def __init__(self, path: Path, scalars: Sequence[str], worker: str | None) -> None:
@@ -72,7 +76,9 @@ class TensorBoardWriter:
             summary = importlib.import_module("tensorboard.summary")
         except ModuleNotFoundError as error:
             raise ModuleNotFoundError(
-                "writing for TensorBoard needs trainrig-ipu-outfeed[tensorboard]", name=error.name
+                f"writing for TensorBoard needs {error.name!r}; install "
+                "trainrig-ipu-outfeed[tensorboard]",
+                name=error.name,
             ) from error
         self._folder, self._scalars = (path / (worker or "")).absolute(), scalars
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -87,8 +93,9 @@ class TensorBoardWriter:
                 if name in step.values:
                     value = _scalar(step.values[name])
                     self._runs[step.phase].add_scalar(f"step_{name}", value, step.number)
-        self.flush()
-
-    def flush(self) -> None:
         for run in self._runs.values():
             run.flush()
+
+    def close(self) -> None:
+        while self._runs:
+            self._runs.popitem()[1].close()
