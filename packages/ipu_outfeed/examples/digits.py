@@ -12,7 +12,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from sklearn.datasets import load_digits
 
-from trainrig.ipu_outfeed import Recorder
+from trainrig import ipu_outfeed as outfeed
 
 EPOCHS, BATCH, STEPS_PER_EXECUTION, SHOWN_DIGITS = 10, 16, 32, 10
 
@@ -56,7 +56,7 @@ def draw(path, losses, shown, hardest):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path(), help="the folder for the picture")
+    parser.add_argument("--out", type=Path, default=Path(), help="the folder for the files")
     out = parser.parse_args().out
     out.mkdir(parents=True, exist_ok=True)
 
@@ -64,14 +64,22 @@ def main():
     keras.utils.set_random_seed(0)
     hidden = keras.layers.Dense(64, activation="gelu")
     model = keras.Sequential([keras.Input((64,)), hidden, keras.layers.Dense(10)])
+    accuracies = outfeed.OutfeedQueue()
+    accuracy = outfeed.wrap_metric_in_enqueuer(keras.metrics.SparseCategoricalAccuracy, accuracies)
     model.compile(
         keras.optimizers.Adam(3e-3),
         keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+        metrics=[accuracy()],
         jit_compile=True,
         steps_per_execution=STEPS_PER_EXECUTION,
     )
-    recorder, shown = Recorder("loss", "per_sample_loss", "x", "y_true", "y_pred"), ShownLoss()
-    model.fit(x / 16, y, batch_size=BATCH, epochs=EPOCHS, callbacks=[recorder, shown], verbose=0)
+    (table := out / "steps.csv").unlink(missing_ok=True)  # a recorder adds to what is there
+    names = "loss", "grad_norm", "per_sample_loss", "x", "y_true", "y_pred"
+    recorder, shown = outfeed.Recorder(*names, csv=table, keep=True), ShownLoss()
+    with outfeed.attach(model):
+        model.fit(
+            x / 16, y, batch_size=BATCH, epochs=EPOCHS, callbacks=[recorder, shown], verbose=0
+        )
 
     losses = np.array(recorder.train["loss"])
     per_epoch = len(losses) // EPOCHS
@@ -93,8 +101,14 @@ def main():
     print(f"Last epoch: Keras showed a loss of {shown.losses[-1]:.4f}")
     print(f"  the mean of its {len(errors)} recorded per-sample losses is {errors.mean():.4f}")
     print(f"  the steps' true losses ran from {last.min():.4f} to {last.max():.4f}")
+    perfect = (accuracies.dequeue()[-per_epoch:] == 1).sum()
+    print(
+        f"  a queue on the accuracy metric shows {perfect} of {per_epoch} batches with no mistake"
+    )
+    norms = np.array(recorder.train["grad_norm"])
+    print(f"Largest gradient norm: {norms.max():.2f}, at step {norms.argmax()}")
     print("Hardest digits: " + ", ".join(f"{a} read as {b}" for _, a, b, _ in hardest[:5]))
-    print(f"Wrote {path}")
+    print(f"Wrote {path} and {table}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,5 @@
 import os
+import sys
 
 # Two devices for the tests of replicas. The frameworks read this when they are first imported.
 os.environ["JAX_NUM_CPU_DEVICES"] = "2"
@@ -14,12 +15,10 @@ THIRD_PARTY_WARNINGS = [
     "The .grad attribute of a Tensor that is not a leaf:UserWarning",
 ]
 
-
-collect_ignore = (
-    []
-    if os.environ.get("KERAS_BACKEND", "tensorflow") == "tensorflow"
-    else ["models/test_tensorflow_only.py"]
-)
+if os.environ.get("KERAS_BACKEND", "tensorflow") != "tensorflow":
+    # These back ends must work without TensorFlow, which Keras would spend seconds importing.
+    sys.modules["tensorflow"] = None
+    collect_ignore_glob = ["*/test_tensorflow*.py", "*/test_tf_keras.py"]
 
 
 def pytest_addoption(parser):
