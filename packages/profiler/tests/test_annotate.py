@@ -444,5 +444,6 @@ def test_wait_keeps_asynchronous_work_inside_the_span():
     with record(frameworks=["jax"]) as recording, TraceContext("work"):
         result = profiler.wait({"y": work(x), "other": (tf.ones(1), torch.ones(1), "text")})
         assert result["y"].is_ready()
-    (device,) = profiler.summarize(recording.trace).devices
-    assert durations(recording, "work")[0] > 0.9 * device["busy_us"] > 0
+    (span,) = recording.trace.events("work")
+    starts = [event.start_us for event in recording.trace.events() if "hlo_op" in event.metadata]
+    assert span.start_us < max(starts) < span.start_us + span.duration_us

@@ -35,14 +35,13 @@ def TraceContext(name: str, **metadata: object) -> AbstractContextManager[Any, N
                 return span
         except TypeError:
             raise _bad_name(name) from None
-    if not isinstance(name, str):
+        share(name)
+    if type(name) is not str and not isinstance(name, str):  # the first test is the faster
         raise _bad_name(name)
     span = Span()
     span._name = name
     span._metadata = metadata
     span._open = None
-    if not metadata:
-        share(name)
     return span
 
 

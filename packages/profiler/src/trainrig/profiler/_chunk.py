@@ -1,5 +1,6 @@
 """Have protobuf turn a run of serialised events into columns, with no Python object for each."""
 
+import operator
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,12 @@ def _array(repeated: Any) -> Array:
     if hasattr(repeated, "__array__"):  # protobuf 7 copies without making Python integers
         return np.asarray(repeated, np.int64)
     return np.fromiter(repeated, np.int64, len(repeated))
+
+
+def _items(sequence: Any, index: Array) -> tuple[bytes, ...]:
+    # The extra index makes it a tuple even for one item.
+    items: tuple[bytes, ...] = operator.itemgetter(0, *index.tolist())(sequence)
+    return items[1:]
 
 
 class Chunk:
@@ -73,12 +80,12 @@ class Chunk:
 
     def _pick(self, where: Array) -> tuple[Array, list[bytes]]:
         rows = self.event_of_stat[where]
-        data = b"".join(map(self._events.__getitem__, rows.tolist()))
+        data = b"".join(_items(self._events, rows))
         counts = self._stat_count[rows]
         index = np.cumsum(counts) - counts + where - self._first_stat[rows]
         stats = _schema.RawStats.FromString(data).stats
         if len(stats) != counts.sum():  # one of them has no id
             raise DecodeError
         distinct: Codes[bytes] = Codes()
-        picked = map(distinct.__getitem__, map(stats.__getitem__, index.tolist()))
+        picked = map(distinct.__getitem__, _items(stats, index))
         return np.fromiter(picked, np.intp, len(where)), list(distinct)

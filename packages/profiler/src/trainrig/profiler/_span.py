@@ -148,5 +148,5 @@ _MOST_SHARED = 1024
 
 def share(name: str) -> None:
     """Keep a span for the next use of this name, if there is room and nothing is recording."""
-    if len(shared) < _MOST_SHARED and not active():
+    if len(shared) < _MOST_SHARED and isinstance(name, str) and not active():
         shared[name] = _Shared(name)

@@ -64,18 +64,13 @@ class _PlaneDecoder:
         self._type_ids = np.array([*ids, 0], np.int64)
         names = [*(text(kind.name) for kind in types), ""]
         self._names = np.array([columns.names[name] for name in names], np.int32)
-
-        def table() -> Array:
-            return np.full(len(names), -1, np.int32)
-
-        self._of_type: dict[str, Array] = collections.defaultdict(table)
+        self._of_type: dict[str, Array] = collections.defaultdict(lambda: np.full(len(names), -1))
         for index, kind in enumerate(types):
             for stat in kind.stats:
                 if (key := plane.stat_names.get(stat.metadata_id, "")) in ATTRIBUTES:
                     self._of_type[key][index] = columns.values[key][plane.value(stat)]
-        # For `_PER_PROGRAM` stats: the program that each type was last seen in, and its code there.
-        self._last_program: dict[str, Array] = collections.defaultdict(table)
-        self._last_code: dict[str, Array] = collections.defaultdict(table)
+        # For each of `_PER_PROGRAM`: the pairs of type and program so far, sorted, and their codes.
+        self._seen = dict.fromkeys(_PER_PROGRAM, (np.array([2**63 - 1]), np.array([-1])))
         wanted = [(key, stat_id) for stat_id, key in plane.stat_names.items() if key in ATTRIBUTES]
         self._wanted = sorted(wanted, key=lambda item: item[0] in _PER_PROGRAM)
         self._value = functools.cache(lambda stat: plane.value(_schema.Stat.FromString(stat)))
@@ -125,14 +120,16 @@ class _PlaneDecoder:
         """Like `_codes`, but decode only one event of each type and program."""
         if programs.min() < 0:
             return self._codes(key, chunk, where)
-        last_program, last_code = self._last_program[key], self._last_code[key]
-        codes: Array = last_code.take(types)
-        if len(new := np.flatnonzero(last_program.take(types) != programs)):
-            group = types[new] << 32 | programs[new]
-            _, firsts, spread = np.unique(group, return_index=True, return_inverse=True)
-            codes[new] = self._codes(key, chunk, where[new[firsts]])[spread]
-            last_program[types[new]], last_code[types[new]] = programs[new], codes[new]
-        return codes
+        pairs, (seen, codes) = types << 32 | programs, self._seen[key]
+        index = np.searchsorted(seen, pairs)
+        if len(new := np.flatnonzero(seen.take(index) != pairs)):
+            fresh, firsts = np.unique(pairs[new], return_index=True)
+            new = new[firsts]
+            codes = np.insert(codes, index[new], self._codes(key, chunk, where[new]))
+            seen = np.insert(seen, index[new], fresh)
+            self._seen[key], index = (seen, codes), np.searchsorted(seen, pairs)
+        found: Array = codes.take(index)
+        return found
 
 
 def read(space: Any) -> Raw:
