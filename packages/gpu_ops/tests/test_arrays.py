@@ -133,6 +133,7 @@ BAD = [
     ({"out": MEMORY[9::-1]}, ValueError, "partly overlaps x"),
     ({"out": np.lib.stride_tricks.as_strided(MEMORY[10:], (10,), (0,))}, ValueError, "share"),
     ({"residual": MEMORY[9:19]}, ValueError, "partly overlaps residual"),
+    ({"residual": np.ma.masked_less(values(10), 0)}, TypeError, "residual is a masked array"),
     ({"residual": None}, TypeError, "residual must be"),
     ({"residual": np.ones((2, 10), np.float32)}, ValueError, "does not broadcast"),
     ({"bias": MEMORY[10:11]}, ValueError, "partly overlaps bias"),

@@ -212,6 +212,7 @@ def test_other_platforms_get_plain_jax():
         (lambda x: jax.jit(gpu_ops.kernel)(x), TypeError, "outside jit"),
         (lambda x: ours.dropout2d(x, 0.5, seed=1), ValueError, r"x\[None\]"),
         (lambda x: ours.dropout1d(x, 0.5, seed=1, channel_axis=-3), ValueError, "channel_axis"),
+        (lambda x: ours.dropout1d(x, 0.5, seed=1, channel_axis=1.0), ValueError, "channel_axis"),
         (lambda x: ours.dropout_add(x[0], x, 0.5, seed=1), ValueError, "does not broadcast"),
     ],
 )

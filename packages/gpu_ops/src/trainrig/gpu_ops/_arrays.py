@@ -139,6 +139,8 @@ def _operand(array: Any, name: str, x: Any) -> _rule.Operand:
     shape = _shape(array, name)
     if _device(array) != _device(x):
         raise ValueError(f"{name} is on {_device(array)} but x is on {_device(x)}; move one")
+    if type(array) is not np.ndarray and np.ma.isMaskedArray(array):
+        raise TypeError(f"{name} is a masked array, whose mask would be ignored; pass {name}.data")
     if array.dtype != x.dtype:
         raise TypeError(f"{name} is {array.dtype} but x is {x.dtype}; convert one with astype")
     _rule.check_broadcasts(name, shape, x.shape)

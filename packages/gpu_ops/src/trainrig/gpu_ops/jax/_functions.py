@@ -92,7 +92,7 @@ def _drop_channels(
     x: jax.Array, spatial: int, channel_axis: int, p: float, seed: Integer, offset: Integer
 ) -> jax.Array:
     _rule.check_channel_rank(x.shape, spatial)
-    if channel_axis == 0 or channel_axis not in range(1 - x.ndim, x.ndim):
+    if not isinstance(channel_axis, int | np.integer) or not 0 < abs(channel_axis) < x.ndim:
         raise ValueError(
             f"channel_axis must be an axis of shape {x.shape} other than the batch's, got "
             f"{channel_axis}; pass 1 for channels first or -1 for channels last"
