@@ -4,6 +4,7 @@ import argparse
 import copy
 import statistics
 import time
+from functools import partial
 
 import torch
 from sklearn.datasets import load_digits
@@ -11,7 +12,7 @@ from sklearn.model_selection import train_test_split
 from torch import nn
 
 from trainrig import gpu_ops
-from trainrig.gpu_ops.torch import swap
+from trainrig.gpu_ops.torch import dropout, swap
 
 
 def network():
@@ -74,6 +75,16 @@ def main():
         saved = ", ".join(f"{saved_bytes(layer, activation):,}" for layer in layers)
         print(f"{label:28}{mine:6.2f} ms{theirs:7.2f} ms    {saved}")
     print("Ours keeps an 8-byte seed in place of the mask.")
+
+    maps = model[:4](x).detach()
+    drop, (top, bottom) = partial(dropout, p=0.1, seed=7), maps.chunk(2)
+    others = {
+        "NumPy": torch.from_numpy(gpu_ops.dropout(maps.numpy(), 0.1, seed=7)),
+        "channels_last": drop(maps.to(memory_format=torch.channels_last)),
+        "two shards": torch.cat([drop(top), drop(bottom, offset=top.numel())]),
+    }
+    print(f"\nWith seed=7 on {maps.numel():,} activations, values that differ from a plain call:")
+    print(", ".join(f"{name} {(out != drop(maps)).sum()}" for name, out in others.items()))
 
 
 if __name__ == "__main__":
