@@ -1,4 +1,5 @@
 import gzip
+import itertools
 import json
 import shutil
 
@@ -111,6 +112,24 @@ def test_export_of_overlapping_spans_odd_values_and_several_ranks(tmp_path, caps
     assert by_name["a"]["args"] == {"ratio": "nan", "big": str(2**60)}
     assert by_name["a"]["pid"] != by_name["forward"]["pid"]
     assert by_name["a"]["ts"] - by_name["ProfilerStep#0"]["ts"] == 4_000
+
+
+def test_exported_spans_that_touch_do_not_overlap_in_whole_nanoseconds(tmp_path, capsys):
+    job = Kineto()
+    for index in range(50):
+        job.kernel("gemm", index * 1.0006, 1.0006)
+    command(capsys, "export", job.save(tmp_path / "t"), "-o", tmp_path / "out.json")
+    spans = [e for e in json.loads((tmp_path / "out.json").read_text())["traceEvents"] if "ts" in e]
+    assert len({span["tid"] for span in spans}) == 1
+    for span, following in itertools.pairwise(spans):
+        assert round(span["ts"] * 1000) + round(span["dur"] * 1000) == round(following["ts"] * 1000)
+
+
+def test_a_bad_argument_gets_one_line(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        command(capsys, "diff", "a", "b", "--fail-above", "ten")
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("trainrig-profile: error: argument --fail-above: expected a percentage")
 
 
 def test_an_export_from_a_later_version_is_refused(tmp_path):

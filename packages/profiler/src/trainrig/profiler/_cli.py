@@ -10,10 +10,12 @@ import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from ._files import TraceError, check_writable, replacing
 from ._finding import printable
+
+_PROGRAM = "trainrig-profile"
 
 
 def _seconds(text: str) -> float:
@@ -36,9 +38,14 @@ def _count(text: str) -> int:
     return int(text)
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{_PROGRAM}: error: {printable(message)}; see {self.prog} --help\n")
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="trainrig-profile",
+    parser = _Parser(
+        prog=_PROGRAM,
         description="Say why a step is slow. A TRACE is an .xplane.pb, Kineto or Chrome JSON "
         "(gzipped or not, 2 GiB at most when unpacked), or a log folder.",
         epilog="Exit status: 0 for success, 1 for a regression, 2 for an error.",
@@ -162,6 +169,8 @@ def _report(args: argparse.Namespace) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
+    # Nothing here multiplies matrices, and OpenBLAS's threads spin as they start.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -171,7 +180,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (TraceError, OSError) as error:
-        print(f"trainrig-profile: {printable(str(error))}", file=sys.stderr)
+        print(f"{_PROGRAM}: error: {printable(str(error))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

@@ -35,7 +35,7 @@ def _plain(value: Any) -> Any:
     return value
 
 
-def _lane(lanes: list[list[float]], start: float, end: float) -> int:
+def _lane(lanes: list[list[int]], start: int, end: int) -> int:
     """Perfetto drops a span that overlaps another without nesting, so such a one moves down."""
     for index, open_until in enumerate(lanes):
         while open_until and open_until[-1] <= start:
@@ -60,11 +60,14 @@ def _events(traces: list[Trace]) -> Iterator[dict[str, Any]]:
             if process not in processes:
                 pid = processes[process] + 1
                 yield {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": process}}
-            pid, lanes = processes[process] + 1, list[list[float]]()
+            pid, lanes = processes[process] + 1, list[list[int]]()
             for row in range(low, high):
-                start = float(trace._start[row]) + shift_us
-                duration = float(trace._raw.duration[trace._source_row[row]])
-                thread = pid, low, _lane(lanes, round(start, 3), round(start + duration, 3))
+                # Perfetto rounds to nanoseconds, a start and a duration each on its own, which
+                # can make two spans that touch overlap. So both ends are rounded here.
+                start_us = float(trace._start[row]) + shift_us
+                end_us = start_us + float(trace._raw.duration[trace._source_row[row]])
+                start, end = round(start_us * 1000), round(end_us * 1000)
+                thread = pid, low, _lane(lanes, start, end)
                 is_new = thread not in threads
                 place = {"pid": pid, "tid": threads[thread] + 1}
                 if is_new:
@@ -76,7 +79,7 @@ def _events(traces: list[Trace]) -> Iterator[dict[str, Any]]:
                     }
                 args = _plain(trace._metadata(row))
                 category = {"cat": args.pop("cat")} if isinstance(args.get("cat"), str) else {}
-                times = {"ts": round(start, 6), "dur": round(duration, 6)}
+                times = {"ts": start / 1000, "dur": (end - start) / 1000}
                 yield {
                     "ph": "X",
                     "name": trace._text(row),
