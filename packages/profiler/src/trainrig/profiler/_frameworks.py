@@ -3,9 +3,8 @@
 import importlib
 import sys
 import threading
-import types
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any, Protocol
 
@@ -65,36 +64,6 @@ adapters: dict[str, Adapter] = {}
 _undiscovered = set(NAMES)
 _discovering = threading.RLock()
 
-# Each framework's own checks, none of which runs Python code. They are None until `discover`
-# has seen the framework. Plain globals are the fastest thing for `active` to read.
-_jax_on: Any = None
-_jax_trace: Any = None
-_jax_idle: object = None
-_tf_on: Any = None
-_torch_profiler: Any = None
-dynamo_tracing: Callable[[], bool] = bool
-_modules = sys.modules
-_UNSUPPORTED = types.SimpleNamespace(value=None, _is_profiler_enabled=False)
-
-
-def active() -> bool:
-    """Whether an annotation may have work to do. This is its whole cost when it has none."""
-    if (
-        ("jax" in _modules if _jax_on is None else _jax_on() or _jax_trace.value is not _jax_idle)
-        or ("tensorflow" in _modules if _tf_on is None else _tf_on())
-        or (
-            "torch" in _modules if _torch_profiler is None else _torch_profiler._is_profiler_enabled
-        )
-    ):
-        discover()
-        return True
-    return False
-
-
-# The marks of torch.compiler.assume_constant_result and tf.autograph's do_not_convert: both
-# compilers call the function as it is. Using the decorators would import the frameworks.
-vars(active).update(_dynamo_marked_constant=True, autograph_info__=None)
-
 
 def discover() -> dict[str, Adapter]:
     """Return the adapter of every framework that has finished importing."""
@@ -109,11 +78,9 @@ def discover() -> dict[str, Adapter]:
 
 
 def _adopt(name: str) -> None:
-    global adapters, dynamo_tracing
-    global _jax_on, _jax_trace, _jax_idle, _tf_on, _torch_profiler
-    adapter: Any = None
+    global adapters
     try:
-        adapter = importlib.import_module(f"{__package__}._{name}")
+        adapter: Any = importlib.import_module(f"{__package__}._{name}")
     except (ImportError, AttributeError) as error:
         warnings.warn(
             f"annotations will not reach this version of {name} ({error}); "
@@ -124,13 +91,6 @@ def _adopt(name: str) -> None:
     else:
         adapters = {**adapters, name: adapter}  # a copy, since other threads iterate over it
     _undiscovered.discard(name)
-    # In each line, the name that `active` tests comes last.
-    if name == "jax":
-        _jax_trace, _jax_idle, _jax_on = adapter.PROBES if adapter else (_UNSUPPORTED, None, bool)
-    elif name == "tensorflow":
-        _tf_on = adapter.recording if adapter else bool
-    else:
-        dynamo_tracing, _torch_profiler = adapter.PROBES if adapter else (bool, _UNSUPPORTED)
 
 
 def open_spans(name: str, metadata: Mapping[str, object]) -> ExitStack:

@@ -1,23 +1,31 @@
 """JAX's profiler and tracing state, with every private JAX name that the package uses."""
 
+import inspect
 import logging
 import re
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any
 
 import jax
-from jax._src import core, xla_bridge
+from jax._src import api, core, xla_bridge
 from jax._src.array import ArrayImpl
 from jax._src.interpreters.partial_eval import DynamicJaxprTrace
 from jax._src.lib import _profiler
 
 from . import _labels
-from ._reads import mark_reads
+from ._marks import marking
 
 recording = jax.profiler.TraceAnnotation.is_enabled
 _current_trace = core.trace_state_strong_ref
 PROBES = _current_trace, core.eval_trace, recording
 
+# On a CPU, a read leaves the same events as a plain wait. np.asarray cannot be wrapped, so the
+# plain waits are.
+_MARKED = (
+    (ArrayImpl, "item", _labels.READ + ".item()"),
+    (ArrayImpl, "block_until_ready", _labels.BLOCK),
+    (vars(api)["xc"], "batched_block_until_ready", _labels.BLOCK),
+)
 _EXPLAIN = "jax_explain_cache_misses"
 _LOGGERS = ("interpreters.partial_eval", "compiler", "compilation_cache")
 _ONLY_WHEN_EXPLAINING = re.compile(r"CACHE MISS|persistent (compilation )?cache|Not writing", re.I)
@@ -52,6 +60,28 @@ def drain() -> None:
                 array.block_until_ready()
 
 
+def _static_change() -> str:
+    """JAX 0.12 no longer compares static arguments, but the caller that logs has the cache keys."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_name != "explain":
+        frame = frame.f_back
+    scope = frame.f_locals if frame else {}
+    try:
+        trees = [scope["in_avals"], *(key[1][0] for key in scope["keys"])]
+        new, *earlier = (
+            [*args, *kwargs.values()] for args, kwargs in (t.unflatten() for t in trees)
+        )
+        changes = [
+            [(a, b) for a, b in zip(map(repr, old), map(repr, new), strict=False) if a != b]
+            for old in earlier
+        ]
+        return "a static argument went from {} to {}".format(
+            *min(filter(None, changes), key=len)[0]
+        )
+    except (AttributeError, LookupError, TypeError, ValueError):
+        return ""  # the finding then gives what the compiled programs say
+
+
 def _reason(explanation: str) -> tuple[str, str] | None:
     """Turn JAX's account of a cache miss into the function's name and a clause, if any."""
     if unseen := re.search(r"never seen function:\s+(\S+)", explanation):
@@ -74,6 +104,8 @@ def _reason(explanation: str) -> tuple[str, str] | None:
             )
             return name, f"a static argument went from {old} to {new}"
         return name, f"the structure of its arguments went from {old} to {new}"
+    if "explanation unavailable" in detail:
+        return (name, change) if (change := _static_change()) else None
     return name, " ".join(detail.split())
 
 
@@ -85,14 +117,21 @@ class _Recorder(logging.Filter):
         options = jax.profiler.ProfileOptions()
         options.python_tracer_level = int(python_tracer)
         options.raise_error_on_start_failure = True
-        # jax.profiler.stop_trace would write a folder, and spend longer on a JSON copy.
-        self._session = _profiler.ProfilerSession(options)
         self._explained = getattr(jax.config, _EXPLAIN)
-        self._loggers = [logging.getLogger(f"jax._src.{name}") for name in _LOGGERS]
-        for logger in self._loggers:
-            logger.addFilter(self)
-        jax.config.update(_EXPLAIN, True)
-        self._unmark = mark_reads(ArrayImpl, "item", ".item()", span)
+        with ExitStack() as changes:
+            for name in _LOGGERS:
+                logger = logging.getLogger(f"jax._src.{name}")
+                logger.addFilter(self)
+                changes.callback(logger.removeFilter, self)
+            jax.config.update(_EXPLAIN, True)
+            changes.callback(jax.config.update, _EXPLAIN, self._explained)
+            for owner, name, label in _MARKED:
+                changes.enter_context(marking(owner, name, label, span))
+            # jax.profiler.stop_trace would write a folder, and spend longer on a JSON copy.
+            self._session = _profiler.ProfilerSession(options)
+            self._changes = changes.pop_all()
+        with span(_labels.BLOCK, ""):
+            pass
 
     def filter(self, record: logging.LogRecord) -> bool:
         message = record.getMessage()
@@ -102,10 +141,7 @@ class _Recorder(logging.Filter):
         return bool(self._explained) or not _ONLY_WHEN_EXPLAINING.search(message)
 
     def stop(self) -> bytes:
-        self._unmark()
-        jax.config.update(_EXPLAIN, self._explained)
-        for logger in self._loggers:
-            logger.removeFilter(self)
+        self._changes.close()
         space: bytes = self._session.stop()
         return space
 

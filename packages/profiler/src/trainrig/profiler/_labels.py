@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 
 # Events that this package adds to a trace for its own reader.
+BLOCK = "trainrig.block"  # JAX's block_until_ready; a trace that marks these starts with one
 METADATA = "trainrig.metadata"  # inside a torch span, which has no metadata of its own
 READ = "trainrig.read "  # followed by the call that fetches a value from the device
 RECOMPILE = "trainrig.recompile"  # a framework's reason for compiling again

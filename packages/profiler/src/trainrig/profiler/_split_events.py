@@ -51,7 +51,10 @@ def _join_pooled_ops(trace: Trace) -> None:
     order = np.lexsort((is_start, np.append(trace._start[ops], ended), names))
     pairs = is_start[order[:-1]] & ~is_start[order[1:]] & (np.diff(names[order]) == 0)
     op, end = ops[order[:-1][pairs]], ended[order[1:][pairs] - len(ops)]
-    trace._end[op] = np.maximum(trace._end[op], end)
+    # The last op's mark can be later still, since by then the host has been woken.
+    programs = trace._cover(trace._named(r"ThunkExecutor::Execute \(wait for completion"))
+    latest = np.append(programs.end, np.inf)[np.searchsorted(programs.end, trace._end[op])]
+    trace._end[op] = np.maximum(trace._end[op], np.minimum(end, latest))
 
 
 def _work_ends(trace: Trace, marks: Array, ops: Array) -> Array:

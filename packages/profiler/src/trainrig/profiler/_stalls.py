@@ -1,23 +1,22 @@
-"""Findings about a device that waits for the host: `input_stall`, `host_sync`, `launch_bound`.
+"""Findings about a device that waits for the host: `input_stall` and `launch_bound`.
 
 Each must hold for the median step, so a pause of the whole machine does not produce one.
 """
 
-import re
-
 import numpy as np
 
-from . import _labels
 from ._classify import INPUT
 from ._finding import Finding, time_text
 from ._intervals import Intervals
 from ._planes import HOST
 from ._raw import Array
 from ._steps import Steps
+from ._syncs import find_host_syncs
 from ._trace import Kind, Trace
 
 # Shorter gaps are the cost of getting from one op to the next.
 _LONG_GAP_US = 500.0
+_NEVER = Intervals(np.zeros(0), np.zeros(0))
 _HOST_WORK = r"aten::|\[memory\]|(cuda|cu|hip)(?!\w*Launch)[A-Z]"
 _PUT = r"(Batched)?DevicePut|batched_device_put|shard_args?\Z"
 
@@ -37,21 +36,18 @@ def find_stalls(trace: Trace, steps: Steps) -> list[Finding]:
         drivers = np.flatnonzero(trace._of(Kind.CALL, Kind.ANNOTATION))
     loop = np.isin(trace._track, np.unique(trace._track[drivers]))
     idle = Intervals.union(steps.start, steps.until) - trace._busy
-    syncs = _host_sync(trace, steps, loop)
+    stalled = _stalled(trace, steps, loop, idle)
+    inputs = _input_stalls(trace, steps, loop, stalled) if len(stalled.start) else []
+    syncs = find_host_syncs(trace, steps, loop, stalled if inputs else _NEVER)
     # Syncs leave many short gaps too, and are then the better explanation of them.
     explained = sum(finding.cost_us for finding in syncs)
     launches = [f for f in _launch_bound(trace, steps, loop, idle) if f.cost_us > 2 * explained]
-    inputs = _input_stalls(trace, steps, loop, idle) if len(steps) > 1 else []
     return [*inputs, *syncs, *launches]
-
-
-def _share(lost: Array, steps: Steps) -> float:
-    return float(np.median(lost / np.maximum(steps.period, 1e-9)))
 
 
 def _habitual(lost: Array, steps: Steps, share: float, least_us: float) -> bool:
     """Whether most steps lose this much, or every few steps lose a lot, as with loader workers."""
-    if min(np.median(lost), np.sort(lost)[-2]) >= least_us and _share(lost, steps) >= share:
+    if min(np.median(lost), np.sort(lost)[-2]) >= least_us and steps.share(lost) >= share:
         return True
     rest = np.argsort(lost)[:-2]
     often = np.count_nonzero(lost >= 10 * least_us) >= max(4, len(lost) / 10)
@@ -67,7 +63,7 @@ def _preparing(trace: Trace, loop: Array, framework: Array) -> Intervals:
     rows = rows[trace._end[rows] - trace._start[rows] >= _LONG_GAP_US]
     start, end = trace._start[rows], trace._end[rows]
     if not len(rows):
-        return Intervals(start, end)
+        return _NEVER
     syncs, puts = trace._of(Kind.READ, Kind.WAIT), trace._named(_PUT)
     harmless = syncs | puts | trace._named(_HOST_WORK) | (trace._inside(puts, loop) >= 0)
     launching = trace._cover(loop & framework & ~harmless).within(start, end) > 0
@@ -76,17 +72,35 @@ def _preparing(trace: Trace, loop: Array, framework: Array) -> Intervals:
     return trace._cover(rows[~launching & ~computing]) - trace._cover(loop & syncs)
 
 
-def _input_stalls(trace: Trace, steps: Steps, loop: Array, idle: Intervals) -> list[Finding]:
+def _recurring(trace: Trace, steps: Steps, events: Array, gaps: Intervals) -> Intervals:
+    """The gaps that come at the same point in many steps, going by the event after them.
+
+    A busy machine also pauses a program in most of its steps, but at a new point each time.
+    """
+    rows = np.flatnonzero(events)
+    rows = rows[np.argsort(trace._start[rows], kind="stable")]
+    following = np.searchsorted(trace._start[rows], gaps.end)
+    point = np.append(trace._name[rows] + 1, 0)[following]
+    often = min(len(steps) // 2, max(4, len(steps) // 10))
+    keep = (np.bincount(point)[point] >= often) | (point == 0)
+    return Intervals(gaps.start[keep], gaps.end[keep])
+
+
+def _stalled(trace: Trace, steps: Steps, loop: Array, idle: Intervals) -> Intervals:
+    """The time in which no device runs and the host is in its own code, if that is habitual."""
+    if len(steps) < 2:
+        return _NEVER
     framework = trace._of(Kind.RUNTIME, Kind.CALL, Kind.COMPILE, Kind.READ, Kind.WAIT)
     free = idle - trace._cover(loop & framework)
     long = free.end - free.start >= _LONG_GAP_US
-    inputs = trace._named(INPUT)
-    stalled = Intervals(free.start[long], free.end[long]) | (idle & trace._cover(inputs))
-    stalled |= idle & _preparing(trace, loop, framework)
-    total = stalled.within(steps.start, steps.until)
-    if not _habitual(total, steps, 0.25, 1000):
-        return []
+    gaps = Intervals(free.start[long], free.end[long])
+    loading = idle & (trace._cover(trace._named(INPUT)) | _preparing(trace, loop, framework))
+    if not _habitual((gaps | loading).within(steps.start, steps.until), steps, 0.25, 1000):
+        return _NEVER
+    return _recurring(trace, steps, loop & (framework | (trace._device >= 0)), gaps) | loading
 
+
+def _input_stalls(trace: Trace, steps: Steps, loop: Array, stalled: Intervals) -> list[Finding]:
     def culprits(chosen: Array) -> list[tuple[str, Intervals]]:
         rows = np.flatnonzero(chosen)
         time = np.bincount(trace._name[rows], stalled.within(trace._start[rows], trace._end[rows]))
@@ -102,10 +116,10 @@ def _input_stalls(trace: Trace, steps: Steps, loop: Array, idle: Intervals) -> l
             if not any((part & other).total >= 0.7 * part.total for _, other in found[index + 1 :])
         ]
 
-    annotations = trace._of(Kind.ANNOTATION)
+    annotations, inputs = trace._of(Kind.ANNOTATION), trace._named(INPUT)
     if named := culprits(annotations & loop & ~inputs) or culprits(inputs):
         return [_input_stall(steps, part, name, f"`{name}`") for name, part in named]
-    if not _habitual(total, steps, 0.35, 2000):
+    if not _habitual(stalled.within(steps.start, steps.until), steps, 0.35, 2000):
         return []
     for name, part in culprits(annotations & ~loop):
         return [_input_stall(steps, part, name, f"host code while another thread is in `{name}`")]
@@ -127,67 +141,6 @@ def _input_stall(steps: Steps, stalled: Intervals, name: str | None, what: str) 
         advice = f"Put the loop's parts in TraceContext to see which are slow. {advice}"
     evidence = {"annotation": name, "steps_affected": count, "share": share}
     return Finding("input_stall", message, advice, float(lost.sum()), evidence)
-
-
-def _sync_rows(trace: Trace, loop: Array) -> Array:
-    syncs = trace._of(Kind.READ, Kind.WAIT) & loop
-    scalar_reads = syncs & trace._named("aten::")
-    # Reading a tensor that is on the host, such as Adam's step count, waits for nothing.
-    if trace._devices == [HOST]:
-        internal = (trace._device >= 0) | trace._named(r"Optimizer\.") | trace._named(INPUT)
-        syncs &= ~scalar_reads | (trace._inside(internal, scalar_reads) < 0)
-    else:
-        real = syncs & ~scalar_reads
-        syncs[scalar_reads] = (
-            trace._cover(real).within(trace._start[scalar_reads], trace._end[scalar_reads]) > 0
-        )
-    deliberate = trace._named(re.escape(_labels.WAIT))
-    excused = deliberate | (trace._inside(deliberate | trace._of(Kind.COMPILE), syncs) >= 0)
-    return trace._outermost(syncs & ~excused)
-
-
-def _host_sync(trace: Trace, steps: Steps, loop: Array) -> list[Finding]:
-    rows = _sync_rows(trace, loop)
-    busy = trace._busy
-    # A sync matters if the device has run dry by its end; later syncs in that gap add nothing.
-    gap = np.searchsorted(busy.start, trace._end[rows], "right")
-    dry = (gap > 0) & (gap < len(busy.start)) & (busy.end[gap - 1] <= trace._end[rows])
-    rows, gap = rows[dry], gap[dry]
-    if not len(rows):
-        return []
-    gap, first, which = np.unique(gap, return_index=True, return_inverse=True)
-    is_read = np.bincount(which, trace._kind[rows] == Kind.READ) > 0
-    # Without it, the gap could be hidden behind the work before it, but no more than that.
-    ended = trace._end[rows[first]]
-    hidable = busy.within(np.append(steps.start[0], ended[:-1]), ended)
-    hidable += np.bincount(which, trace._end[rows] - trace._start[rows])
-    at = trace._start[rows[first]]
-    lost = steps.totals(at, np.minimum(busy.start[gap] - busy.end[gap - 1], hidable))
-    count = float(np.median(steps.totals(at, np.ones(len(gap)))))
-    reads = float(np.median(steps.totals(at, is_read)))
-    share = _share(lost, steps)
-    if trace._devices == [HOST] and trace._named("aten::")[rows].all():
-        costly = count >= 5 and share >= 0.05  # torch's CPU ops have no queue to drain
-    else:
-        # One wait a step is how a loop is paced or timed.
-        costly = (count >= 3 and share >= 0.02) or (reads >= 1 and share >= 0.05)
-    if not costly:
-        return []
-    name = trace._names[int(np.argmax(np.bincount(trace._name[rows])))]
-    around = trace._inside(trace._of(Kind.ANNOTATION))[rows]
-    places = np.bincount(np.where(around >= 0, trace._name[around] + 1, 0))
-    place = trace._names[int(np.argmax(places)) - 1] if np.argmax(places) else None
-    message = (
-        f"the host waits for the device {'once' if count < 1.5 else f'{count:.0f} times'} a step "
-        f"(`{name}`{f' in `{place}`' if place else ''}), and the queue runs dry each time: "
-        f"{time_text(float(np.median(lost)))} a step, {share:.0%} of the loop"
-    )
-    advice = (
-        "Keep values on the device, and read them (float, .item(), np.asarray, print) together "
-        "every few steps."
-    )
-    evidence = {"call": name, "annotation": place, "per_step": count, "share": share}
-    return [Finding("host_sync", message, advice, float(lost.sum()), evidence)]
 
 
 def _launch_bound(trace: Trace, steps: Steps, loop: Array, idle: Intervals) -> list[Finding]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ._classify import function_name, is_eager_op
-from ._raw import Array
+from ._raw import Array, Codes
 from ._trace import Kind, Trace
 
 
@@ -44,13 +44,20 @@ class Steps:
 
     def main(self) -> "Steps":
         """Return the steps of the loop that takes the most time, such as training's."""
-        loops = [self.named(name) for name in dict.fromkeys(self.names)]
-        return max(loops, key=lambda loop: loop.duration.sum(), default=self)
+        if not len(self):
+            return self
+        codes: Codes[str] = Codes()
+        time = np.bincount([codes[name] for name in self.names], self.duration)
+        return self.named(list(codes)[np.argmax(time)])
 
     def index(self, time: Array) -> Array:
         """Return the step in whose period each time falls, or -1."""
         index = np.searchsorted(self.start, time, "right") - 1
         return np.where(time < np.append(self.until, -np.inf)[index], index, -1)
+
+    def share(self, time: Array) -> float:
+        """Return the median share of its period that a time in each step takes."""
+        return float(np.median(time / np.maximum(self.period, 1e-9)))
 
     def totals(self, time: Array, amount: Array) -> Array:
         """Add up amounts by the step in which they occur."""
@@ -74,6 +81,10 @@ def find_steps(trace: Trace) -> Steps:
         if found := re.fullmatch(r"(?:(.*?)[# ])?(\d{1,18})", name):
             names[index], stated = found[1] or "step", found[2] if stated == "None" else stated
         numbers[index] = int(stated) if re.fullmatch(r"-?\d{1,18}", stated) else index
+    # Names such as f"step_{number}" are those of one loop.
+    parts = [re.fullmatch(r"(.*?)[-_/:]?(\d{1,18})", name) for name in names]
+    stems = [p[1] for p, number in zip(parts, numbers, strict=True) if p and int(p[2]) == number]
+    names = stems if len(stems) == len(names) > 1 else names
     return Steps(rows, names, numbers, start, end, np.maximum(until, end), inferred)
 
 

@@ -2,7 +2,7 @@
 
 import inspect
 import tempfile
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from tensorflow.python.framework.ops import _EagerTensorBase
 from tensorflow.python.profiler.trace import enabled
 
 from . import _labels
-from ._reads import mark_reads
+from ._marks import marking
 
 recording = enabled
 
@@ -81,20 +81,23 @@ class _Level:
 
 class _Recorder:
     def __init__(self, python_tracer: bool) -> None:
-        # TensorFlow hands its XSpace over only as a file.
-        self._folder = tempfile.TemporaryDirectory()
         levels = _Level(2), _Level(int(python_tracer)), _Level(1), _Level(0)
         options = tf.profiler.experimental.ProfilerOptions(*levels)
-        tf.profiler.experimental.start(self._folder.name, options)
-        CONCRETE_FUNCTION_CALLBACKS.append(_note_retrace)
-        self._unmark = mark_reads(_EagerTensorBase, "_numpy", ".numpy()", span)
+        with ExitStack() as changes:
+            # TensorFlow hands its XSpace over only as a file.
+            self._folder = changes.enter_context(tempfile.TemporaryDirectory())
+            CONCRETE_FUNCTION_CALLBACKS.append(_note_retrace)
+            changes.callback(CONCRETE_FUNCTION_CALLBACKS.remove, _note_retrace)
+            changes.enter_context(
+                marking(_EagerTensorBase, "_numpy", _labels.READ + ".numpy()", span)
+            )
+            tf.profiler.experimental.start(self._folder, options)
+            self._changes = changes.pop_all()
 
     def stop(self) -> bytes:
-        self._unmark()
-        CONCRETE_FUNCTION_CALLBACKS.remove(_note_retrace)
-        with self._folder as folder:
+        with self._changes:
             tf.profiler.experimental.stop()
-            return b"".join(path.read_bytes() for path in Path(folder).rglob("*.xplane.pb"))
+            return b"".join(path.read_bytes() for path in Path(self._folder).rglob("*.xplane.pb"))
 
 
 start = _Recorder
