@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from . import _text
+from . import _drift, _text
 from ._files import TraceError
 from ._load import Source, load_all
-from ._planes import HOST
 from ._raw import Array, Codes
 from ._recompiles import find_recompiles
 from ._sites import attribute
@@ -20,7 +19,6 @@ from ._tables import NO_SCOPE
 from ._trace import Kind, Trace
 
 _TABLES = ("ops", "scopes", "annotations")
-_MAX_SLOWDOWN = 1.6
 _ABSENT = np.zeros(3)
 
 
@@ -30,6 +28,8 @@ class Diff:
 
     regression: bool
     fail_above: float | None
+    same_work: bool | None
+    drift_percent: float
     totals: list[dict[str, Any]]
     ops: list[dict[str, Any]]
     scopes: list[dict[str, Any]]
@@ -48,13 +48,14 @@ class Diff:
         return self.to_text()
 
 
-def _quartiles(samples: Array) -> Array:
-    quartiles: Array = np.quantile(samples, [0.25, 0.5, 0.75], axis=-1).T
-    return quartiles
+def _quantiles(samples: Array) -> Array:
+    """Return a low, the middle and a high value. A disturbance only ever adds time."""
+    quantiles: Array = np.quantile(samples, [0.1, 0.5, 0.75])
+    return quantiles
 
 
 def _per_step(key: Array, start: Array, time: Array, steps: int) -> dict[int, Array]:
-    """Return the quartiles of each key's time in a step.
+    """Return the quantiles of each key's time in a step.
 
     A device runs behind the host, so the time at which an op ran does not tell its step. Its
     calls are dealt out in order instead, the same number to each step.
@@ -64,12 +65,12 @@ def _per_step(key: Array, start: Array, time: Array, steps: int) -> dict[int, Ar
     result = {}
     for code, low, calls in zip(keys.tolist(), first.tolist(), count.tolist(), strict=True):
         times = time[order[low : low + calls]]
-        result[code] = _quartiles(np.bincount(np.arange(calls) * steps // calls, times, steps))
+        result[code] = _quantiles(np.bincount(np.arange(calls) * steps // calls, times, steps))
     return result
 
 
 class _Run:
-    """The quartiles of each measure over a run's steps, averaged over its ranks."""
+    """The quantiles of each measure over a run's steps, averaged over its ranks."""
 
     def __init__(self, source: Source) -> None:
         self.traces = load_all([source])
@@ -78,14 +79,16 @@ class _Run:
         self.runs_ahead = False
         self.has_steps = True
         self.recompiles = 0.0
-        for trace in self.traces:
-            self._add(trace)
+        counts = [self._add(trace) for trace in self.traces]
+        ops = {name: float(quantiles[1]) for name, quantiles in self.tables["ops"].items()}
+        self.speed = _drift.measure(self.traces, counts, ops)
 
-    def _count(self, table: str, name: str, quartiles: Array) -> None:
+    def _count(self, table: str, name: str, quantiles: Array) -> None:
         rows = self.tables[table]
-        rows[name] = rows.get(name, _ABSENT) + quartiles / len(self.traces)
+        rows[name] = rows.get(name, _ABSENT) + quantiles / len(self.traces)
 
-    def _add(self, trace: Trace) -> None:
+    def _add(self, trace: Trace) -> int:
+        """Return the number of its steps."""
         every = find_steps(trace)
         steps, ops = every.main(), attribute(trace)
         count = max(len(steps), 1)
@@ -96,20 +99,26 @@ class _Run:
             spans = (trace._device >= 0) | trace._of(Kind.ANNOTATION, Kind.CALL)
             if not spans.any():
                 raise TraceError(f"{trace.path} has no steps, ops or annotations to compare")
-            period = np.array([trace._end[spans].max() - trace._start[spans].min()])
+            start, end = (
+                trace._start[spans].min(keepdims=True),
+                trace._end[spans].max(keepdims=True),
+            )
         else:
             if len(steps) < 5:
                 self.warnings.append(f"{trace.path} has too few steps ({count}) to measure noise")
             # Nothing follows the last step, so it lacks the time between steps.
-            period = steps.period[:-1] if len(steps) > 2 else steps.period
+            whole = slice(-1 if len(steps) > 2 else None)
+            start, end = steps.start[whole], steps.until[whole]
             self.runs_ahead |= share_after(trace, steps) > 0.1
-        self._count("totals", "step", _quartiles(period))
+        self._count("totals", "step", _quantiles(end - start))
+        if trace._devices:
+            self._count("totals", "idle", _quantiles(end - start - trace._busy.within(start, end)))
 
         names, start = trace._name[ops.rows], trace._start[ops.rows]
-        for quartiles in _per_step(np.zeros_like(names), start, ops.self_us, count).values():
-            self._count("totals", "op time", quartiles)
-        for code, quartiles in _per_step(names, start, ops.self_us, count).items():
-            self._count("ops", trace._names[code], quartiles)
+        for quantiles in _per_step(np.zeros_like(names), start, ops.self_us, count).values():
+            self._count("totals", "op time", quantiles)
+        for code, quantiles in _per_step(names, start, ops.self_us, count).items():
+            self._count("ops", trace._names[code], quantiles)
         scopes: Codes[str] = Codes()
         named = [(s.scope or NO_SCOPE) + (" (backward)" if s.backward else "") for s in ops.sites]
         scope = np.array([scopes[name] for name in named], int)[ops.site]
@@ -118,53 +127,25 @@ class _Run:
             self._count("scopes", name, by_scope[code])
         rows = np.flatnonzero(trace._of(Kind.ANNOTATION))
         start, end = trace._start[rows], trace._end[rows]
-        for code, quartiles in _per_step(trace._name[rows], start, end - start, count).items():
-            self._count("annotations", trace._names[code], quartiles)
-
-        if trace._devices == [HOST]:
-            self._count_overheads(trace)
+        for code, quantiles in _per_step(trace._name[rows], start, end - start, count).items():
+            self._count("annotations", trace._names[code], quantiles)
 
         # A median hides what happens in few steps, and recompiling is no noise.
         found = find_recompiles(trace, every)
         self.recompiles += sum(finding.evidence["count"] for finding in found)
         self._count("totals", "recompiling", np.full(3, sum(f.cost_us for f in found) / count))
-
-    def _count_overheads(self, trace: Trace) -> None:
-        """The framework's own tiny events do the same work in any program."""
-        times = trace._end - trace._start
-        rows = np.flatnonzero(trace._of(Kind.RUNTIME, Kind.COMPUTE) & (times > 0) & (times < 20))
-        rows = rows[np.argsort(trace._name[rows], kind="stable")]
-        calls = np.bincount(trace._name)
-        for group in np.split(rows, np.flatnonzero(np.diff(trace._name[rows])) + 1):
-            if len(group) >= 10 and len(group) > 0.8 * calls[trace._name[group[0]]]:
-                self._count("overheads", trace._text(group[0]), _quartiles(times[group]))
+        return count
 
 
-def _machine_slowdown(old: _Run, new: _Run) -> float:
-    """Return how much slower the CPU itself ran, which the spread within a run does not show.
-
-    A busy machine slows both the framework's fixed overheads and most of the ops. A change to
-    the program seldom does both, so the smaller of the two factors is taken.
-    """
-
-    def medians(table: str) -> Array:
-        a, b = old.tables[table], new.tables[table]
-        return np.array([(a[n][1], b[n][1]) for n in a if n in b and a[n][1]]).reshape(-1, 2).T
-
-    (fixed_before, fixed_after), (before, after) = medians("overheads"), medians("ops")
-    if len(fixed_before) < 8 or not len(before):
-        return 1.0
-    order = np.argsort(after / before)
-    typical = order[np.searchsorted(np.cumsum(before[order]), before.sum() / 2)]
-    factor = min(np.median(fixed_after / fixed_before), after[typical] / before[typical])
-    return float(np.clip(factor, 1, _MAX_SLOWDOWN))
-
-
-def _compare(name: str, before: Array, after: Array, slowdown: float) -> dict[str, Any]:
+def _compare(name: str, before: Array, after: Array, drift: _drift.Drift) -> dict[str, Any]:
     change = after[1] - before[1]
     slower, faster = (after, before) if change > 0 else (before, after)
-    noise = (slower[1] - slower[0]) + (faster[2] - faster[1])
-    noise += before[2] * (slowdown - 1) if change > 0 else 0
+    # Work that is known to have changed gets less benefit of the doubt.
+    usual = faster[1 if drift.same_work is False else 2]
+    noise = (slower[1] - slower[0]) + (usual - faster[1])
+    noise += (
+        usual * ((drift.host_factor if name == "idle" else drift.factor) - 1) if change > 0 else 0
+    )
     return {
         "name": name,
         "before_us": float(before[1]),
@@ -176,12 +157,24 @@ def _compare(name: str, before: Array, after: Array, slowdown: float) -> dict[st
     }
 
 
+def _regressed(row: dict[str, Any], old: _Run, new: _Run, percent: float) -> bool:
+    before, after = old.tables["totals"], new.tables["totals"]
+    # When the host runs ahead, a step's span is only its dispatch and the ops set the pace.
+    judged = ["step", "op time"] if old.runs_ahead or new.runs_ahead else ["step"]
+    allowed = max(before.get(name, _ABSENT)[1] for name in judged) * percent / 100 + 1e-6
+    if new.recompiles > old.recompiles:
+        judged.append("recompiling")
+    # Idle time is free of the ops' noise, but it also grows when they get faster.
+    if after["step"][1] - before["step"][1] > allowed and "idle" in before:
+        judged.append("idle")
+    return bool(row["name"] in judged and row["change_us"] - row["noise_us"] > allowed)
+
+
 def diff(before: Source, after: Source, *, fail_above: float | None = None) -> Diff:
     """Compare the median step of two traces, trace files or log folders.
 
-    Noise is the distance from each median to its quartile on the side of the other, plus any
-    sign that the CPU ran slower as a whole. It is a `regression` if the step is slower by more
-    than `fail_above` percent once noise is taken off.
+    It is a `regression` if the step is slower by more than `fail_above` percent once noise is
+    taken off. Noise is the spread between steps, plus any sign that a CPU ran slower as a whole.
     """
     if fail_above is not None and not 0 <= fail_above < math.inf:
         raise ValueError(f"fail_above must be a percentage of 0 or more, got {fail_above}")
@@ -189,34 +182,30 @@ def diff(before: Source, after: Source, *, fail_above: float | None = None) -> D
     if old.has_steps != new.has_steps:
         lacking = (new if old.has_steps else old).traces[0].path
         raise TraceError(f"only {lacking} has no steps; mark both runs with StepTraceContext")
-    slowdown, tables = _machine_slowdown(old, new), {}
-    if slowdown >= 1.05:
+    drift, tables = _drift.compare(old.speed, new.speed), {}
+    if drift.same_work is False:
+        new.warnings.append("the work changed: the runs differ in their programs or in their calls")
+    if drift.factor >= 1.05:
         new.warnings.append(
-            f"the machine ran about {slowdown - 1:.0%} slower in the second run, going by the "
-            "framework's fixed overheads; that much counts as noise"
+            f"the machine ran about {drift.factor - 1:.0%} slower in the second run, which counts "
+            f"as noise: {drift.evidence}"
         )
     for table in ("totals", *_TABLES):
         a, b = old.tables[table], new.tables[table]
         rows = [
-            _compare(name, a.get(name, _ABSENT), b.get(name, _ABSENT), slowdown)
-            for name in {**a, **b}
+            _compare(name, a.get(name, _ABSENT), b.get(name, _ABSENT), drift) for name in {**a, **b}
         ]
         tables[table] = [r for r in rows if r["before_us"] or r["after_us"] or r["name"] == "step"]
     for table in _TABLES:
         tables[table].sort(key=lambda row: (not row["significant"], -abs(row["change_us"])))
 
-    # When the host runs ahead, a step's span is only its dispatch and the ops set the pace.
-    judged = ["step", "op time"] if old.runs_ahead or new.runs_ahead else ["step"]
-    base = max(old.tables["totals"].get(name, _ABSENT)[1] for name in judged)
-    if new.recompiles > old.recompiles:
-        judged.append("recompiling")
     for row in tables["totals"]:
-        excess = row["change_us"] - row["noise_us"]
-        over = fail_above is not None and excess > base * fail_above / 100 + 1e-6
-        row["regression"] = bool(over and row["name"] in judged)
+        row["regression"] = fail_above is not None and _regressed(row, old, new, fail_above)
     return Diff(
         regression=any(row["regression"] for row in tables["totals"]),
         fail_above=fail_above,
+        same_work=drift.same_work,
+        drift_percent=100 * (drift.factor - 1),
         warnings=list(dict.fromkeys(old.warnings + new.warnings)),
         **tables,
     )

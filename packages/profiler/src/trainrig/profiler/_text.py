@@ -91,8 +91,10 @@ def _changes(title: str, rows: list[dict[str, Any]], more: int) -> str:
 def diff_text(diff: dict[str, Any], top: int) -> str:
     step = diff["totals"][0]
     verdict = f"a step went from {time_text(step['before_us'])} to {time_text(step['after_us'])}"
-    if not step["significant"]:
+    if not step["significant"] and not diff["regression"]:
         verdict += ", which is within noise"
+    elif not diff["regression"] and step["change_us"] > 0:
+        verdict += f", and {time_text(step['noise_us'])} of that change may be noise"
     if diff["regression"]:
         over = " and ".join(row["name"] for row in diff["totals"] if row["regression"])
         verdict = f"Regression above {diff['fail_above']:g}% in {over}: {verdict}."
