@@ -1,10 +1,13 @@
+import itertools
 import json
+import re
 import subprocess
 import sys
 import textwrap
 import time
 
-from trainrig.profiler import _cli
+from trainrig.profiler import _cli, _export, _load, _schema
+from trainrig.profiler._planes import PlaneWriter
 
 
 def python(code, *args, **options):
@@ -41,6 +44,58 @@ def only(summary, kind):
 def row(table, name):
     (found,) = (entry for entry in table if entry["name"] == name)
     return found
+
+
+def retimed(trace, slow=None, us=0):
+    """Keep a live trace's events and their order, and replace its clock with an even one.
+
+    A microsecond passes from each start or end to the next, and `us` more just before the end of
+    each event whose name matches `slow`. So nothing depends on how fast the machine was.
+    """
+    events = list(_export._events([trace]))
+    spans = [
+        (event, round(event["ts"] * 1000), round((event["ts"] + event["dur"]) * 1000))
+        for event in events
+        if event["ph"] == "X"
+    ]
+    late = {end for event, _, end in spans if slow and re.match(slow, event["name"])}
+    assert late or not slow
+    moments = sorted({moment for _, *ends in spans for moment in ends})
+    ticks = itertools.accumulate(1 + us * (moment in late) for moment in moments)
+    clock = dict(zip(moments, ticks, strict=True))
+    for event, start, end in spans:
+        event.update(ts=clock[start], dur=clock[end] - clock[start])
+    return _load.parse(json.dumps(events).encode(), trace.path)
+
+
+class XlaCpu:
+    """Builds the trace of an imagined JAX job on a CPU."""
+
+    def __init__(self):
+        self.space = _schema.Space()
+        self.plane = PlaneWriter(self.space, "/host:CPU")
+        self.lines = {}
+
+    def add(self, name, start, duration=0, thread="python", **stats):
+        if thread not in self.lines:
+            self.lines[thread] = self.plane.plane.lines.add(
+                id=len(self.lines), name=thread.encode()
+            )
+        times = round(start * 1e6), round(duration * 1e6)
+        self.lines[thread].events.append(self.plane.event(name, *times, stats))
+
+    def op(self, name, start, duration, thread="pool/1"):
+        self.add(name, start, duration, thread, hlo_op=name, hlo_module="jit_step", program_id=1)
+
+    def program(self, *dimensions):
+        instruction = {"opcode": b"dot", "shape": {"dimensions": dimensions}}
+        hlo = _schema.Hlo(module={"computations": [{"instructions": [instruction]}]})
+        plane = PlaneWriter(self.space, "/host:metadata")
+        stats = plane.event_type("jit_step(1)").stats
+        plane.add_stats(stats, {"Hlo Proto": hlo.SerializeToString()})
+
+    def trace(self):
+        return _load.parse(self.space.SerializeToString(), "built")
 
 
 class Kineto:

@@ -45,6 +45,21 @@ def test_exit_status(tmp_path, capsys, after_us, options, status):
     assert row(result["totals"], "step")["change_us"] == after_us - 10_000
 
 
+def test_a_new_wait_shows_through_the_noise_of_the_ops(tmp_path):
+    def job(wait, scale=1.0):
+        built, now = Kineto(), 0
+        for number in range(20):
+            work = scale * (8_000 + 1_000 * (number % 5))
+            built.step(number, now, work + wait)
+            built.kernel("gemm", now, work)
+            now += work + wait
+        return built.save(tmp_path / f"{wait}-{scale}")
+
+    result = diff(job(100), job(2_100), fail_above=10)
+    assert [entry["name"] for entry in result.totals if entry["regression"]] == ["idle"]
+    assert not diff(job(100), job(2_100, scale=0.8), fail_above=10).regression
+
+
 def test_ops_that_come_and_go(tmp_path):
     files = [steady([1_000] * 6, name).save(tmp_path / name) for name in ("old", "new")]
     ops = diff(*files).ops

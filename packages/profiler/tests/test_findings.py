@@ -65,6 +65,40 @@ def test_input_stall(summary_of, name):
     assert summary.findings[0].cost_us == pytest.approx(60_000)
 
 
+@pytest.mark.parametrize("scattered", [False, True])
+def test_pauses_that_fall_anywhere_are_the_machines(summary_of, scattered):
+    def body(job, now):
+        paused_before = now // 10_000 if scattered else 3
+        for index in range(10):
+            job.host(
+                f"aten::op{index}",
+                now + index * 400 + 6_000 * (index >= paused_before),
+                390,
+                "cpu_op",
+            )
+
+    assert kinds(summary_of(loop(body))) == ["input_stall"] * (not scattered)
+
+
+@pytest.mark.parametrize(("reads", "expected"), [(4, []), (5, ["host_sync"])])
+def test_on_a_cpu_reads_are_counted_whatever_they_cost(summary_of, reads, expected):
+    def body(job, now):
+        for index in range(10):
+            job.host("aten::mm", now + index * 1_000, 995, "cpu_op")
+            if index < reads:
+                job.host("aten::item", now + index * 1_000 + 996, 2, "cpu_op")
+
+    assert kinds(summary_of(loop(body))) == expected
+
+
+@pytest.mark.parametrize(("name", "stem"), [("step_{}", "step"), ("it{:03}", "it"), ("v2", "v2")])
+def test_steps_with_their_number_in_their_name_are_one_loop(summary_of, name, stem):
+    job = Kineto()
+    for number in range(4):
+        job.host(name.format(number), number * 100, 100, step_num=number)
+    assert [step["name"] for step in summary_of(job).steps] == [stem] * 4
+
+
 def test_loading_hidden_behind_compute_is_no_stall(summary_of):
     def body(job, now):
         job.host("load", now + 100, 9_000)

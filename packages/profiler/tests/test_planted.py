@@ -1,8 +1,14 @@
-"""Faults planted in real programs. Only those that dwarf any noise are asserted."""
+"""Faults planted in real programs.
 
+Only which events occur, and in what order, is taken from a recording. Where a finding depends on
+time, the trace is given a clock of the test's own.
+"""
+
+import contextlib
 import functools
 import inspect
-import time
+import operator
+import re
 
 import jax
 import jax.numpy as jnp
@@ -14,13 +20,13 @@ import torch
 from trainrig import profiler
 from trainrig.profiler import StepTraceContext, TraceContext, record, summarize
 
-from .helpers import kinds, only, row
+from .helpers import kinds, only, retimed, row
 
 
-def run(framework, step, count=8, **options):
+def run(framework, step, count=8, marked=True, **options):
     with record(frameworks=[framework], **options) as recording:
         for number in range(count):
-            with StepTraceContext("train", number):
+            with StepTraceContext("train", number) if marked else contextlib.nullcontext():
                 step(number)
     return recording.trace
 
@@ -134,8 +140,8 @@ def test_torch_recompile(odd, cause):
 
 
 @functools.cache
-def matmul(framework, size=128):
-    x = np.ones((size, size), np.float32)
+def matmul(framework):
+    x = np.ones((128, 128), np.float32)
     if framework == "torch":
         return functools.partial(torch.mm, *[torch.from_numpy(x)] * 2)
     compile_, array = (jax.jit, jnp.asarray) if framework == "jax" else (tf.function, tf.constant)
@@ -144,103 +150,141 @@ def matmul(framework, size=128):
     return work
 
 
+@pytest.mark.parametrize("marked", [True, False])
 @pytest.mark.parametrize("framework", ["jax", "tensorflow", "torch"])
-def test_input_stall_names_the_innermost_annotation(framework):
+def test_input_stall_names_the_innermost_annotation(framework, marked):
     work = matmul(framework)
 
     def step(_):
         with TraceContext("input"), TraceContext("decode"):
-            time.sleep(0.04)
+            pass
         with TraceContext("compute"):
             profiler.wait(work())
 
-    finding = only(summarize(run(framework, step)), "input_stall")
-    assert "`decode`" in finding.message
-    assert finding.cost_us > 7 * 38_000
+    summary = summarize(retimed(run(framework, step, marked=marked), "decode", 40_000))
+    assert [step["inferred"] for step in summary.steps] == [not marked] * 8
+    assert kinds(summary) == ["input_stall"]
+    assert summary.findings[0].evidence["annotation"] == "decode"
+    assert summary.findings[0].cost_us >= 7 * 40_000
 
 
-def test_input_stall_between_steps_that_are_not_marked():
+def test_input_stall_in_a_generator_between_steps_that_read_their_loss():
     work = matmul("jax")
-
-    @profiler.trace_function(name="loader")
-    def batches():
-        for _ in range(8):
-            yield time.sleep(0.04)
-
     with record(frameworks=["jax"]) as recording:
-        for _ in batches():
-            work().block_until_ready()
-    summary = summarize(recording.trace)
-    assert [step["inferred"] for step in summary.steps] == [True] * 8
-    assert only(summary, "input_stall").evidence["annotation"] == "loader"
+        for number in profiler.trace_function(lambda: (yield from range(8)), name="loader")():
+            with StepTraceContext("train", number):
+                jax.device_get(work())
+    summary = summarize(retimed(recording.trace, "loader", 40_000))
+    assert kinds(summary) == ["input_stall"]
+    assert summary.findings[0].evidence["annotation"] == "loader"
 
 
-def test_input_stall_in_the_frameworks_own_loaders():
-    def slow(item):
-        time.sleep(0.04)
-        return item
-
-    dataset = tf.data.Dataset.from_generator(
-        lambda: map(slow, range(8)), output_signature=tf.TensorSpec((), tf.int32)
-    )
-    loaders = {
-        "tensorflow": (iter(dataset), "IteratorGetNext"),
-        "torch": (iter(torch.utils.data.DataLoader(range(8), collate_fn=slow)), "DataLoader"),
-    }
-    for framework, (batches, name) in loaders.items():
-        work = matmul(framework)
-        trace = run(framework, lambda _, batches=batches, work=work: (next(batches), work()))
-        assert name in only(summarize(trace), "input_stall").message
+@pytest.mark.parametrize(
+    ("framework", "loader", "name"),
+    [
+        ("tensorflow", lambda: tf.data.Dataset.range(8), "IteratorGetNextOp"),
+        ("torch", lambda: torch.utils.data.DataLoader(range(8)), "enumerate.DataLoader"),
+    ],
+)
+def test_input_stall_in_the_frameworks_own_loaders(framework, loader, name):
+    work, batches = matmul(framework), iter(loader())
+    trace = retimed(run(framework, lambda _: (next(batches), work())), name, 40_000)
+    assert re.search(name, only(summarize(trace), "input_stall").message)
 
 
-@pytest.mark.parametrize(("framework", "read"), [("jax", float), ("torch", torch.Tensor.item)])
+def scalar(framework):
+    """Return a function that computes one number."""
+    if framework == "torch":
+        return torch.ones(64, 64).sum
+    if framework == "tensorflow":
+        return functools.partial(tf.reduce_sum, tf.ones((64, 64)))
+    total = functools.partial(jax.jit(jnp.sum), jnp.ones((64, 64)))
+    total().block_until_ready()
+    return total
+
+
+READS = {
+    "float": float,
+    "print": print,
+    "if": bool,
+    "asarray": np.asarray,
+    "device_get": jax.device_get,
+    **{name: operator.methodcaller(name) for name in ("item", "numpy", "tolist")},
+}
+
+
+@pytest.mark.parametrize(
+    ("framework", "read"),
+    [
+        *(("jax", read) for read in ("float", "print", "if", "item", "tolist", "device_get")),
+        *(("torch", read) for read in ("float", "print", "if", "item", "tolist", "asarray")),
+        *(("tensorflow", read) for read in ("float", "print", "if", "numpy")),
+    ],
+)
 def test_host_sync(framework, read):
-    total = jax.jit(jnp.sum) if framework == "jax" else torch.sum
-    x = jnp.ones((64, 64)) if framework == "jax" else torch.ones(64, 64)
-    total(x)
+    total = scalar(framework)
 
     def step(_):
         with TraceContext("metrics"):
-            for _ in range(40):
-                read(total(x))
+            for _ in range(8):
+                READS[read](total())
 
-    finding = only(summarize(run(framework, step, count=21)), "host_sync")
+    finding = only(summarize(run(framework, step, count=3)), "host_sync")
     assert finding.evidence["annotation"] == "metrics"
-    assert finding.evidence["per_step"] >= 20
+    assert finding.evidence["per_step"] >= 8
 
 
 def test_eager_jax_is_launch_bound():
     def step(_):
         x = jnp.ones(8)
         for _ in range(110):
-            x = jnp.sin(x)
+            x = profiler.wait(jnp.sin(x))
 
     step(0)
-    finding = only(summarize(run("jax", step, count=61)), "launch_bound")
-    assert finding.evidence["launches_per_step"] >= 110
+    trace = retimed(run("jax", step, count=3), "ParseArguments", 100)
+    assert only(summarize(trace), "launch_bound").evidence["launches_per_step"] >= 110
 
 
-@pytest.mark.parametrize("framework", ["jax", "tensorflow", "torch"])
-def test_a_healthy_run_has_no_findings(framework):
-    work = matmul(framework, 512)
-    assert summarize(run(framework, lambda _: profiler.wait(work()), count=21)).findings == []
+@pytest.mark.parametrize(
+    ("framework", "finish"),
+    [
+        ("jax", profiler.wait),
+        ("jax", jax.block_until_ready),
+        ("jax", lambda x: jax.block_until_ready([x, x])),
+        ("jax", lambda x: [torch.ones(1).numpy(), x.block_until_ready(), torch.ones(1).item()]),
+        ("tensorflow", profiler.wait),
+        ("tensorflow", lambda x: x.numpy()),
+        ("torch", profiler.wait),
+        ("torch", print),
+    ],
+)
+def test_a_healthy_run_has_no_findings(framework, finish):
+    work = matmul("jax") if framework == "jax" else scalar(framework)
+    with record(frameworks={framework, "torch"}) as recording:
+        for number in range(8):
+            with StepTraceContext("train", number):
+                finish(work())
+    assert summarize(retimed(recording.trace)).findings == []
 
 
 def test_diff_names_a_slow_op():
-    def trace(slow):
+    def trace(slow, rows=256):
         @jax.jit
         def model(x):
             with TraceContext("head"):
-                return (jnp.sort(jnp.tile(x, (4, 4)).ravel()) if slow else x).sum()
+                return (jnp.sort(jnp.tile(x, (2, 2)).ravel()) if slow else x).sum()
 
-        x = jnp.asarray(np.random.default_rng(0).random(X.shape))
+        x = jnp.ones((rows, 64))
         model(x).block_until_ready()
-        return run("jax", lambda _: model(x).block_until_ready(), count=9)
+        return run("jax", lambda _: model(x).block_until_ready())
 
-    result = profiler.diff(trace(False), trace(True), fail_above=50)
+    before, after = trace(False), trace(True)
+    result = profiler.diff(retimed(before), retimed(after, "sort", 50_000), fail_above=50)
     assert result.regression
-    assert "sort" in result.ops[0]["name"]
-    assert result.scopes[0]["name"] == "head"
+    assert result.ops[0]["name"].startswith("sort")
+    assert row(summarize(after).ops, result.ops[0]["name"])["scope"] == "head"
+    others = trace(False), trace(False, rows=300), after
+    assert [profiler.diff(before, other).same_work for other in others] == [True, False, False]
 
 
 def test_jax_ops_have_scopes_lines_and_directions():
@@ -257,12 +301,11 @@ def test_jax_ops_have_scopes_lines_and_directions():
         assert min(entry["forward_us"], entry["backward_us"]) > 0
 
 
-def test_work_handed_to_the_thread_pool_counts_as_the_ops_time():
-    convolve = jax.jit(lambda x: jax.lax.conv(x, x[:, :, :5, :5], (1, 1), "SAME"))
-    x = jnp.ones((32, 32, 32, 32))
-    convolve(x).block_until_ready()
-    summary = summarize(run("jax", lambda _: profiler.wait(convolve(x)), count=5))
-    assert max(step["busy_us"] / step["duration_us"] for step in summary.steps) > 0.5
+def test_xla_still_leaves_the_marks_that_time_work_on_its_thread_pool():
+    work = matmul("jax")
+    trace = run("jax", lambda _: profiler.wait(work()))
+    marks = {f"end: {op['name']}" for op in summarize(trace).ops}
+    assert {event.name for event in trace.events()} > {"ThreadpoolListener::StartRegion", *marks}
 
 
 def test_torch_ops_have_scopes_lines_and_directions():
@@ -327,4 +370,4 @@ def test_a_loop_that_never_waits_is_recorded_whole_and_without_its_warm_up():
 
     for number in range(4):
         advance(number)
-    assert summarize(run("jax", advance, count=8)).ops[0]["count"] == 8
+    assert {op["count"] for op in summarize(run("jax", advance, count=8)).ops} == {8}

@@ -164,6 +164,28 @@ def test_explaining_cache_misses_is_silent_and_undone(caplog):
     assert not jax.config.jax_explain_cache_misses
 
 
+def test_the_functions_that_a_recording_marks_are_put_back():
+    def functions():
+        return [vars(owner)[name] for owner, name, _ in _jax._MARKED], type(tf.ones(1))._numpy
+
+    before = functions()
+    with pytest.raises(KeyError), record():
+        assert functions() != before
+        assert (jnp.arange(3).item(2), tf.constant(5).numpy()) == (2, 5)
+        raise KeyError
+    assert functions() == before
+
+
+def test_a_profiler_that_fails_to_start_leaves_nothing_behind(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(_jax, "_MARKED", [*_jax._MARKED, (jax, "moved", "")])
+        with pytest.raises(KeyError), record():
+            pass
+    assert not jax.config.jax_explain_cache_misses
+    with record() as recording:
+        assert len(recording.frameworks) == 3
+
+
 def test_the_demo(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["digits.py", "--out", str(tmp_path)])
     runpy.run_path(str(Path(__file__).parents[1] / "examples" / "digits.py"), run_name="__main__")

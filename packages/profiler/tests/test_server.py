@@ -1,12 +1,10 @@
 """Every address here is a loopback port that the test has opened."""
 
-import contextlib
 import gc
 import signal
 import socket
 import subprocess
 import sys
-import threading
 from pathlib import Path
 
 import grpc
@@ -17,36 +15,30 @@ import torch
 
 from trainrig.profiler import (
     TraceContext,
-    TraceError,
     _schema,
+    _server,
     load,
     record,
     start_server,
     summarize,
 )
+from trainrig.profiler._record import Session
 
 from .helpers import command, python, row, until
 
 recording = jax.profiler.TraceAnnotation.is_enabled
 
 
-@contextlib.contextmanager
-def working():
-    """Run a torch job on another thread."""
-    stop = threading.Event()
+def work_in_every_capture(monkeypatch):
+    """Run a torch job as soon as a capture has begun, so that even the shortest one holds it."""
 
-    def work():
-        while not stop.wait(0.002):
-            with TraceContext("job"):
-                torch.ones(4).erf()
+    def start(*args, **options):
+        session = Session(*args, **options)
+        with TraceContext("job"):
+            torch.ones(4).erf()
+        return session
 
-    worker = threading.Thread(target=work)
-    worker.start()
-    try:
-        yield
-    finally:
-        stop.set()
-        worker.join()
+    monkeypatch.setattr(_server, "Session", start)
 
 
 def start_capture(port, *args):
@@ -79,18 +71,11 @@ def test_the_profilers_stop_when_the_client_dies(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_tensorboards_client_captures_a_torch_job(tmp_path):
-    names = set()
-    with start_server(0) as server, working():
-        for attempt in range(6):  # a loaded machine may not run the job within a short capture
-            folder = tmp_path / str(attempt)
-            address = f"grpc://127.0.0.1:{server.port}"
-            tf.profiler.experimental.client.trace(address, str(folder), 200 * 4**attempt)
-            with contextlib.suppress(TraceError):
-                names = {event.name for event in load(folder).events()}
-            if names >= {"job", "aten::erf"}:
-                break
-    assert names >= {"job", "aten::erf"}
+def test_tensorboards_client_captures_a_torch_job(tmp_path, monkeypatch):
+    work_in_every_capture(monkeypatch)
+    with start_server(0) as server:
+        tf.profiler.experimental.client.trace(f"grpc://127.0.0.1:{server.port}", str(tmp_path), 1)
+    assert {event.name for event in load(tmp_path).events()} >= {"job", "aten::erf"}
 
 
 def test_the_server_writes_nothing_where_the_client_says(tmp_path):

@@ -10,7 +10,7 @@ import torch
 
 from trainrig.profiler import StepTraceContext, load, record, start_server
 
-from .test_server import working
+from .test_server import work_in_every_capture
 
 
 def with_xprof(code, *args):
@@ -41,11 +41,12 @@ def test_xprof_opens_a_recording_of_several_frameworks(tmp_path):
     assert any(name.startswith("PjitFunction") for name in names)
 
 
-def test_xprof_captures_a_torch_job(tmp_path):
-    with start_server(0) as server, working():
+def test_xprof_captures_a_torch_job(tmp_path, monkeypatch):
+    work_in_every_capture(monkeypatch)
+    with start_server(0) as server:
         with_xprof(
             "import sys; from xprof.convert import _pywrap_profiler_plugin as plugin\n"
-            "plugin.trace(sys.argv[1], sys.argv[2], '', True, 2000, 1, {})",
+            "plugin.trace(sys.argv[1], sys.argv[2], '', True, 100, 1, {})",
             f"127.0.0.1:{server.port}",
             tmp_path,
         )
