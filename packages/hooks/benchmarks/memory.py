@@ -1,13 +1,11 @@
 """Whether memory grows over 10,000 attach-and-remove cycles, or 10,000 watched steps."""
 
 import gc
-import resource
-import sys
 
 import torch
 from torch import nn
 
-from benchlib import print_setup, print_table
+from benchlib import peak_memory, print_setup, print_table
 from trainrig.hooks import attach, capture, edit, watch
 
 COUNT = 10_000
@@ -31,8 +29,7 @@ def cycle():
 
 def usage():
     gc.collect()
-    unit = 1024 if sys.platform == "darwin" else 1
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // unit, len(gc.get_objects())
+    return peak_memory() // 1024, len(gc.get_objects())
 
 
 def growth(name, fn):

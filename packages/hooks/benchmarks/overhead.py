@@ -1,11 +1,11 @@
 """What HookManager, capture and watch cost, beside the raw hooks that they replace.
 
 Name keys of SECTIONS to run only those: python overhead.py manager tiny
+The last one takes minutes to compile, and runs only when it is named.
 """
 
 import contextlib
 import sys
-import time
 
 import torch
 from _models import distilgpt2, tiny_gpt
@@ -109,10 +109,9 @@ def time_watch(build, target, rounds, *, compiled=False):
     # The baseline must not pay for the guards that a watch turns on.
     with torch._dynamo.config.patch(skip_nnmodule_hook_guards=True):
         plain[0]()
-    start = time.perf_counter()
-    watched[0]()
+    (first,) = interleave({"first": watched[0]}, rounds=1, warmup=0).values()
     # The first eager step takes histograms. Every step is charged its share of that whole step.
-    extra = 0 if compiled else (time.perf_counter() - start) / SAMPLE_EVERY
+    extra = 0 if compiled else first.median / SAMPLE_EVERY
     times = interleave(dict(enumerate([*plain, *watched])), rounds=rounds, warmup=0)
     for ours in times[2], times[3]:
         ours.seconds = [seconds + extra for seconds in ours.seconds]
@@ -131,5 +130,5 @@ SECTIONS = {
 
 if __name__ == "__main__":
     print_setup("hooks: overhead", "torch", "transformers")
-    rows = [row for name in sys.argv[1:] or SECTIONS for row in SECTIONS[name]()]
+    rows = [row for name in sys.argv[1:] or list(SECTIONS)[:-1] for row in SECTIONS[name]()]
     print_table(["case", "baseline", "trainrig", "ratio (quartiles)"], rows)

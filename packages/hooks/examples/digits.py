@@ -1,6 +1,7 @@
-"""Plant a NaN in a small CNN for handwritten digits, and trace it to its module, op and line."""
+"""Watch a small CNN learn handwritten digits, then plant a NaN and a bad weight, and find both."""
 
 import argparse
+import copy
 from collections import OrderedDict
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from sklearn.datasets import load_digits
 from torch import nn
 from torch.nn.functional import cross_entropy
 
-from trainrig.hooks import find_nan
+from trainrig.hooks import NonFiniteError, capture, compare, find_nan, watch
 
 FIRST_BATCH = slice(64)
 
@@ -41,8 +42,8 @@ def build_model():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path(), help="unused: no file is written")
-    parser.parse_args()
+    parser.add_argument("--out", type=Path, default=Path(), help="the folder for the heat map")
+    out = parser.parse_args().out
 
     torch.manual_seed(0)
     digits = load_digits()
@@ -56,15 +57,43 @@ def main():
         return loss.item()
 
     optimizer = torch.optim.Adam(model.parameters())
-    for batch in torch.randperm(len(images)).split(64):
-        optimizer.zero_grad()
-        step(batch)
-        optimizer.step()
-    print(f"Healthy CNN: loss {step():.3f}, find_nan returns {find_nan(model, step)}")
+    with watch(model, health_every=20) as watcher:
+        for batch in torch.randperm(len(images)).split(64):
+            optimizer.zero_grad()
+            loss = step(batch)
+            optimizer.step()
+        watcher.check()
+        print(f"watch: one epoch ends at loss {loss:.3f}, with no NaN or Inf")
+
+    health = watcher.health(torch.float8_e5m2)
+    worst = max(health.records, key=lambda record: record["flush"])
+    print(
+        f"health: {health.dtype} flushes {worst['flush']:.0%} of the {worst['kind']} of "
+        f"{worst['module']}; a loss scale of {health.loss_scale:.0f} fits"
+    )
+    out.mkdir(parents=True, exist_ok=True)
+    health.plot().savefig(out / "hooks-health.png")
+    print(f"health: the heat map is in {out / 'hooks-health.png'}")
+
+    with capture(model.eval(), nn.ReLU, reduce=lambda output: (output == 0).float().mean()) as run:
+        model(images[FIRST_BATCH])
+    shares = (f"{share:.0%} after {name}" for name, (share,) in run.outputs.items())
+    print(f"capture: zeros make up {', '.join(shares)}")
+
+    narrow = copy.deepcopy(model).bfloat16()
+    healthy = compare(model, narrow, images[FIRST_BATCH]).culprit
+    narrow.conv2.weight.data *= 1.05
+    culprit = compare(model, narrow, images[FIRST_BATCH]).culprit
+    print(f"compare: the culprit in bfloat16 is {healthy}, and with a weight 5% off, {culprit}")
 
     model.norm = ChannelNorm()
-    print(f"With a normalisation that lacks an epsilon: loss {step():.3f}, find_nan returns")
-    print(find_nan(model, step))
+    try:
+        with watch(model) as watcher:
+            step()
+            watcher.check()
+    except NonFiniteError as error:
+        print(f"watch, with a normalisation that lacks an epsilon: {error}")
+    print(f"find_nan: {find_nan(model, step)}")
 
 
 if __name__ == "__main__":

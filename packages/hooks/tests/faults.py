@@ -524,3 +524,501 @@ def masked_max_pooling():
 @healthy
 def float16_with_a_large_sum():
     return net(lambda x: x + torch.full_like(x, 6e4, dtype=torch.half).float() / 6e4)
+
+
+class Weighted(nn.Module):
+    """A suspect with one weight, and `fn(x, weight)` for its forward."""
+
+    def __init__(self, weight, fn):
+        super().__init__()
+        self.weight, self.fn = nn.Parameter(weight), fn
+
+    def forward(self, x):
+        return self.fn(x, self.weight)
+
+
+@fault("exp")
+def overflow_that_turns_into_zero_before_a_log():
+    def fn(x):
+        e = (-200 * x).exp()  # root
+        return (1 / (1 + e)).log()
+
+    return net(fn)
+
+
+@fault("pow")
+def float16_norm_overflow_that_zeroes_a_row():
+    def fn(x):
+        x = (x * 300).half()
+        squares = x.pow(2)  # root
+        x = x * squares.mean(-1, keepdim=True).rsqrt()
+        x = x.float().flip(-1).clone().mul_(3)
+        return x / x.abs().sum(-1, keepdim=True)
+
+    return net(fn)
+
+
+@fault("exp")
+def overflow_that_turns_into_zero_before_a_backward_sqrt():
+    def fn(x):
+        scale = (x.detach() * 200).exp()  # root
+        return (x.square() / (1 + scale)).sqrt()
+
+    return net(fn)
+
+
+@fault("log")
+def unrelated_fault_after_an_overflow_that_turned_finite():
+    def fn(x):
+        gate = 1 / (1 + (-200 * x.detach()).exp())
+        return (x * gate - 0.5).log()  # root
+
+    return net(fn)
+
+
+@fault("log")
+def log_of_masked_probabilities():
+    def fn(x):
+        p = x.masked_fill(torch.arange(8) > 5, -inf).softmax(-1)
+        return p * p.log()  # root
+
+    return net(fn)
+
+
+@fault("masked_fill_", module="suspect.0")
+def multihead_attention_on_an_empty_sequence():
+    class Attend(nn.Sequential):
+        def forward(self, x):
+            empty = torch.tensor([[False], [True]]).expand(2, 6)
+            return self[0](x, x, x, key_padding_mask=empty)[0]  # root
+
+    return net(Attend(nn.MultiheadAttention(8, 2, batch_first=True)))
+
+
+@fault("add")
+def lowest_float16_plus_a_negative_score():
+    def fn(x):
+        mask = padding()[..., None].half() * torch.finfo(torch.half).min
+        scores = -(x @ x.mT).abs().half() - 99
+        scores = scores + mask  # root
+        return scores.softmax(-1).float() @ x
+
+    return net(fn)
+
+
+@fault("_to_copy")
+def large_negative_mask_cast_to_float16():
+    def fn(x):
+        scores = (x @ x.mT).half().masked_fill(causal(), -inf)
+        mask = (padding()[:, None] * -1e9).half()  # root
+        return (scores + mask).softmax(-1).float() @ x
+
+    return net(fn)
+
+
+@fault("masked_fill")
+def fully_masked_row_in_a_handwritten_softmax():
+    def fn(x):
+        scores = (x @ x.mT).masked_fill(padding()[..., None], -inf)  # root
+        e = (scores - scores.amax(-1, keepdim=True)).exp()
+        return e / e.sum(-1, keepdim=True) @ x
+
+    return net(fn)
+
+
+@fault("masked_fill")
+def left_padding_in_a_handwritten_softmax():
+    def fn(x):
+        scores = (x @ x.mT).masked_fill(causal(), -inf)
+        scores = scores.masked_fill(padding()[:, None], -inf)  # root
+        return (scores - scores.logsumexp(-1, keepdim=True)).exp() @ x
+
+    return net(fn)
+
+
+@fault("masked_fill")
+def left_padding_with_the_row_maximum_subtracted():
+    def fn(x):
+        scores = (x @ x.mT).masked_fill(causal(), -inf)
+        scores = scores.masked_fill(padding()[:, None], -inf)  # root
+        return (scores - scores.amax(-1, keepdim=True)).softmax(-1) @ x
+
+    return net(fn)
+
+
+@fault("index_put_")
+def padding_assigned_to_a_mask_under_a_sliding_window():
+    def fn(x):
+        window = torch.zeros(6, 6).masked_fill(causal() | causal().mT.tril(-3), -inf)
+        keys = torch.zeros(2, 6)
+        keys[padding().flip(1) | padding().roll(2, 1)] = -inf  # root
+        return (x @ x.mT + window + keys[:, None]).softmax(-1) @ x
+
+    return net(fn)
+
+
+@fault("full")
+def causal_mask_that_covers_the_diagonal():
+    def fn(x):
+        mask = torch.full((6, 6), -inf).triu()  # root
+        return (x @ x.mT + mask).softmax(-1) @ x
+
+    return net(fn)
+
+
+@fault("masked_fill")
+def learned_temperature_on_masked_scores():
+    def fn(x, temperature):
+        scores = (x @ x.mT).masked_fill(causal(), -inf)  # root
+        return (scores * temperature).softmax(-1) @ x
+
+    return net(Weighted(torch.ones(()), fn))
+
+
+@fault("masked_fill", module=None)
+def label_smoothing_on_masked_logits():
+    def loss(y):
+        logits = y.flatten(0, 1).masked_fill(torch.arange(3) == 2, -inf)  # root
+        return F.cross_entropy(logits, torch.zeros(12, dtype=torch.long), label_smoothing=0.1)
+
+    return net(loss=loss)
+
+
+@fault("exp")
+def overflow_in_a_visible_score_after_one_in_a_masked_score():
+    def fn(x):
+        scores = x @ x.mT + (causal() * 200.0).exp()
+        scores = scores + (torch.eye(6) * 200).exp()  # root
+        return scores.masked_fill(causal(), -inf).softmax(-1) @ x
+
+    return net(fn)
+
+
+@fault("div_")
+def augmented_assignment_to_a_slice():
+    def fn(x):
+        x = x.clone()
+        x[:, ::2, 1] /= torch.arange(3)  # root
+        return x
+
+    return net(fn)
+
+
+@fault("index_add_")
+def float16_scatter_sum():
+    def fn(x):
+        rows = (x.flatten(0, 1).abs().clamp(1, 2) * 2e4).half()
+        total = rows.new_zeros(3, 8)
+        total.index_add_(0, torch.zeros(12, dtype=torch.long), rows)  # root
+        return x + total.float().mean(0)
+
+    return net(fn)
+
+
+@fault("copy_")
+def write_into_a_float16_cache():
+    cache = torch.zeros(2, 9, 8, dtype=torch.half)
+
+    def fn(x):
+        cache[:, :3] = x[:, :3].detach()
+        cache[:, 3:6] = x[:, 3:].detach() * 1e6  # root
+        return x + cache[:, :6]
+
+    return net(fn)
+
+
+@fault("log")
+def out_argument_on_a_column():
+    def fn(x):
+        table = torch.zeros(6, 8)
+        torch.log(torch.arange(6.0) - 1, out=table[:, 2])  # root
+        return x + table
+
+    return net(fn)
+
+
+@fault("reciprocal_")
+def write_through_data_to_a_diagonal():
+    def fn(x):
+        x = x + 0
+        x.data.diagonal(0, 1, 2).zero_().reciprocal_()  # root
+        return x
+
+    return net(fn)
+
+
+@fault("sqrt")
+def second_nan_written_over_the_first():
+    def fn(x):
+        out = x.clone()
+        out[:, :2] = (-x[:, :2].detach().abs()).log()
+        out[:, 0] = 0
+        out[:, 1] = (-x[:, 1].abs()).sqrt()  # root
+        return out
+
+    return net(fn)
+
+
+@fault("_foreach_div_")
+def foreach_op_on_slices():
+    def fn(x):
+        scales = torch.ones(8)
+        torch._foreach_div_([scales[:4], scales[4:]], [1, 0])  # root
+        return x * scales
+
+    return net(fn)
+
+
+@fault("div")
+def float16_normalize_whose_epsilon_is_zero():
+    return net(lambda x: F.normalize((x * ~padding()[..., None]).half(), dim=-1).float())  # root
+
+
+@fault("cumsum")
+def float16_running_sum():
+    return net(lambda x: (x.abs().clamp(1, 2) * 2e4).half().cumsum(1).float())  # root
+
+
+@fault("convolution")
+def float16_convolution():
+    kernel = torch.full((6, 6, 1), 3e4, dtype=torch.half)
+    return net(lambda x: F.conv1d(x.abs().half(), kernel).float())  # root
+
+
+@fault("mm")
+def recurrence_that_explodes():
+    def fn(x):
+        state = x.flatten(0, 1)
+        for _ in range(20):
+            state = state @ (torch.eye(8) * 1e3)  # root
+            state = state + 1
+        return state.view_as(x)
+
+    return net(fn)
+
+
+@fault("log")
+def bfloat16_probability_that_rounds_to_one():
+    return net(lambda x: (1 - (x * 9).bfloat16().sigmoid()).log().float())  # root
+
+
+@fault("_weight_norm_interface", module="suspect.0.parametrizations.weight.0")
+def weight_norm_of_a_zero_weight():
+    class Call(nn.Sequential):
+        def forward(self, x):
+            return self[0](x)  # root
+
+    layer = nn.Linear(8, 8)
+    nn.init.zeros_(layer.weight)
+    return net(Call(nn.utils.parametrizations.weight_norm(layer)))
+
+
+@fault("log")
+def forward_hook():
+    suspect = nn.Tanh()
+    suspect.register_forward_hook(lambda module, args, output: output.log())  # root
+    return net(suspect)
+
+
+@fault("log", module="")
+def expression_over_several_lines():
+    def between(x):
+        return torch.add(
+            x.abs().sqrt(),
+            torch.log(x),  # root
+        )
+
+    return net(between=between)
+
+
+@fault("log")
+def caught_by_sampling():
+    def fn(x):
+        p = x.log().softmax(-1)  # root
+        return x * torch.multinomial(p[0], 1)
+
+    return net(fn)
+
+
+@fault("log")
+def nan_that_becomes_an_index():
+    def fn(x):
+        position = x.log()  # root
+        return F.embedding(position[..., 0].long() - 2**40, torch.ones(9, 8))
+
+    return net(fn)
+
+
+@fault("div", module=None)
+def loss_divided_by_a_count_of_zero():
+    keep = torch.zeros(2, 6, 1, dtype=torch.bool)
+    return net(loss=lambda y: (y.square() * keep).sum() / keep.sum())  # root
+
+
+@fault("_ctc_loss", module=None)
+def transcript_longer_than_the_input():
+    def loss(y):
+        text = torch.ones(2, 5, dtype=torch.long)
+        return F.ctc_loss(y.transpose(0, 1).log_softmax(-1), text, (6, 6), (5, 5))  # root
+
+    return net(loss=loss)
+
+
+@fault("xlogy", module=None)
+def log_probabilities_as_the_target_of_kl():
+    def loss(y):
+        log_p = y.log_softmax(-1)
+        return nn.KLDivLoss(reduction="batchmean")(log_p, log_p.detach())  # root
+
+    return net(loss=loss)
+
+
+@fault("exp", module=None)
+def infinite_term_with_a_weight_of_zero():
+    def loss(y):
+        extra = (y.detach() * 1e3).exp().mean()  # root
+        return y.square().mean() + 0.0 * extra
+
+    return net(loss=loss)
+
+
+@fault("sum", module=None)
+def float16_loss_with_finite_gradients():
+    return net(loss=lambda y: (y.half() + 1e4).sum())  # root
+
+
+@fault("_linalg_eigh", "backward")
+def repeated_eigenvalues():
+    def fn(x):
+        gram = torch.eye(8) + 0 * x.mT @ x
+        return x @ torch.linalg.eigh(gram).eigenvectors  # root
+
+    return net(fn)
+
+
+@healthy
+def logsumexp_of_an_empty_row_that_is_dropped():
+    def fn(x):
+        scores = x.masked_fill(padding()[..., None], -inf)
+        total = scores.logsumexp(-1, keepdim=True)
+        return x + total.masked_fill(padding()[..., None], 0)
+
+    return net(fn)
+
+
+@fault("div", "backward")
+def tiny_denominator():
+    return net(lambda x: (x / (x * 0 + 1e-25)).sin())  # root
+
+
+@fault("mm", "backward")
+def float16_weight_gradient_overflow():
+    def fn(x, weight):
+        return x + ((x * 1e3).half() @ weight).float()  # root
+
+    return net(Weighted(torch.zeros(8, 8).half(), fn), loss=lambda y: y.sum() * 1e3)
+
+
+@fault("add", "backward", module=None)
+def float16_gradient_summed_over_a_broadcast():
+    return net(loss=lambda y: (y.half() + y.mean().half()).float().sum() * 6e4)  # root
+
+
+@fault("sqrt", "backward")
+def sqrt_assigned_through_a_mask():
+    def fn(x):
+        x = x.clone()
+        low = x < 0
+        x[low] = (x[low] * 0).sqrt()  # root
+        return x
+
+    return net(fn)
+
+
+@fault("sqrt", "backward", module=None)
+def gradient_penalty_at_zero():
+    model, x = nn.Linear(8, 1), torch.randn(3, 8, requires_grad=True)
+    nn.init.zeros_(model.weight)
+
+    def step():
+        (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        length = slope.square().sum(1).sqrt()  # root
+        (length - 1).square().mean().backward()
+
+    return model, step
+
+
+@fault("pow", "backward")
+def second_derivative_at_zero():
+    model, _ = net(lambda x: (x * (x > 0)) ** 1.5)  # root
+    x = torch.randn(2, 6, 8, requires_grad=True)
+
+    def step():
+        (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        slope.square().sum().backward()
+
+    return model, step
+
+
+@fault("div", "backward")
+def gradient_hook():
+    def fn(x):
+        x = x * 1
+        x.register_hook(lambda gradient: gradient / gradient.relu())  # root
+        return x
+
+    return net(fn)
+
+
+@fault("sqrt", "backward")
+def second_of_two_accumulated_batches():
+    model, step = net(lambda x: (x.square() * scales.pop()).sqrt())  # root
+    scales = [0, 1]
+    return model, lambda: (step(), step())
+
+
+@fault("asin", "backward")
+def backward_inside_a_checkpoint():
+    def fn(x):
+        return (x * 30).tanh().asin()  # root
+
+    return net(lambda x: checkpoint(fn, x, use_reentrant=False))
+
+
+@healthy
+def overflow_inside_a_handwritten_sigmoid():
+    return net(lambda x: x / (1 + (-200 * x.detach()).exp()))
+
+
+@healthy
+def inverse_degree_of_an_isolated_node():
+    def fn(x):
+        scale = torch.arange(6.0).pow(-0.5)
+        scale[scale == inf] = 0
+        return x * scale[:, None]
+
+    return net(fn)
+
+
+@healthy
+def nearest_neighbour_with_an_infinite_diagonal():
+    def fn(x):
+        distances = (x @ x.mT).masked_fill(torch.eye(6, dtype=torch.bool), inf)
+        return x + distances.amin(-1, keepdim=True)
+
+    return net(fn)
+
+
+@healthy
+def fused_attention_on_an_empty_row():
+    keep = ~padding()[:, None, :, None].expand(2, 1, 6, 6)
+    return net(lambda x: F.scaled_dot_product_attention(*[x[:, None]] * 3, keep)[:, 0])
+
+
+@healthy
+def metric_that_is_nan_beside_the_loss():
+    def loss(y):
+        (y.detach() > 99).sum().div(0).item()
+        return y.square().mean()
+
+    return net(loss=loss)

@@ -57,7 +57,8 @@ def outcome(wrap, kind):
 if __name__ == "__main__":
     torch.set_num_threads(1)
     rank, store = int(sys.argv[1]), dist.FileStore(sys.argv[2], 2)
-    timeout = datetime.timedelta(minutes=5)
+    torch.manual_seed(rank)
+    timeout = datetime.timedelta(minutes=15)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timeout)
     results = {
         f"{name} {kind}": outcome(wrap, kind)

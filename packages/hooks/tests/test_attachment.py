@@ -51,6 +51,24 @@ def test_remove_is_idempotent_final_and_frees_the_tool(tool):
 
 
 @each_tool
+def test_a_cycle_leaves_nothing_for_the_garbage_collector(tool):
+    model = mlp(nn.ReLU(inplace=True))
+
+    def cycle():
+        with tool(model):
+            model(torch.ones(2, 3, 4, requires_grad=True)).sum().backward()
+
+    cycle()
+    gc.collect()
+    gc.disable()
+    try:
+        cycle()
+        assert gc.collect() == 0
+    finally:
+        gc.enable()
+
+
+@each_tool
 def test_cycles_leave_no_context_variables_behind(tool):
     model, sizes = mlp(), []
     for _ in range(3):

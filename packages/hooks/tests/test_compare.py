@@ -126,3 +126,46 @@ def test_bad_arguments():
         compare(nn.Linear(4, 2), nn.Linear(4, 3), torch.ones(4))
     with pytest.raises(ValueError, match="tolerance"):
         compare(mlp(), mlp(), torch.ones(4), tolerance=-1)
+
+
+CHOICES = {
+    "topk": lambda scores: scores.topk(2),
+    "unsorted": lambda scores: scores.topk(2, sorted=False),
+    "sort": lambda scores: [part[:, :2] for part in scores.sort(descending=True)],
+    "max": lambda scores: [part[:, None] for part in scores.max(-1)],
+    "argmin": lambda scores: (scores.amax(-1, True), (-scores).argmin(-1, keepdim=True)),
+}
+
+
+def mixture(choose, *, inside):
+    """Eight experts, chosen `inside` the router or by the code around it."""
+
+    def route(self, x):
+        scores = self.fc(x).softmax(-1)
+        return tuple(choose(scores)) if inside else scores
+
+    def wiring(self, x):
+        weights, chosen = self.router(x) if inside else choose(self.router(x))
+        outputs = self.experts(x).unflatten(-1, (8, 16))
+        return (outputs[torch.arange(len(x))[:, None], chosen] * weights[..., None]).sum(1)
+
+    router = Wired(route, fc=nn.Linear(16, 8))
+    return Wired(wiring, router=router, experts=nn.Linear(16, 8 * 16))
+
+
+@pytest.mark.parametrize("inside", [False, True])
+@pytest.mark.parametrize("choose", CHOICES.values(), ids=CHOICES)
+def test_a_router_is_blamed_for_a_wrong_choice_but_not_for_a_near_tie(choose, inside):
+    reference, x = mixture(choose, inside=inside), torch.randn(256, 16)
+    fc = reference.router.fc
+    with torch.no_grad():  # two experts that bfloat16 cannot tell apart
+        fc.weight[1], fc.bias[1] = fc.weight[0], fc.bias[0] + 1e-4
+    candidate = copy.deepcopy(reference).bfloat16()
+    result = compare(reference, candidate, x)
+    assert result.culprit is None, result
+    assert errors(result, "total_error")[""] > 0.1
+    assert max(errors(result, "tolerance").values()) < 0.05
+
+    wrong = mixture(lambda scores: choose(scores.roll(1, -1)), inside=inside)
+    wrong.load_state_dict(reference.state_dict())
+    assert compare(reference, wrong.bfloat16(), x).culprit == ("router" if inside else "")

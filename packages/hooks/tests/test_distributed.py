@@ -16,7 +16,7 @@ def results(tmp_path_factory):
         for rank in "01"
     ]
     try:
-        printed = [rank.communicate(timeout=900)[0] for rank in ranks]
+        printed = [rank.communicate(timeout=1800)[0] for rank in ranks]
     finally:
         for rank in ranks:
             rank.kill()

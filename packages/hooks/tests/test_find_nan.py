@@ -1,9 +1,6 @@
 import copy
 import random
-import runpy
-import sys
 from math import inf, nan
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -339,10 +336,34 @@ def test_bad_arguments():
         find_nan(model, lambda: None)
 
 
-def test_digits_example(capsys, monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["digits.py"])
-    runpy.run_path(str(Path(__file__).parents[1] / "examples/digits.py"), run_name="__main__")
-    printed = capsys.readouterr().out
-    assert "find_nan returns None" in printed
-    assert "NaN from div in norm (forward)" in printed
-    assert "return x / x.amax" in printed
+def test_chain_shows_an_inf_that_turned_finite_on_the_way():
+    found = find_nan(*faults.FAULTS["float16_norm_overflow_that_zeroes_a_row"].build())
+    links = [(link.op, link.value) for link in found.chain]
+    assert links == [("pow", "Inf"), ("rsqrt", "0"), ("div", "NaN")]
+
+
+def test_infinite_input_that_turns_finite():
+    model, x = Fn(lambda x: (1 / x).log()), torch.tensor([1, inf])
+    assert find_nan(model, lambda: model(x).sum()).op == "input"
+
+
+@pytest.mark.parametrize(
+    "zeros",
+    [
+        lambda big: (1 / big).zero_(),
+        lambda big: big.nan_to_num(posinf=0),
+        lambda big: 1 / torch.full_like(big, inf),
+        lambda big: torch.full_like(big, -inf).exp(),
+        lambda big: 1 - big.tanh(),
+    ],
+    ids=["overwritten", "handled", "written out", "mask", "as for any large number"],
+)
+def test_zeros_that_are_not_the_doing_of_an_overflow(zeros):
+    model = Fn(lambda x: zeros(x.exp()).log())
+    assert find_nan(model, lambda: model(torch.full((3,), 200.0)).sum()).op == "log"
+
+
+@pytest.mark.parametrize("leave", [torch.Tensor.tolist, lambda x: x.numpy().copy()])
+def test_values_that_leave_torch_and_come_back_show_as_an_input(leave):
+    model = Fn(lambda x: x * torch.as_tensor(leave(x.exp())))
+    assert find_nan(model, lambda: model(torch.full((3,), 200.0)).sum()).op == "input"

@@ -17,7 +17,7 @@ from trainrig.hooks._places import frames
 @pytest.mark.parametrize(("home", "name", "attribute"), _private.WRAPPERS)
 def test_wrappers(home, name, attribute):
     wrapper = getattr(importlib.import_module(home), name)
-    assert _private.wrapper_types()[wrapper] == attribute
+    assert _private.wrapped_attribute(wrapper) == attribute
     assert attribute in inspect.getsource(wrapper)
 
 
@@ -82,6 +82,13 @@ def test_compiler():
     assert _private.compiled_something()
     with _private.guarding_on_hooks():
         assert not torch._dynamo.config.skip_nnmodule_hook_guards
+
+
+def test_tracing_for_autograd():
+    seen = []
+    note = torch.compiler.allow_in_graph(lambda x: seen.append(_private.is_traced(x)))
+    torch.compile(lambda x: note(x) or x + 1, backend="aot_eager")(torch.ones(1))
+    assert (seen[0], seen[-1]) == (False, True)
 
 
 def test_import_loads_neither_the_compiler_nor_matplotlib():

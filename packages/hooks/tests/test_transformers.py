@@ -10,9 +10,9 @@ import pytest
 import torch
 import transformers
 
-from trainrig.hooks import NonFiniteError, capture, compare, edit, find_nan, watch
+from trainrig.hooks import NonFiniteError, attach, capture, compare, edit, find_nan, watch
 
-from .helpers import assert_identical, gradients
+from .helpers import assert_identical, gradients, hook_count
 
 PRETRAINED = os.environ.get("TRAINRIG_PRETRAINED") == "1"
 
@@ -61,6 +61,42 @@ def test_observing_changes_no_bit_and_captures_are_what_each_module_returned(bui
 
 
 @each_model
+def test_attach_sees_inputs_outputs_and_gradients(build):
+    model, batch, name = build()
+    want, layer, seen = gradients(model, model(**batch).loss), model.get_submodule(name), {}
+    with (
+        attach(model, name, lambda _, call: seen.update(x=call.args[0].clone()), on="input"),
+        attach(model, name, lambda _, output: seen.update(y=output.clone())),
+        attach(model, name, lambda _, gradient: seen.update(dy=gradient.clone()), on="grad"),
+    ):
+        assert_identical(gradients(model, model(**batch).loss), want)
+    assert_identical(output := layer(seen["x"].detach()), seen["y"])
+    torch.testing.assert_close(
+        torch.autograd.grad(output, layer.weight, seen["dy"])[0], layer.weight.grad
+    )
+
+
+@each_model
+def test_edits_equal_the_change_of_weights_that_they_stand_for(build):
+    model, batch, name = build()
+    before, hooks, layer = model(**batch).logits, hook_count(model), model.get_submodule(name)
+    with edit(model, name, lambda _, gradient: gradient * 0, on="grad"):
+        model(**batch).loss.backward()
+    assert not layer.weight.grad.any()
+    with edit(model, name, lambda _, output: output * 0):
+        no_output = model(**batch).logits
+    with edit(model, name, lambda _, call: ((call.args[0] * 0,), {}), on="input"):
+        no_input = model(**batch).logits
+    assert_identical((model(**batch).logits, hook_count(model)), (before, hooks))
+    assert not torch.equal(no_output, before)
+    torch.nn.init.zeros_(layer.weight)
+    assert_identical(model(**batch).logits, no_input)
+    if layer.bias is not None:
+        torch.nn.init.zeros_(layer.bias)
+    assert_identical(model(**batch).logits, no_output)
+
+
+@each_model
 def test_nan_tools_agree_on_a_planted_overflow(build):
     model, batch, name = build()
 
@@ -84,6 +120,16 @@ def test_compare_in_bfloat16(build):
     assert (healthy.culprit, healthy.skipped) == (None, [])
     candidate.get_submodule(name).weight.data *= 1.05
     assert compare(model, candidate, **batch).culprit == name
+
+
+def test_compare_a_mixture_of_experts_in_bfloat16():
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "vocab_size": 500, "num_hidden_layers": 2}
+    config = transformers.MixtralConfig(**sizes, num_attention_heads=2, num_key_value_heads=2)
+    model = transformers.MixtralModel(config).eval()
+    candidate, batch = copy.deepcopy(model).bfloat16(), torch.randint(500, (8, 16))
+    assert compare(model, candidate, batch, use_cache=False).culprit is None
+    candidate.layers[1].mlp.gate.weight.data *= 1.1
+    assert compare(model, candidate, batch, use_cache=False).culprit == "layers.1.mlp.gate"
 
 
 def test_compare_attention_implementations():

@@ -60,6 +60,8 @@ CASES = {
     "residual": (lambda: residual(Fn(steep)), torch.sum, "block.branch", "backward"),
     "between modules": (lambda: between(steep), torch.sum, "block.branch", "backward"),
     "loss": (mlp, lambda y: steep(y).sum(), None, "backward"),
+    "nan in the loss": (mlp, lambda y: (-y.abs()).log().sum(), None, "forward"),
+    "loss with finite gradients": (mlp, lambda y: y.sum() - inf, None, "forward"),
     "weight": (lambda: mlp(RootOfWeight()), torch.sum, "act", "backward"),
 }
 
@@ -92,13 +94,13 @@ def test_names_the_first_bad_module_though_later_steps_are_all_nan(case, backend
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("case", ["nan", "backward"])
+@pytest.mark.parametrize("case", ["nan", "backward", "loss with finite gradients"])
 def test_checkpointing(case, reentrant):
     build, loss, module, phase = CASES[case]
     model = checkpointed(build(), reentrant)
     with watch(model) as watcher:
         loss(model(torch.randn(3, 4, requires_grad=True))).backward()
-    assert caught(watcher) == (f"body.{module}", phase)
+    assert caught(watcher) == (module and f"body.{module}", phase)
 
 
 def test_branches_that_share_an_input_are_listed():
@@ -109,6 +111,76 @@ def test_branches_that_share_an_input_are_listed():
     with pytest.raises(NonFiniteError, match=r"act\.a or act\.b") as error:
         watcher.check()
     assert pickle.loads(pickle.dumps(error.value)).module == "act"
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_more_branches_than_compiled_code_has_room_for(backend):
+    def wiring(self, x):
+        return self.a(x) + self.b(x) + self.c(x)
+
+    model = mlp(Wired(wiring, a=nn.Tanh(), b=nn.Tanh(), c=Fn(steep)))
+    with watch(model) as watcher:
+        (torch.compile(model, backend=backend) if backend else model)(
+            torch.ones(4)
+        ).sum().backward()
+    with pytest.raises(NonFiniteError, match=r"act\.b or (act\.c|another module)") as error:
+        watcher.check()
+    assert error.value.module == "act"
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_parent_that_writes_to_its_childs_output(backend):
+    parent = Wired(lambda self, x: self.fc(x).mul_(nan), fc=nn.Linear(8, 8))
+    with watch(model := mlp(parent)) as watcher:
+        (torch.compile(model, backend=backend) if backend else model)(torch.ones(4))
+    assert caught(watcher) == ("act", "forward")
+
+
+@pytest.mark.parametrize("case", ["backward", "loss with finite gradients", "weight"])
+def test_compiled_function_around_the_model(case):
+    build, loss, module, phase = CASES[case]
+    with watch(model := build()) as watcher:
+        torch.compile(lambda x: loss(model(x)), backend="aot_eager")(torch.ones(4)).backward()
+    assert caught(watcher) == (module, phase)
+
+
+def test_eager_head_on_a_compiled_body():
+    body = Wired(lambda self, x: self.fc(x), **linears("fc"))
+    body.compile(backend="aot_eager")
+    head = Wired(lambda self, x: self.fc(self.bad(x)), bad=Fn(steep), **linears("fc"))
+    with watch(model := sequential(body=body, head=head)) as watcher:
+        model(torch.ones(4)).sum().backward()
+    assert caught(watcher) == ("head.bad", "backward")
+
+
+def log_of_zero(x):
+    return (x.abs() * torch.arange(x.shape[-1])).log()
+
+
+@pytest.mark.parametrize("reentrant", [None, True])
+@pytest.mark.parametrize(
+    ("after", "loss", "then"),
+    [
+        (nn.Identity(), torch.sum, "Inf in the loss"),
+        (nn.Identity(), lambda y: y.exp().sum(), "NaN or Inf in the gradient that"),
+        (nn.Sigmoid(), torch.sum, "NaN or Inf in the gradient that"),
+    ],
+)
+def test_lone_minus_inf_that_does_harm_later_is_a_forward_fault(after, loss, then, reentrant):
+    body = sequential(fc=nn.Linear(4, 4), log=Fn(log_of_zero), after=after)
+    with watch(model := checkpointed(body, reentrant)) as watcher:
+        loss(model(torch.ones(4, requires_grad=True))).backward()
+    with pytest.raises(NonFiniteError, match=rf"^-Inf in .* body\.log, and then {then}") as error:
+        watcher.check()
+    assert (error.value.module, error.value.phase) == ("body.log", "forward")
+
+
+def test_harmless_minus_inf_is_not_blamed_for_a_backward_fault_elsewhere():
+    mask = Fn(lambda x: x.masked_fill(torch.arange(8) > 5, -inf))
+    model = mlp(sequential(bad=Fn(steep), tanh=nn.Tanh(), mask=mask, softmax=nn.Softmax(-1)))
+    with watch(model) as watcher:
+        model(torch.ones(4)).sum().backward()
+    assert caught(watcher) == ("act.bad", "backward")
 
 
 def test_gradient_of_the_input_alone():
@@ -177,6 +249,17 @@ def test_function_transforms_still_work():
     with watch(model):
         model(x)
         assert_identical(torch.vmap(torch.func.jacrev(model))(x), want)
+
+
+def test_batched_gradients_still_work():
+    model, x = mlp(), torch.randn(4, requires_grad=True)
+    want = torch.autograd.functional.jacobian(model, x)
+    with watch(model) as watcher:
+        y = model(x)
+        mapped = torch.vmap(lambda v: torch.autograd.grad(y, x, v, retain_graph=True)[0])
+        got = mapped(torch.eye(2)), torch.autograd.functional.jacobian(model, x, vectorize=True)
+        watcher.check()
+    torch.testing.assert_close(got, (want, want))
 
 
 def test_exported_and_traced_graphs_hold_nothing_of_the_watch():
@@ -268,6 +351,18 @@ def test_blocks_compiled_one_by_one_share_a_graph():
         model(torch.ones(4, requires_grad=True)).sum().backward()
     assert caught(watcher) == ("7.fc", "forward")
     assert counter.graphs <= 2
+
+
+def test_one_compiled_function_for_many_blocks_stays_under_the_limit_of_graphs():
+    counter, x = Counter(), torch.ones(4)
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(10)))
+    call = torch.compile(lambda block, x: block(x), backend=counter, fullgraph=True)
+    nn.init.constant_(model[8].bias, inf)
+    with watch(model) as watcher, torch.no_grad():
+        for block in model:
+            x = call(block, x)
+    assert caught(watcher) == ("8", "forward")
+    assert counter.graphs == 3
 
 
 @pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -37,21 +37,19 @@ class SharedSetting:
         self._setting = setting
         self._lock = threading.RLock()
         self._users = 0
-        self._held = contextlib.ExitStack()
 
-    @contextlib.contextmanager
-    def __call__(self) -> Iterator[None]:
+    def __enter__(self) -> None:
         with self._lock:
             if not self._users:
-                self._held.enter_context(self._setting())
+                self._held = self._setting()
+                self._held.__enter__()
             self._users += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._users -= 1
-                if not self._users:
-                    self._held.close()
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._held.__exit__(None, None, None)
 
 
 eager = SharedSetting(lambda: torch.compiler.set_stance("force_eager"))
@@ -88,29 +86,34 @@ class Attachment:
 
     def __init__(self, modules: dict[str, nn.Module]) -> None:
         self._sites = sites_of(modules)
-        if not any(takes_hooks(site.module) for site in self._sites):
-            raise TypeError(
-                "TorchScript modules cannot take hooks; use the model as it was before "
-                "torch.jit.script, or name a plain module around the scripted one"
-            )
         self._handles: list[RemovableHandle] = []
-        self._cleanup = contextlib.ExitStack()
+        self._setting: SharedSetting | None = None
         self._removed = False
 
-    @contextlib.contextmanager
-    def _installing(self) -> Iterator[list[Site]]:
-        """Give the sites to hook, and undo everything if that is interrupted."""
+    def _install(self, setting: SharedSetting, add_hooks: Callable[[list[Site]], None]) -> None:
+        """Hold `setting` and hook the sites, or undo it all if that is interrupted."""
+        if not (sites := [site for site in self._sites if takes_hooks(site.module)]):
+            raise TypeError(
+                "cannot hook TorchScript modules; use the model as it was before "
+                "torch.jit.script, or name a plain module around the scripted one"
+            )
+        setting.__enter__()
         try:
-            yield [site for site in self._sites if takes_hooks(site.module)]
+            self._setting = setting
+            add_hooks(sites)
         except BaseException:
             self._detach()
             raise
 
     def _detach(self) -> None:
         self._removed = True
-        with self._cleanup:
+        try:
             while self._handles:
                 self._handles.pop().remove()
+        finally:
+            setting, self._setting = self._setting, None
+            if setting:
+                setting.__exit__()
 
     def _unfired(self) -> list[str]:
         return [name for site in self._sites if not site.fired for name in site.names]

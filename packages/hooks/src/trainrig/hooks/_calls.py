@@ -54,13 +54,15 @@ class CallAttachment(Attachment):
     ) -> None:
         super().__init__(select(model, pattern))
         self._leaf_handles: set[RemovableHandle] = set()
-        with self._installing() as sites:
-            self._cleanup.enter_context(eager())
+
+        def add_hooks(sites: list[Site]) -> None:
             for site in sites:
                 if before:
                     self._handles.append(CallHook(site, before, before=True).handle)
                 if after:
                     self._handles.append(CallHook(site, after, before=False).handle)
+
+        self._install(eager, add_hooks)
 
     def _detach(self) -> None:
         while self._leaf_handles:

@@ -52,9 +52,9 @@ class Capture(CallAttachment):
         return lists
 
     def _copy(self, tensor: Tensor) -> Tensor:
-        if self._device is None:
-            return tensor.detach().clone()
-        return tensor.detach().to(self._device, copy=True)
+        if tensor.requires_grad:
+            tensor = tensor.detach()
+        return tensor.clone() if self._device is None else tensor.to(self._device, copy=True)
 
     def _keep(self, tensor: Tensor) -> Any:
         if self._reduce is None:

@@ -62,6 +62,7 @@ def compare(
     default, what rounding to the coarsest dtype explains for that layer.
 
     >>> import copy
+    >>> _ = torch.manual_seed(0)
     >>> reference = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
     >>> candidate = copy.deepcopy(reference)
     >>> candidate[1] = nn.Hardtanh()
@@ -72,12 +73,12 @@ def compare(
         raise ValueError(f"expected a tolerance of 0 or more, got {tolerance!r}")
     ours, theirs = select(reference, pattern), named_modules(candidate)
     pairs = _pair(ours, theirs)
-    with eager(), torch.inference_mode(False), torch.no_grad():
+    with eager, torch.inference_mode(False), torch.no_grad():
         call = _inputs_for(reference, candidate, (inputs, kwargs))
         their_call = _inputs_for(candidate, reference, (inputs, kwargs))
         record = Record([site for site, _ in pairs])
         record.run(reference, call)
-        free = Measure([site for _, site in pairs], record, feed=False)
+        free = Measure([site for _, site in pairs], record)
         free.run(candidate, their_call)
         if "" not in free.compared:
             raise ValueError(
@@ -88,13 +89,13 @@ def compare(
         paired = {n for n in free.compared - free.reshaped if free.calls[n] == record.calls[n]}
         paired.add("")
         fed_pairs = [pair for pair in pairs if pair[0].names[0] in paired]
-        fed = Measure([site for _, site in fed_pairs], record, feed=True)
+        dtypes = [dtype for dtype in free.dtypes if dtype.is_floating_point] or [torch.float32]
+        coarsest = max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
+        fed = Measure([site for _, site in fed_pairs], record, coarsest)
         fed.run(candidate, their_call)
 
         if tolerance is None:
-            dtypes = [dtype for dtype in free.dtypes if dtype.is_floating_point] or [torch.float32]
-            coarsest = max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
-            rounded = Measure([site for site, _ in fed_pairs], record, feed=True, via=coarsest)
+            rounded = Measure([site for site, _ in fed_pairs], record, coarsest, rounded=True)
             rounded.run(reference, call)
             least = max(_MARGIN * torch.finfo(coarsest).eps / 2, _FLOOR)
             allowed = {

@@ -12,7 +12,7 @@ def dense(tensor: Tensor) -> Tensor:
     return tensor.to_padded_tensor(0) if tensor.is_nested else tensor.to_dense()
 
 
-def _masked(tensor: Tensor) -> Tensor:
+def masked(tensor: Tensor) -> Tensor:
     """Mark -Inf, and the dtype's lowest value that many models use in its place."""
     return tensor.float() <= max(torch.finfo(tensor.dtype).min, torch.finfo(torch.float32).min) / 2
 
@@ -24,7 +24,7 @@ def relative_error(got: Tensor, want: Tensor) -> float:
         got, want = (torch.view_as_real(t.resolve_conj()) for t in (got, want))
     if not (want.is_floating_point() and got.is_floating_point()):
         return float((got != want).sum()) / max(1, want.numel())
-    agree = _masked(got) & _masked(want)
+    agree = masked(got) & masked(want)
     got, want = got.cpu().double(), want.cpu().double()
     agree = agree.cpu() | (got.isnan() & want.isnan()) | (got.isinf() & (got == want))
     got, want = got.masked_fill(agree, 0), want.masked_fill(agree, 0)

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,10 +16,10 @@ from ._nested import leaves, tensors
 from ._ops import Op
 from ._origins import Origin, Suspicion
 from ._patterns import named_modules, require_arguments
-from ._places import Places, frames
+from ._places import Places, backward_calls, frames
 from ._state import TrainingState, same_buffers, same_random_state
 from ._tracker import Tracker
-from ._values import all_finite, floats, widened
+from ._values import floats, widened
 
 # A check such as `assert x.isfinite().all()` raises within this many ops of reading `x`.
 _CHECK_LENGTH = 16
@@ -39,9 +38,7 @@ class _Run(_private.TorchDispatchMode):
         self._ops = 0
         self._backward_passes: set[int] = set()
         self._tested: tuple[int, Origin] | None = None
-        self._failures: list[
-            tuple[Origin, str]
-        ] = []  # the first harm; later harm may follow from it
+        self._failures: list[tuple[Origin, str]] = []  # the first harm, which later harm follows
         self._asked_gradients: list[tuple[Origin, str]] = []
         self._thread = threading.get_ident()
         self._unjudged: list[tuple[Origin, str]] = []  # count only if the step gives no verdict
@@ -54,21 +51,15 @@ class _Run(_private.TorchDispatchMode):
             return NotImplemented
         op = Op(func, args, kwargs or {})
         self._note(op)
-        inputs = None
-        if op.written:
-            for values in op.written:
-                self._state.before_write(values)
-            if inputs := self._tracker.inputs(op):
-                op.keep_overwritten()
+        for values in op.written:
+            self._state.before_write(values)
+        inputs = self._tracker.before(op)
         try:
             result, outputs = op.run()
         except RuntimeError:
             self._note_test(op)
             raise
-        if not all(map(all_finite, outputs)):
-            self._tracker.record(
-                op, self._tracker.inputs(op) if inputs is None else inputs, outputs
-            )
+        self._tracker.after(op, inputs, outputs)
         if isinstance(result, float) and not math.isfinite(result):
             self._tracker.escaped = origin = self._note_test(op)
             self._unjudged += [(origin, "a number that the step read")] if origin else []
@@ -97,8 +88,7 @@ class _Run(_private.TorchDispatchMode):
 
     def _begin_backward(self) -> None:
         """Judge what this pass starts from, and the gradients that will not land in `.grad`."""
-        # On an accelerator, the pass runs in another thread than the step.
-        calls = list(filter(_private.starts_backward, frames(sys._current_frames()[self._thread])))
+        calls = backward_calls(self._thread)
         if len(calls) != 1:  # a checkpoint's inner pass starts from values that may yet be masked
             return
         roots, asked = _private.backward_ends(calls[0])
@@ -218,7 +208,7 @@ def find_nan(model: nn.Module, step: Callable[[], object]) -> Finding | None:
     """
     root = named_modules(model)[""]
     require_arguments(step)
-    with same_random_state(), same_buffers(model), eager(), TrainingState(model) as state:
+    with same_random_state(), same_buffers(model), eager, TrainingState(model) as state:
         run = _Run(model, state)
         if takes_hooks(root):
             state.enter_context(root.register_forward_hook(run.on_output))

@@ -11,7 +11,7 @@ from ._places import Phase
 
 @dataclass(frozen=True)
 class Link:
-    """An op that made `value` ("Inf", "-Inf" or "NaN"). `module` is None outside the model."""
+    """An op that made `value`: "Inf", "-Inf", "NaN", or the number that an Inf turned into."""
 
     value: str
     op: str

@@ -49,6 +49,9 @@ class Health:
     fits the gradients best, or None if there were none.
     """
 
+    dtype: torch.dtype
+    step: int
+
     def __init__(self, counts: dict[tuple[str, str], Tensor], dtype: torch.dtype, step: int):
         self.dtype, self.step = dtype, step
         self._counts = counts

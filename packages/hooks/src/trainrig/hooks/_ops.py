@@ -81,6 +81,10 @@ class Op:
         private_generator = any(isinstance(value, torch.Generator) for value in values)
         return getattr(self._op, "namespace", "") == "aten" and not private_generator
 
+    def is_repeatable(self) -> bool:
+        """Tell whether the same inputs give the same outputs."""
+        return torch.Tag.nondeterministic_seeded not in self.tags and "empty" not in self.name
+
     def rerun(self, change: Callable[[int, Tensor], object]) -> list[Tensor]:
         """Run on copies, after `change(index, values)` on the copy of each of `self.tensors`."""
         args, kwargs = map_tensors(

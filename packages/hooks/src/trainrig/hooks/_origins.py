@@ -23,7 +23,7 @@ class Suspicion(IntEnum):
 
 @dataclass(frozen=True)
 class Origin:
-    """An op that made non-finite values, or that turned its parent's Inf into NaN."""
+    """An op that made non-finite values, or that turned its parent's into another kind."""
 
     number: int
     place: Place
@@ -31,6 +31,7 @@ class Origin:
     suspicion: Suspicion
     note: str = ""
     parent: "Origin | None" = None
+    literal: bool = False  # the value was written out in the code, and not computed
 
     @property
     def chain(self) -> list["Origin"]:
@@ -47,6 +48,11 @@ def name_values(values: Tensor) -> str:
     return "NaN" if values.isnan().any() else "Inf" if values.isposinf().any() else "-Inf"
 
 
+def alongside(values: Tensor, flat: Tensor) -> Tensor:
+    """View `flat`, which has an element for each in the storage of `values`, as `values` does."""
+    return flat.as_strided(values.shape, values.stride(), values.storage_offset())
+
+
 class Origins:
     """Origin numbers per storage element, so that views and partial writes need no care."""
 
@@ -59,10 +65,18 @@ class Origins:
         return self._origins[number - 1]
 
     def add(
-        self, place: Place, value: str, suspicion: Suspicion, note: str, parent: Origin | None
+        self,
+        place: Place,
+        value: str,
+        suspicion: Suspicion,
+        note: str,
+        parent: Origin | None = None,
+        *,
+        literal: bool = False,
     ) -> int:
-        self._origins.append(Origin(len(self._origins) + 1, place, value, suspicion, note, parent))
-        return len(self._origins)
+        number = len(self._origins) + 1
+        self._origins.append(Origin(number, place, value, suspicion, note, parent, literal))
+        return number
 
     def among(self, *ids: Tensor) -> list[Origin]:
         """Return the origins that occur in these tensors of numbers, the most suspect first."""
@@ -80,7 +94,7 @@ class Origins:
             with torch.inference_mode(False):
                 shadow = torch.zeros(size, dtype=torch.int32, device=values.device)
             self._shadows[storage] = shadow
-        return shadow.as_strided(values.shape, values.stride(), values.storage_offset())
+        return alongside(values, shadow)
 
     def read(self, values: Tensor) -> tuple[Tensor, Tensor]:
         """Return each element's origin number, and which bad elements have none."""

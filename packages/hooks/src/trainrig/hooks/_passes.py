@@ -13,6 +13,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from . import _private
 from ._attachment import Site, register
+from ._choices import Chooser
 from ._distance import cast, dense, relative_error
 from ._nested import Path, map_with_paths, tensors, tensors_by_path
 from ._state import same_buffers, same_random_state
@@ -31,8 +32,8 @@ class _Frame:
 class _Run:
     """One forward pass that visits the inputs and outputs of the named modules."""
 
-    def __init__(self, sites: list[Site]) -> None:
-        self._sites = sites
+    def __init__(self, sites: list[Site], chooser: Chooser) -> None:
+        self._sites, self.chooser = sites, chooser
         self.calls: dict[str, int] = defaultdict(int)
         self.stack: list[_Frame] = []
 
@@ -67,12 +68,14 @@ class _Run:
             # By hand, since the model may be TorchScript or have its hooks inside a wrapper.
             self.stack.append(_Frame(("", 0)))
             self.calls[""] = 1
-            self.output(("", 0), model(*args, **kwargs))
+            with self.chooser:
+                output = model(*args, **kwargs)
+            self.output(("", 0), output)
 
 
 class Record(_Run):
     def __init__(self, sites: list[Site]) -> None:
-        super().__init__(sites)
+        super().__init__(sites, Chooser({}, 0))
         self.seen_inputs: dict[_Key, _Values] = {}
         self.seen_outputs: dict[_Key, _Values] = {}
         self._copies = WeakTensorKeyDictionary()
@@ -112,13 +115,24 @@ def _is_shared(call: Any, path: Path) -> bool:
 
 
 class Measure(_Run):
-    """Measures outputs against the record; if `feed`, then hands on the recorded values."""
+    """Measures outputs against the record.
+
+    Given the `coarsest` dtype of the two models, it then hands on the recorded values, and breaks
+    near ties as the record did. With `rounded`, the values pass through that dtype first.
+    """
 
     def __init__(
-        self, sites: list[Site], record: Record, *, feed: bool, via: torch.dtype | None = None
+        self,
+        sites: list[Site],
+        record: Record,
+        coarsest: torch.dtype | None = None,
+        *,
+        rounded: bool = False,
     ) -> None:
-        super().__init__(sites)
-        self._record, self._feed, self._via = record, feed, via
+        epsilon = torch.finfo(coarsest).eps if coarsest else 0
+        super().__init__(sites, Chooser(record.chooser.made if coarsest else {}, epsilon))
+        self._record, self._feed = record, coarsest is not None
+        self._via = coarsest if rounded else None
         self.errors: dict[str, float] = {}
         self.compared: set[str] = set()
         self.reshaped: set[str] = set()

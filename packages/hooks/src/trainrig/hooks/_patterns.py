@@ -19,22 +19,37 @@ def named_modules(model: nn.Module) -> dict[str, nn.Module]:
     """Return every module under each of its names, as they are before any wrapping."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module as the model, got {type(model).__name__}")
-    wrappers = _private.wrapper_types()
-    wrapped: dict[type, str] = {}  # for each class met, the attribute that it wraps, if any
     found: dict[str, nn.Module] = {}
-
-    def visit(prefix: str, children: Mapping[str, Any], ancestors: tuple[int, ...]) -> None:
-        for key, module in children.items():
-            while wrapped.get(kind := type(module)) != "":
-                wrapped[kind] = next((wrappers[c] for c in kind.__mro__ if c in wrappers), "")
-                module = getattr(module, wrapped[kind]) if wrapped[kind] else module
-            if module is not None and id(module) not in ancestors:
-                found[name := prefix + key] = module
-                if below := _private.children(module):
-                    visit(name and f"{name}.", below, (*ancestors, id(module)))
-
-    visit("", {"": model}, ())
+    _visit({"": model}, "", found, set(), set())
     return found
+
+
+def _visit(
+    children: Mapping[str, Any],
+    prefix: str,
+    found: dict[str, nn.Module],
+    ancestors: set[int],
+    plain: set[type],
+) -> None:
+    """Add `children` and all below them to `found`. `plain` has classes known to wrap nothing."""
+    for key, module in children.items():
+        if type(module) not in plain:
+            if (module := _unwrapped(module)) is None:
+                continue
+            plain.add(type(module))
+        if not (below := _private.children(module)):
+            found[prefix + key] = module
+        elif (identity := id(module)) not in ancestors:
+            found[name := prefix + key] = module
+            ancestors.add(identity)
+            _visit(below, name and name + ".", found, ancestors, plain)
+            ancestors.remove(identity)
+
+
+def _unwrapped(module: Any) -> Any:
+    while attribute := _private.wrapped_attribute(type(module)):
+        module = getattr(module, attribute)
+    return module
 
 
 def label(name: str) -> str:
@@ -69,7 +84,7 @@ def _matches(pattern: _One, modules: dict[str, nn.Module]) -> list[str]:
     if isinstance(pattern, type):
         return [name for name, module in modules.items() if isinstance(module, pattern)]
     if isinstance(pattern, nn.Module):
-        (target, *_) = named_modules(pattern).values()
+        target = _unwrapped(pattern)
         return [name for name, module in modules.items() if module is target]
     if not callable(pattern):
         raise TypeError(
@@ -110,4 +125,4 @@ def select(model: nn.Module, pattern: Pattern) -> dict[str, nn.Module]:
                 f"name their children, as in {children!r}"
             )
         chosen.update(runnable)
-    return {name: module for name, module in modules.items() if name in chosen}
+    return {name: modules[name] for name in filter(chosen.__contains__, modules)}

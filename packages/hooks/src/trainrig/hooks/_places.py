@@ -1,6 +1,7 @@
 """Which module and source line an op belongs to, in the forward and the backward pass."""
 
 import bisect
+import gc
 import re
 import sys
 import threading
@@ -33,6 +34,19 @@ def frames(innermost: FrameType | None = None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+def backward_calls(thread: int) -> list[FrameType]:
+    """Return the frames in which `thread` started the running backward passes, innermost first."""
+    # On an accelerator, a pass runs in another thread than the one that started it.
+    collecting = gc.isenabled()
+    gc.disable()  # in Python 3.11, a collection inside this call can deadlock
+    try:
+        stack = frames(sys._current_frames().get(thread))
+    finally:
+        if collecting:
+            gc.enable()
+    return list(filter(_private.starts_backward, stack))
 
 
 def _is_users(frame: FrameType) -> bool:
@@ -84,16 +98,21 @@ class Places:
             return self._locate(op, frames())
         node_name = node.name().rpartition(":")[2]
         forward = self._forward_place(node_name, _private.node_number(node))
-        own_line = ""
+        own = None  # the innermost line outside torch that the backward pass has called
         for frame in frames():
             if _private.starts_backward(frame):
                 break
             if _private.in_module(frame, "torch.utils.checkpoint"):  # a forward op, recomputed
                 place = self._locate(op, frames())
                 return replace(place, module=forward.module) if place.module is None else place
-            if not own_line and _is_users(frame):
-                own_line = f" at {frame.f_code.co_filename}:{frame.f_lineno}"
-        return replace(forward, phase="backward", detail=f"{op} in {node_name}{own_line}")
+            if own and _private.applies_function(frame):
+                detail = f"{op} in {node_name} at {own[0]}:{own[1]}"
+                return replace(forward, phase="backward", detail=detail)
+            if not own and _is_users(frame):
+                own = frame.f_code.co_filename, frame.f_lineno
+        if own:
+            return Place(op, forward.module, *own, "backward", "in a hook on a gradient")
+        return replace(forward, phase="backward", detail=f"{op} in {node_name}")
 
     def _forward_place(self, node_name: str, number: int) -> Place:
         if node_name == "CopySlices":  # made after the in-place op that it wraps

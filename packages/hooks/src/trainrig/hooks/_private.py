@@ -1,7 +1,7 @@
 """Every private torch API that the package uses. tests/test_private.py fails when one moves."""
 
-import functools
 import importlib
+import operator
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.jit._script import RecursiveScriptModule
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -35,20 +36,21 @@ WRAPPERS = [
         "_checkpoint_wrapped_module",
     ),
 ]
+_WRAPPED = {name: (home, attribute) for home, name, attribute in WRAPPERS}
 
 
-def wrapper_types() -> dict[type, str]:
-    """Return the wrapper classes that have been imported, each with its wrapped attribute."""
-    return {
-        getattr(sys.modules[home], name): attribute
-        for home, name, attribute in WRAPPERS
-        if home in sys.modules
-    }
+def wrapped_attribute(kind: type) -> str | None:
+    """Return where an instance of this class keeps the module that it wraps, if it is a wrapper."""
+    for base in kind.__mro__:
+        if known := _WRAPPED.get(base.__name__):
+            home, attribute = known
+            if getattr(sys.modules.get(home), base.__name__, None) is base:
+                return attribute
+    return None
 
 
-def children(module: nn.Module) -> dict[str, nn.Module | None]:
-    """Return the children by name; `named_children` would hide a shared one's second name."""
-    return module._modules
+# A module's children by name; `named_children` would hide a shared one's second name.
+children: Callable[[nn.Module], dict[str, nn.Module | None]] = operator.attrgetter("_modules")
 
 
 def buffers(module: nn.Module) -> dict[str, Tensor | None]:
@@ -65,11 +67,12 @@ def keep_order(module: nn.Module, hook_id: int, original_id: int) -> None:
 
 
 def gradient_hooks(tensor: Tensor) -> dict[Any, Any]:
-    """Return the hooks of a non-leaf tensor by key. `register_hook` is this, plus a slow handle."""
+    """Return the hooks of a tensor by key. `register_hook` is this, plus a slow handle."""
     hooks: Any = tensor._backward_hooks
     if hooks is None:
         hooks = tensor._backward_hooks = OrderedDict()
-        tensor.grad_fn._register_hook_dict(tensor)  # type: ignore[union-attr]
+        if (node := tensor.grad_fn) is not None:
+            node._register_hook_dict(tensor)
     return hooks  # type: ignore[no-any-return]
 
 
@@ -163,7 +166,8 @@ def seeds_backward(frame: FrameType) -> bool:
 
 
 def applies_function(frame: FrameType) -> bool:
-    return frame.f_code.co_name == "apply" and in_module(frame, "torch.autograd.function")
+    """Tell whether the frame calls the forward or the backward of a custom autograd Function."""
+    return frame.f_code.co_name.startswith("apply") and in_module(frame, "torch.autograd.function")
 
 
 def never_compile_alone(code: CodeType) -> None:
@@ -196,25 +200,23 @@ def guarding_on_hooks() -> Iterator[None]:
         config.skip_nnmodule_hook_guards = before
 
 
-@functools.cache
-def define_ops() -> torch.library.Library:
-    """Define an op that leaves no trace in a compiled graph, but marks its argument there."""
+def is_batched(tensor: Tensor) -> bool:
+    """Tell whether `tensor` stands for a batch of gradients, as in a vectorised Jacobian."""
+    functorch = torch._C._functorch
+    return functorch.is_legacy_batchedtensor(tensor) or functorch.is_batchedtensor(tensor)
 
-    def mark(tensor: Tensor) -> None:
-        from torch.fx.experimental.proxy_tensor import _get_proxies
 
-        for proxy in _get_proxies(tensor):
-            proxy.node.meta["saved_tensor_with_no_vc_check"] = True
-
-    library = torch.library.Library("trainrig_hooks", "FRAGMENT")
-    library.define("allow_writes_in_backward(Tensor tensor) -> ()")
-    library.impl("allow_writes_in_backward", mark, "CompositeImplicitAutograd")
-    return library
+def is_traced(tensor: Tensor) -> bool:
+    """Tell whether `tensor` is the compiler's stand-in while it traces forward and backward."""
+    return isinstance(tensor, FunctionalTensor)
 
 
 def allow_writes_in_backward(tensor: Tensor) -> None:
     """Let one compiled backward graph write to `tensor` without making the next one raise."""
-    torch.ops.trainrig_hooks.allow_writes_in_backward(tensor)
+    from torch.fx.experimental.proxy_tensor import _get_proxies
+
+    for proxy in _get_proxies(tensor):
+        proxy.node.meta["saved_tensor_with_no_vc_check"] = True
 
 
 # Whether torch.jit.trace is recording.

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,20 +10,25 @@ import torch
 from torch import Tensor, nn
 
 from ._blame import JOINT, OWN, blame
+from ._echoes import Echoes, difference
 from ._ops import Op
 from ._origins import Origin, Origins, Suspicion, name_values
 from ._patterns import named_modules
 from ._places import Place, Places
-from ._values import all_finite, floats, widened
+from ._values import all_finite, floats, non_finite, widened
 
 # State that these wrote is meant, like a running minimum that starts at Inf.
 _FILLS = ("full", "full_like", "fill_", "new_full")
+# These may turn an Inf finite before anything else has shown that there is one.
+_DIVISIONS = ("div", "div_", "reciprocal", "rsqrt", "pow")
 
 
 class Tracker:
     def __init__(self, model: nn.Module, places: Places) -> None:
         self._places = places
         self._origins = Origins()
+        self._echoes = Echoes()
+        self._met_inf = False
         self._model = model
         # The last bad value that left as a Python number, which may come back as a constant.
         self.escaped: Origin | None = None
@@ -44,7 +50,7 @@ class Tracker:
             additive_mask = place.op != "weight" and not widened(values)[~bad].any()
             suspicion = Suspicion.MASK if additive_mask else Suspicion.MINUS_INF
         note = f"{_count(bad)} in {what}, read by {reader}"
-        return self._origins.add(place, value, suspicion, note, None)
+        return self._origins.add(place, value, suspicion, note)
 
     def _ids(self, tensor: Tensor, reader: str) -> Tensor | None:
         """Return the origin number of each element, or None if all are finite."""
@@ -74,26 +80,70 @@ class Tracker:
             if origin.suspicion != Suspicion.UNINITIALISED and origin.place.op not in _FILLS
         )
 
-    def inputs(self, op: Op) -> dict[int, Tensor]:
+    def _inputs(self, op: Op) -> dict[int, Tensor]:
         """Return the origin numbers of those of `op.tensors` that hold bad values, by index."""
         if op.name == "tensor":
             return {}
         found = {index: self._ids(tensor, op.name) for index, tensor in enumerate(op.tensors)}
         return {index: ids for index, ids in found.items() if ids is not None}
 
-    def record(self, op: Op, inputs: dict[int, Tensor], outputs: list[Tensor]) -> None:
-        """Give an origin to each bad element that `op` wrote."""
-        bad = [~widened(values).isfinite() for values in outputs]
+    def before(self, op: Op) -> dict[int, Tensor] | None:
+        """Read now what `op` will overwrite. The result is for `after`."""
+        if not op.written:
+            return None
+        if (inputs := self._inputs(op)) or self._echoes.origin(op):
+            op.keep_overwritten()
+        return inputs
+
+    def after(self, op: Op, inputs: dict[int, Tensor] | None, outputs: list[Tensor]) -> None:
+        """Follow the bad values, and the echoes of earlier ones, into what `op` wrote."""
+        if not outputs:
+            return
+        finite, echo = all(map(all_finite, outputs)), self._echoes.origin(op)
+        if finite and not (echo or self._met_inf or op.name in _DIVISIONS):
+            return
+        inputs = self._inputs(op) if inputs is None else inputs
         suspects = self._origins.among(*inputs.values())
+        # nan_to_num is how code says that it expects an Inf.
+        overflows = [] if "nan_to_num" in op.name else list(filter(_is_computed_inf, suspects))
+        others: Sequence[Tensor | None] = [None] * len(outputs)
+        if echo or overflows:
+            numbers = torch.tensor([origin.number for origin in overflows], dtype=torch.int32)
+            infinities = {i: torch.isin(ids, numbers.to(ids.device)) for i, ids in inputs.items()}
+            again = self._echoes.rerun(op, infinities)
+            if [values.shape for values in again] == [values.shape for values in outputs]:
+                others = again
+        if not finite:
+            self._record(op, inputs, suspects, outputs, others, echo)
+        for values, other in zip(outputs, others, strict=True):
+            if not echo and (differs := difference(values, other)) is not None:
+                echo = self._turned_finite(op, values[differs], overflows[0])
+            if echo:
+                self._echoes.write(values, other, echo)
+
+    def _record(
+        self,
+        op: Op,
+        inputs: dict[int, Tensor],
+        suspects: list[Origin],
+        outputs: list[Tensor],
+        others: Sequence[Tensor | None],
+        echo: Origin | None,
+    ) -> None:
+        """Give an origin to each bad element. `others` are the outputs as without the `echo`."""
+        bad = list(map(non_finite, outputs))
+        if len(suspects) > 1:
+            suspects = sorted(suspects, key=lambda o: (o.suspicion, _spares_diagonal(o, inputs)))
         place = self._places.of(op.name)
         literals = {o.number for o in suspects if _is_literal(o, place)}
         made: dict[int, int] = {}
-        for values, ids in zip(outputs, self._blame(op, bad, inputs, suspects), strict=True):
+        blamed = self._blame(op, bad, inputs, suspects)
+        for values, other, ids in zip(outputs, others, blamed, strict=True):
             numbers = widened(values)
             for literal in literals:
                 ids.masked_fill_(ids == literal, OWN)
             if (joint := ids == JOINT).any():
-                ids.masked_fill_(joint, self._joint(place, numbers[joint], inputs, suspects))
+                ids.masked_fill_(joint, self._joint(place, numbers[joint], suspects))
             is_nan = numbers.isnan()
             for origin in self._origins.among(ids * is_nan):
                 if origin.value != "NaN":
@@ -101,7 +151,9 @@ class Tracker:
                         made[origin.number] = self._turned_nan(place, origin)
                     ids.masked_fill_(is_nan & (ids == origin.number), made[origin.number])
             if (own := ids == OWN).any():
-                ids.masked_fill_(own, self._root(op, place, numbers, own, bool(literals)))
+                avoidable = other is not None and not (non_finite(other) & own).any()
+                cause = echo if avoidable else None
+                ids.masked_fill_(own, self._root(op, place, numbers, own, bool(literals), cause))
             self._origins.write(values, ids)
 
     def _blame(
@@ -125,22 +177,29 @@ class Tracker:
             return [mask.int() * OWN for mask in bad]
         return [mask.int() * first.number for mask in bad]
 
-    def _root(self, op: Op, place: Place, values: Tensor, own: Tensor, literal: bool) -> int:
+    def _root(
+        self, op: Op, place: Place, values: Tensor, own: Tensor, literal: bool, cause: Origin | None
+    ) -> int:
         value = name_values(values[own])
         constants = op.constants()
-        literal = literal or op.name == "tensor"
+        literal = literal or bool(constants) or op.name == "tensor"
         if self.escaped and any(_same_kind(self.escaped, number) for number in constants):
             return self.escaped.number
         if "empty" in op.name:
             note = "uninitialised memory"
-            return self._origins.add(place, value, Suspicion.UNINITIALISED, note, None)
+            return self._origins.add(place, value, Suspicion.UNINITIALISED, note, literal=True)
         suspicion = Suspicion.FAULT
         if value == "-Inf":
-            suspicion = Suspicion.MASK if constants or literal else Suspicion.MINUS_INF
+            suspicion = Suspicion.MASK if literal else Suspicion.MINUS_INF
         note = f"{_count(own)}, {str(values.dtype).removeprefix('torch.')}"
-        if not (constants or literal or op.targets):
+        if not (literal or op.targets):
             note += _input_ranges(op)
-        return self._origins.add(place, value, suspicion, note, None)
+        self._met_inf |= value != "NaN" and not literal
+        return self._origins.add(place, value, suspicion, note, cause, literal=literal)
+
+    def _turned_finite(self, op: Op, values: Tensor, parent: Origin) -> Origin:
+        place, value = self._places.of(op.name), f"{float(values[0]):.3g}"
+        return self._origins[self._origins.add(place, value, parent.suspicion, "", parent)]
 
     def _turned_nan(self, place: Place, parent: Origin) -> int:
         note = "a row is fully masked" if _empties_row(place, parent) else ""
@@ -148,15 +207,8 @@ class Tracker:
         suspicion = Suspicion.FAULT if parent.suspicion <= Suspicion.MASK else parent.suspicion
         return self._origins.add(place, "NaN", suspicion, note, parent)
 
-    def _joint(
-        self, place: Place, values: Tensor, inputs: dict[int, Tensor], suspects: list[Origin]
-    ) -> int:
-        def causal(origin: Origin) -> bool:
-            """Tell whether the values lie above the diagonal, where they never fill a row."""
-            found = [ids == origin.number for ids in inputs.values()]
-            return not any(mask.tril().any() if mask.dim() > 1 else mask.any() for mask in found)
-
-        parent, other, *_ = sorted(suspects, key=lambda origin: (origin.suspicion, causal(origin)))
+    def _joint(self, place: Place, values: Tensor, suspects: list[Origin]) -> int:
+        parent, other, *_ = suspects
         if parent.value == "NaN" or not _empties_row(place, parent):
             return parent.number
         second = other.chain[0].place
@@ -164,6 +216,22 @@ class Tracker:
             f"a row is fully masked, with the mask of {Path(second.filename).name}:{second.lineno}"
         )
         return self._origins.add(place, name_values(values), Suspicion.SHARED_MASK, note, parent)
+
+
+def _is_computed_inf(origin: Origin) -> bool:
+    return origin.value != "NaN" and origin.suspicion < Suspicion.MASK and not origin.literal
+
+
+def _spares_diagonal(origin: Origin, inputs: dict[int, Tensor]) -> bool:
+    """Tell a causal or windowed mask, which lets each position see itself and so empties no row."""
+    if origin.value != "-Inf":
+        return False
+    for ids in inputs.values():
+        mask = torch.atleast_2d(ids == origin.number)
+        rows, columns = mask.shape[-2:]
+        if (mask.diagonal(columns - rows, -2, -1) if 1 < rows <= columns else mask).any():
+            return False
+    return True
 
 
 def _is_literal(origin: Origin, reader: Place) -> bool:

@@ -16,6 +16,8 @@ def floats(tensor: Tensor) -> Tensor | None:
     """Return a dense, real, detached view of the numbers that this process holds, if any."""
     if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.is_meta:
         return None
+    if _private.is_batched(tensor):
+        return None
     tensor = tensor.detach()
     if hasattr(tensor, "to_local"):  # a DTensor, whose own reductions would communicate
         tensor = tensor.to_local()

@@ -1,5 +1,6 @@
 """`watch`: hooks that are cheap enough to leave on, in eager and in compiled code."""
 
+import threading
 from functools import partial
 from typing import Any
 
@@ -10,74 +11,52 @@ from torch.compiler import is_compiling
 
 from . import _private
 from ._alarm import raise_if_bad
-from ._attachment import Attachment, Hook, SharedSetting, register
-from ._events import (
-    INPUT_GRAD,
-    MOST_MODULES,
-    OUTPUT,
-    OUTPUT_GRAD,
-    WEIGHT_GRAD,
-    EventLog,
-    Mailbox,
-    code_of,
-)
+from ._attachment import Attachment, Hook, SharedSetting, Site, register
+from ._codes import INPUT_GRAD, MOST_MODULES, OUTPUT, OUTPUT_GRAD, OUTSIDE, WEIGHT_GRAD, code_of
+from ._events import EventLog
 from ._health import DTYPES, Health
+from ._mailbox import Mailbox, Sender
 from ._nested import tensors
 from ._patterns import Pattern, named_modules, select
+from ._places import backward_calls
 from ._sampler import Sampler
-from ._values import REDUCIBLE, floats, widened
 
 _compiler_sees_hooks = SharedSetting(_private.guarding_on_hooks)
+_LOSS_CODES = [code_of(OUTSIDE, OUTPUT)]
 
 
-def _is_simple(tensor: Tensor) -> bool:
-    """Tell whether a gradient like `tensor` can be reduced as it is, without communication."""
-    plain = tensor.layout == torch.strided and not hasattr(tensor, "to_local")
-    return plain and tensor.dtype in REDUCIBLE and tensor.numel() > 0
-
-
-class _Probe(list[int]):
+class _Probe:
     """The one hook on a tensor's gradient, with a code for each module that returns or takes it."""
 
-    __slots__ = ("watch",)
+    __slots__ = ("codes", "version", "watch")
     __torch_unserializable__ = True
     watch: "Watch"
+    codes: list[int]
+    version: int  # of the tensor when it was last reduced
 
     def __call__(self, gradient: Tensor | None) -> None:
         if gradient is not None and not (watch := self.watch)._removed:
+            if _private.backward_id() != watch._backward:
+                watch._begin_backward()
             if watch._mail_version:
                 watch._log.collect_mail()
-            watch._log.record(gradient, self, True)
+            watch._log.record(gradient, self.codes, True)
 
 
-class _ModuleHook(Hook):
-    def __init__(self, watch: "Watch", number: int, mailbox: Mailbox) -> None:
-        self.watch, self.number, self.mailbox = watch, number, mailbox
+class _ModuleHook(Hook, Sender):
+    def __init__(self, watch: "Watch", number: int) -> None:
+        super().__init__(watch._log.mailbox, code_of(number, OUTPUT))
+        self.watch, self.number = watch, number
         self.is_root = number == 0
-        self.output_codes = [code_of(number, OUTPUT)]
+        self.output_codes = [self.code]
         self.output_grad_code = code_of(number, OUTPUT_GRAD)
         self.input_grad_code = code_of(number, INPUT_GRAD)
-        # As a tensor, so that blocks which are compiled one by one can share a graph.
-        self.code = mailbox.forward.new_tensor(code_of(number, OUTPUT))
 
     def __call__(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         if not is_compiling():
             self.watch._on_call(self, args, kwargs, output)
         elif not torch.compiler.is_exporting():
-            self._trace(tensors((args, kwargs)), tensors(output))
-
-    def _trace(self, inputs: list[Tensor], outputs: list[Tensor]) -> None:
-        for tensor in outputs:
-            if (values := floats(tensor)) is not None:
-                self.mailbox.on_output(widened(values), self.code)
-        if not torch.is_grad_enabled():
-            return
-        inputs = [tensor for tensor in inputs if not any(tensor is t for t in outputs)]
-        for role, group in (OUTPUT_GRAD, outputs), (INPUT_GRAD, inputs):
-            always = self.is_root or role == INPUT_GRAD
-            for tensor in group:
-                if tensor.requires_grad and _is_simple(tensor):
-                    self.mailbox.on_gradient(tensor, self.code, role, always=always)
+            Sender.send(self, args, kwargs, output)  # self.send would add guards for each hook
 
 
 # Where the model itself is not being traced, a hook would otherwise become a graph of its own.
@@ -106,28 +85,26 @@ class Watch(Attachment):
             raise ValueError(f"cannot watch {len(modules)} modules; pass a part of the model")
         self._names = list(modules)
         devices = (t.device for t in (*model.parameters(), *model.buffers()) if not t.is_meta)
-        self._log = EventLog(next(devices, torch.device("cpu")))
+        self._log = EventLog(Mailbox(list(modules.values()), next(devices, torch.device("cpu"))))
         self._mail_version = 0
         self._backward = -1
+        self._thread = threading.get_ident()  # that runs the steps
         self._in_step = False
         self._weights: set[int] = set()
-        self._install(modules)
+        self._install(_compiler_sees_hooks, partial(self._add_hooks, list(modules.values())))
 
-    def _install(self, modules: dict[str, nn.Module]) -> None:
-        numbers = {id(module): i for i, module in reversed(list(enumerate(modules.values())))}
-        with self._installing() as sites:
-            self._cleanup.enter_context(_compiler_sees_hooks())
-            _private.forget_compiled_code()
-            for site in sites:
-                hook = _ModuleHook(self, numbers[id(site.module)], self._log.mailbox)
-                self._handles.append(register(site.module, hook, before=False))
-            inside = {id(module) for site in self._sites for module in site.module.modules()}
-            for number, module in enumerate(modules.values()):
-                if id(module) in inside:
-                    self._add_weights(module, number)
-                    if any(hasattr(p, "to_local") for p in module.parameters(recurse=False)):
-                        unshard = _UnshardHook(self, number)
-                        self._handles.append(register(module, unshard, before=True))
+    def _add_hooks(self, modules: list[nn.Module], sites: list[Site]) -> None:
+        _private.forget_compiled_code()
+        numbers = {id(module): number for number, module in reversed(list(enumerate(modules)))}
+        for site in sites:
+            hook = _ModuleHook(self, numbers[id(site.module)])
+            self._handles.append(register(site.module, hook, before=False))
+        inside = {id(module) for site in self._sites for module in site.module.modules()}
+        for number, module in enumerate(modules):
+            if id(module) in inside:
+                self._add_weights(module, number)
+                if any(hasattr(p, "to_local") for p in module.parameters(recurse=False)):
+                    self._handles.append(register(module, _UnshardHook(self, number), before=True))
 
     def _add_weights(self, module: nn.Module, number: int) -> None:
         for weight in module.parameters(recurse=False):
@@ -150,19 +127,23 @@ class Watch(Attachment):
         if _private.transforming() or _private.tracing():
             return
         outputs = (output,) if type(output) is Tensor else tensors(output)
-        if _private.backward_id() == -1:  # and not a checkpoint's second run
+        first_run = _private.backward_id() == -1  # and not a checkpoint's second
+        if first_run:
             if not self._in_step:
                 self._begin_step(hook)
             elif self._has_new_mail():
                 self._log.collect_mail()
             self._in_step = not hook.is_root
-            for tensor in outputs:
-                self._log.record(tensor, hook.output_codes, False)
         for tensor in outputs:
             if self._sampler.active:
                 self._sampler.on_output(hook.number, tensor)
-            if tensor.requires_grad:
-                self._expect_gradient(tensor, hook.output_grad_code)
+            probe = tensor.requires_grad and self._expect_gradient(tensor, hook.output_grad_code)
+            if probe:
+                seen, probe.version = probe.version, _private.version(tensor)
+                if seen == probe.version and not tensor.is_leaf:  # as a child returned it
+                    continue
+            if first_run:
+                self._log.record(tensor, hook.output_codes, False)
         simple = not kwargs and len(args) == 1 and type(args[0]) is Tensor
         for tensor in args if simple else tensors((args, kwargs)):
             if tensor.requires_grad and tensor is not output:
@@ -170,6 +151,7 @@ class Watch(Attachment):
 
     def _begin_step(self, hook: _ModuleHook) -> None:
         self._log.next_step()
+        self._thread = threading.get_ident()
         # The "eager" backend leaves no sign of having run, except that no layer's hook was called.
         alone = hook.is_root and len(self._sites) > 1
         compiled = self._has_new_mail() or (alone and _private.compiled_something())
@@ -177,36 +159,53 @@ class Watch(Attachment):
             self._log.collect_mail()
         self._sampler.begin_step(self._weights, possible=not compiled)
 
-    def _expect_gradient(self, tensor: Tensor, code: int) -> None:
+    def _expect_gradient(self, tensor: Tensor, code: int) -> _Probe | None:
         if not tensor.is_leaf:
             hooks = _private.gradient_hooks(tensor)
         elif isinstance(tensor, nn.Parameter) or not torch.is_grad_enabled():
-            return
+            return None
         else:  # A hook on a leaf would stay forever, but its node goes with the graph.
             node: Any = torch.autograd.graph.get_gradient_edge(tensor).node
             if self not in (hooks := node.metadata):
                 node.register_prehook(lambda gradients: hooks[self](gradients[0]))
-        if (probe := hooks.get(self)) is None:
-            probe = hooks[self] = _Probe((code,))
-            probe.watch = self
-        elif code not in probe:
-            probe.append(code)
+        probe: _Probe | None = hooks.get(self)
+        if probe is None:
+            probe = hooks[self] = _Probe()  # without an __init__, which would double the cost
+            probe.watch, probe.codes, probe.version = self, [code], -1
+        elif code not in probe.codes:
+            probe.codes.append(code)
+        return probe
+
+    def _begin_backward(self) -> None:
+        """Record the loss, after what compiled code left of the forward pass."""
+        self._backward = _private.backward_id()
+        if self._backward == -1:  # FSDP2 calls the hooks of sharded weights itself
+            return
+        calls = backward_calls(self._thread)
+        before_loss = self._log.reserve_tick()
+        for root in _private.backward_ends(calls[-1])[0] if calls else ():
+            if root.numel() == 1:
+                self._log.record(root, _LOSS_CODES, True)
+        if self._has_new_mail() or _private.compiled_something():
+            self._log.collect_mail(before_loss)
+        if len(calls) <= 1:  # and not a checkpoint's inner pass
+            _private.after_backward(self._end_backward)
 
     def _on_weight_gradient(self, number: int, codes: list[int], weight: Tensor) -> None:
-        if (backward := _private.backward_id()) != self._backward:
-            self._backward = backward
-            self._in_step = False
-            if backward != -1:
-                # A compiled graph's weight gradients arrive after all that happened inside it.
-                _private.after_backward(partial(self._end_backward, self._log.reserve_mail()))
+        if _private.backward_id() != self._backward:
+            self._begin_backward()
+        if not (log := self._log).mail_tick:
+            # A compiled graph's weight gradients arrive after all that happened inside it.
+            log.mail_tick = log.reserve_tick()
+        self._in_step = False
         if (gradient := weight.grad) is not None:
-            self._log.record(gradient, codes, True)
+            log.record(gradient, codes, True)
             if id(weight) in self._sampler.weights_left and not hasattr(gradient, "to_local"):
                 self._sampler.on_weight_gradient(number, weight, gradient)
 
-    def _end_backward(self, tick: int) -> None:
+    def _end_backward(self) -> None:
         self._has_new_mail()
-        self._log.collect_mail(tick)
+        self._log.collect_mail()
         self._log.next_step()
 
     def _unfired(self) -> list[str]:

@@ -1,0 +1,148 @@
+"""The part of a watch that goes into a compiled graph.
+
+The compiler's front end is slow, and all that it reads becomes a guard that runs at every step. So
+it sees little more than one call of `_post` per module, whose body runs when the graph is traced
+for autograd. That can tell when modules share a tensor, and reduces it and its gradient once.
+"""
+
+import itertools
+import math
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import _private
+from ._codes import CODE_BITS, INPUT_GRAD, MORE, OUTPUT_GRAD
+from ._nested import tensors
+from ._places import frames
+from ._values import REDUCIBLE, floats, widened
+
+PLACES = 3  # how many codes the backward box holds
+_GRAPHS_WITH_CONSTANTS = 2  # well below the number that torch.compile keeps for one function
+_Code = Tensor | int
+
+# By mailbox. If hooks held the boxes, each would add a slow guard that its own are the others'.
+_boxes: dict[int, tuple[Tensor, Tensor]] = {}
+_histories: dict[int, tuple[list[int], set[int]]] = {}  # the modules' ids, and a number per graph
+_keys = itertools.count()
+
+
+class Mailbox:
+    """Where compiled code, which cannot append to a list, leaves the codes of its first event."""
+
+    def __init__(self, modules: list[nn.Module], device: torch.device) -> None:
+        # Not as decorators, which would load the compiler on import.
+        torch.compiler.allow_in_graph(_post)  # type: ignore[no-untyped-call]
+        torch.compiler.assume_constant_result(_may_be_shared)  # type: ignore[no-untyped-call]
+        with torch.inference_mode(False):
+            self.forward = torch.zeros((), dtype=torch.int64, device=device)
+            self.backward = self.forward.clone()
+        self.key = next(_keys)
+        _boxes[self.key] = self.forward, self.backward
+        _histories[self.key] = list(map(id, modules)), set()
+        weakref.finalize(self, _forget, self.key)
+
+
+def _forget(key: int) -> None:
+    del _boxes[key], _histories[key]
+
+
+class Sender:
+    """Traces the watching of one module into the graph."""
+
+    def __init__(self, mailbox: Mailbox, code: int) -> None:
+        self.key, self.code = mailbox.key, code
+        with torch.inference_mode(False):
+            self.code_tensor = mailbox.forward.new_tensor(code)
+
+    def send(self, args: Any, kwargs: Any, output: Any) -> None:
+        # A constant costs less, but would keep blocks compiled one by one from sharing a graph.
+        code = self.code_tensor if _may_be_shared(self.key) else self.code
+        _post(_flat((*args, *kwargs.values())), _flat((output,)), *_boxes[self.key], code)
+
+
+def _may_be_shared(key: int) -> bool:
+    """Tell whether the graph being traced may serve several blocks. A wrong guess costs time."""
+    (root, *parts), graphs = _histories[key]
+    graphs.add(_private.version(_boxes[key][0]))  # which changes whenever a graph runs
+    if len(graphs) > _GRAPHS_WITH_CONSTANTS:
+        return True
+    # Otherwise, it depends on whether the compiler was entered from inside the model.
+    for frame in frames():
+        if frame.f_code.co_varnames[:1] == ("self",):
+            running = id(frame.f_locals.get("self"))
+            if running in parts or (running == root and frame.f_code.co_name == "forward"):
+                return True
+    return False
+
+
+def _flat(values: tuple[Any, ...]) -> list[Tensor]:
+    """Do what `tensors` does in fewer calls, since the compiler is slow to trace each."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif value is not None:
+            found += tensors(value)
+    return found
+
+
+def _post(
+    inputs: list[Tensor], outputs: list[Tensor], forward: Tensor, backward: Tensor, code: _Code
+) -> None:
+    if _private.transforming():
+        return
+    for tensor in outputs:
+        if probe := _probe(tensor, backward):
+            probe.maker = code
+            seen, probe.version = probe.version, _private.version(tensor)
+            if seen == probe.version and not tensor.is_leaf:
+                continue
+        if (values := floats(tensor)) is not None:
+            high = widened(values).amax()
+            keep = (high.abs() < math.inf) | (forward != 0)
+            forward.data.copy_(torch.where(keep, forward, high.isnan() + code))
+    for tensor in inputs:
+        if not any(tensor is output for output in outputs) and (probe := _probe(tensor, backward)):
+            probe.takers.append(code)
+
+
+class _Probe:
+    """The one hook on a tensor's gradient. It knows the modules that return or take the tensor."""
+
+    __torch_unserializable__ = True
+
+    def __init__(self, box: Tensor) -> None:
+        self.box = box
+        self.version = -1  # of the tensor when it was last reduced
+        self.maker: _Code | None = None  # the outermost
+        self.takers: list[_Code] = []
+
+    def __call__(self, gradient: Tensor | None) -> None:
+        if gradient is None:
+            return
+        entries = [] if self.maker is None else [(self.maker, OUTPUT_GRAD)]
+        entries += [(taker, INPUT_GRAD) for taker in self.takers]
+        packed: _Code = 0
+        for code, role in entries[:PLACES]:
+            packed = packed * (1 << CODE_BITS) + code + (role << 2)
+        keep = (gradient.detach().abs().amax() < math.inf) | (self.box != 0)
+        self.box.data.copy_(torch.where(keep, self.box, packed + MORE * (len(entries) > PLACES)))
+
+
+def _probe(tensor: Tensor, box: Tensor) -> _Probe | None:
+    """Return the probe on `tensor`, if its gradient can be reduced as it is and on this rank."""
+    plain = tensor.layout == torch.strided and not hasattr(tensor, "to_local")
+    wanted = tensor.requires_grad and torch.is_grad_enabled()
+    if not (wanted and plain and tensor.dtype in REDUCIBLE and tensor.numel() > 0):
+        return None
+    if tensor.is_leaf and not _private.is_traced(tensor):
+        return None  # the "eager" backend runs this on real tensors, and the hook would stay
+    hooks = _private.gradient_hooks(tensor)
+    if id(box) not in hooks:
+        _private.allow_writes_in_backward(box)
+        hooks[id(box)] = _Probe(box)
+    probe: _Probe = hooks[id(box)]
+    return probe
