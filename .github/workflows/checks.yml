@@ -68,6 +68,8 @@ jobs:
             3.11
       - if: matrix.session == 'oldest'
         run: tools/nox -s "oldest(${{ matrix.package }})"
+      - if: matrix.session == 'oldest' && matrix.package == 'gpu_ops'
+        run: tools/nox -s oldest-cuda12
       - if: matrix.session != 'oldest'
         run: tools/nox -s ${{ matrix.session }} -- ${{ matrix.package }}
 
