@@ -78,11 +78,16 @@ for fault, kind, word, options in (
     found = ", ".join(finding.kind for finding in findings)
     rows.append([fault, f"{kind} with {word}", found, "meets" if named else "MISSES"])
 step = jax_model()
-result = profiler.diff(run("jax", step), run("jax", step, {"slow": True}), fail_above=FAIL_ABOVE)
-named = result.regression and "sort" in result.ops[0]["name"]
-rows.append(
-    ["a sort", "diff fails, sort first", result.ops[0]["name"], "meets" if named else "MISSES"]
-)
+for fault, word, options in (
+    ("a sort", "sort", {"slow": True}),
+    ("twice the batch", "", {"x": np.resize(X, (512, 256))}),
+):
+    result = profiler.diff(run("jax", step), run("jax", step, options), fail_above=FAIL_ABOVE)
+    first = result.ops[0]["name"]
+    target = f"diff fails, {word} first" if word else "diff fails"
+    rows.append(
+        [fault, target, first, "meets" if result.regression and word in first else "MISSES"]
+    )
 print_table(["planted", "target", "found", ""], rows)
 
 rows = []
