@@ -26,7 +26,7 @@ def detect_anomaly(model, step):
         try:
             with torch.autograd.detect_anomaly():
                 step()
-        except (RuntimeError, ValueError) as error:
+        except (IndexError, RuntimeError, ValueError) as error:
             node = re.search(r"Function '(?:.*::)?(\w+?)(?:Backward\d*)?' returned", str(error))
             traces = [str(w.message) for w in caught if "Error detected" in str(w.message)]
             if node and traces:

@@ -4,6 +4,7 @@ A case is a function that returns `(model, step)`. In a fault, `# root` marks th
 """
 
 import inspect
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import inf, nan
@@ -840,11 +841,11 @@ def caught_by_sampling():
     return net(fn)
 
 
-@fault("log")
-def nan_that_becomes_an_index():
+@fault("exp")
+def overflow_that_becomes_an_index():
     def fn(x):
-        position = x.log()  # root
-        return F.embedding(position[..., 0].long() - 2**40, torch.ones(9, 8))
+        position = (200 * (x > 0)).exp()  # root
+        return F.embedding(position.amax(-1).long(), torch.ones(9, 8))
 
     return net(fn)
 
@@ -1022,3 +1023,153 @@ def metric_that_is_nan_beside_the_loss():
         return y.square().mean()
 
     return net(loss=loss)
+
+
+@fault("linalg_vector_norm")
+def float16_norm_that_overflows_before_a_second_norm():
+    def fn(x):
+        x = (x.abs().clamp(1, 2) * 3e4).half()
+        x = x / x.norm(dim=-1, keepdim=True)  # root
+        x = F.dropout(x, 0.1) @ torch.eye(8).half()
+        return (x / x.norm(dim=-1, keepdim=True)).float()
+
+    return net(fn)
+
+
+@fault("exp", module=None)
+def softmax_whose_sum_overflows_in_the_loss():
+    def loss(y):
+        z = torch.cat([y.flatten(0, 1), torch.full((12, 1), 99.0)], 1)
+        e = z.exp()  # root
+        return -(e / e.sum(1, keepdim=True))[:, 0].log().mean()
+
+    return net(loss=loss)
+
+
+@fault("masked_fill_")
+def row_masked_in_place_through_a_view():
+    def fn(x):
+        scores = (x @ x.mT).masked_fill(causal(), -inf)
+        scores.view(12, 6)[7].masked_fill_(torch.arange(6) < 2, -inf)  # root
+        return scores.log_softmax(-1).exp() @ x
+
+    return net(fn)
+
+
+@fault("log")
+def empty_row_in_a_mask_made_by_log():
+    def fn(x):
+        mask = (~padding()).float().log()[:, None]  # root
+        return ((x @ x.mT).masked_fill(causal(), -inf) + mask).softmax(-1) @ x
+
+    return net(fn)
+
+
+@fault("add")
+def two_lowest_values_that_add_up_to_an_empty_row():
+    def fn(x):
+        lowest = torch.finfo(x.dtype).min
+        mask = padding()[..., None] * lowest + torch.full((6, 6), lowest)  # root
+        return (x @ x.mT + mask).softmax(-1) @ x
+
+    return net(fn)
+
+
+@fault("exp")
+def overflow_that_survives_a_clamp_on_the_other_side():
+    def fn(x):
+        e = (x * 200).exp()  # root
+        return F.layer_norm(e.clamp(min=1e-3).sort(-1).values.roll(1, 1), (8,))
+
+    return net(fn)
+
+
+@fault("mul_")
+def float16_write_to_a_transposed_slice():
+    def fn(x):
+        small = x.half()
+        small.mT[:, :4].mul_(1e-3)
+        small.mT[:, 4:].mul_(6e4)  # root
+        return small.float()
+
+    return net(fn)
+
+
+@fault("log", module="suspect.1")
+def second_call_of_a_shared_function():
+    def fn(x):
+        return x.log()  # root
+
+    return net(nn.Sequential(nn.Sigmoid(), Suspect(lambda x: fn(fn(x))), Suspect(fn)))
+
+
+@fault("log")
+def forward_of_a_custom_function():
+    class Log(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.log()  # root
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient
+
+    return net(Log.apply)
+
+
+@fault("var")
+def variance_of_one_value():
+    def fn(x):
+        with warnings.catch_warnings(action="ignore"):
+            return x / x[:, :1].var(1, keepdim=True)  # root
+
+    return net(fn)
+
+
+@fault("sqrt", "backward", module="")
+def backward_fault_between_modules_before_an_in_place_op():
+    return net(between=lambda x: (x * (x > 0)).sqrt().clone().add_(1).relu_())  # root
+
+
+@fault("exp", "backward")
+def float16_gradient_of_a_finite_exponential():
+    def fn(x):
+        large = (x.tanh() + 10).half().exp()  # root
+        return (large.float() - large.detach()) + x
+
+    return net(fn, loss=lambda y: y.sum() * 100)
+
+
+@fault("index", "backward")
+def float16_gradient_of_a_repeated_index():
+    def fn(x):
+        rows = x.half()[:, torch.zeros(600, dtype=torch.long)]  # root
+        return x + (rows.float() - rows.detach()).sum(1, keepdim=True) * 1e3
+
+    return net(fn, loss=torch.sum)
+
+
+@fault("sqrt", "backward", module=None)
+def weight_penalty_outside_the_model():
+    model, x = nn.Linear(8, 2), torch.randn(3, 8)
+    nn.init.zeros_(model.bias)
+
+    def step():
+        penalty = sum(p.square().sum().sqrt() for p in model.parameters())  # root
+        (model(x).square().mean() + penalty).backward()
+
+    return model, step
+
+
+@fault("sqrt", "backward")
+def backward_fault_after_a_harmless_overflow():
+    def fn(x):
+        gate = 1 / (1 + (-200 * x.detach()).exp())
+        return x * gate + (x * gate * 0).sqrt()  # root
+
+    return net(fn)
+
+
+@healthy
+def overflow_clamped_as_t5_does():
+    return net(lambda x: (x * 1e5).half().clamp(-6e4, 6e4).float() / 6e4)

@@ -141,7 +141,7 @@ def mixture(choose, *, inside):
     """Eight experts, chosen `inside` the router or by the code around it."""
 
     def route(self, x):
-        scores = self.fc(x).softmax(-1)
+        scores = nn.functional.linear(x, self.fc.weight, self.fc.bias).softmax(-1)
         return tuple(choose(scores)) if inside else scores
 
     def wiring(self, x):

@@ -57,7 +57,7 @@ class EventLog:
             self._now = now = self._now + TICK
             pool.events.append((now, codes))  # first, as other threads may run during the op
             try:
-                aminmax(tensor.detach() if tensor.requires_grad else tensor, out=pool.slots[used])
+                aminmax(tensor.data if tensor.requires_grad else tensor, out=pool.slots[used])
                 return
             except (RuntimeError, IndexError):  # sparse, nested or empty: slower to ask than try
                 pool.events.pop()

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from . import _private
 from ._codes import CODE_BITS, INPUT_GRAD, MORE, OUTPUT_GRAD
-from ._nested import tensors
+from ._nested import tensors_among
 from ._places import frames
 from ._values import REDUCIBLE, floats, widened
 
@@ -34,8 +34,8 @@ class Mailbox:
 
     def __init__(self, modules: list[nn.Module], device: torch.device) -> None:
         # Not as decorators, which would load the compiler on import.
-        torch.compiler.allow_in_graph(_post)  # type: ignore[no-untyped-call]
-        torch.compiler.assume_constant_result(_may_be_shared)  # type: ignore[no-untyped-call]
+        torch.compiler.allow_in_graph(_post)
+        torch.compiler.assume_constant_result(_may_be_shared)
         with torch.inference_mode(False):
             self.forward = torch.zeros((), dtype=torch.int64, device=device)
             self.backward = self.forward.clone()
@@ -60,7 +60,8 @@ class Sender:
     def send(self, args: Any, kwargs: Any, output: Any) -> None:
         # A constant costs less, but would keep blocks compiled one by one from sharing a graph.
         code = self.code_tensor if _may_be_shared(self.key) else self.code
-        _post(_flat((*args, *kwargs.values())), _flat((output,)), *_boxes[self.key], code)
+        inputs = tensors_among((*args, *kwargs.values()))
+        _post(inputs, tensors_among((output,)), *_boxes[self.key], code)
 
 
 def _may_be_shared(key: int) -> bool:
@@ -76,17 +77,6 @@ def _may_be_shared(key: int) -> bool:
             if running in parts or (running == root and frame.f_code.co_name == "forward"):
                 return True
     return False
-
-
-def _flat(values: tuple[Any, ...]) -> list[Tensor]:
-    """Do what `tensors` does in fewer calls, since the compiler is slow to trace each."""
-    found = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif value is not None:
-            found += tensors(value)
-    return found
 
 
 def _post(

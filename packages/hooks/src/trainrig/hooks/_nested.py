@@ -66,4 +66,15 @@ def tensors_by_path(value: Any) -> dict[Path, Tensor]:
 def tensors(value: Any) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
-    return [tensor for _, item in _items(value) for tensor in tensors(item)]
+    return tensors_among(value if type(value) is tuple else [item for _, item in _items(value)])
+
+
+def tensors_among(values: Iterable[Any]) -> list[Tensor]:
+    """Return the tensors in all `values`, in few calls: a watch does this for every module."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif value is not None and type(value) is not bool:
+            found += tensors(value)
+    return found

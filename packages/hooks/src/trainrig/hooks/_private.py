@@ -80,9 +80,8 @@ def view_base(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
 
-def version(tensor: Tensor) -> int:
-    """Return a count of the in-place writes to `tensor` and its views."""
-    return tensor._version
+# A count of the in-place writes to a tensor and its views.
+version: Callable[[Tensor], int] = operator.attrgetter("_version")
 
 
 def sparse_values(tensor: Tensor) -> Tensor:

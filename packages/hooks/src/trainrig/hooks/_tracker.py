@@ -132,8 +132,8 @@ class Tracker:
     ) -> None:
         """Give an origin to each bad element. `others` are the outputs as without the `echo`."""
         bad = list(map(non_finite, outputs))
-        if len(suspects) > 1:
-            suspects = sorted(suspects, key=lambda o: (o.suspicion, _spares_diagonal(o, inputs)))
+        causal = [o for o in suspects if len(suspects) > 1 and _spares_diagonal(o, inputs)]
+        suspects = sorted(suspects, key=lambda origin: (origin.suspicion, origin in causal))
         place = self._places.of(op.name)
         literals = {o.number for o in suspects if _is_literal(o, place)}
         made: dict[int, int] = {}
@@ -148,7 +148,7 @@ class Tracker:
             for origin in self._origins.among(ids * is_nan):
                 if origin.value != "NaN":
                     if origin.number not in made:
-                        made[origin.number] = self._turned_nan(place, origin)
+                        made[origin.number] = self._turned_nan(place, origin, origin in causal)
                     ids.masked_fill_(is_nan & (ids == origin.number), made[origin.number])
             if (own := ids == OWN).any():
                 avoidable = other is not None and not (non_finite(other) & own).any()
@@ -201,10 +201,12 @@ class Tracker:
         place, value = self._places.of(op.name), f"{float(values[0]):.3g}"
         return self._origins[self._origins.add(place, value, parent.suspicion, "", parent)]
 
-    def _turned_nan(self, place: Place, parent: Origin) -> int:
+    def _turned_nan(self, place: Place, parent: Origin, causal: bool) -> int:
         note = "a row is fully masked" if _empties_row(place, parent) else ""
         # A -Inf that has become NaN is no mask any more, so a later fault must not outrank it.
         suspicion = Suspicion.FAULT if parent.suspicion <= Suspicion.MASK else parent.suspicion
+        if causal and parent.suspicion == Suspicion.MASK:  # the other mask comes first
+            suspicion = Suspicion.MINUS_INF
         return self._origins.add(place, "NaN", suspicion, note, parent)
 
     def _joint(self, place: Place, values: Tensor, suspects: list[Origin]) -> int:

@@ -16,7 +16,7 @@ from ._codes import INPUT_GRAD, MOST_MODULES, OUTPUT, OUTPUT_GRAD, OUTSIDE, WEIG
 from ._events import EventLog
 from ._health import DTYPES, Health
 from ._mailbox import Mailbox, Sender
-from ._nested import tensors
+from ._nested import tensors, tensors_among
 from ._patterns import Pattern, named_modules, select
 from ._places import backward_calls
 from ._sampler import Sampler
@@ -145,7 +145,7 @@ class Watch(Attachment):
             if first_run:
                 self._log.record(tensor, hook.output_codes, False)
         simple = not kwargs and len(args) == 1 and type(args[0]) is Tensor
-        for tensor in args if simple else tensors((args, kwargs)):
+        for tensor in args if simple else tensors_among((*args, *kwargs.values())):
             if tensor.requires_grad and tensor is not output:
                 self._expect_gradient(tensor, hook.input_grad_code)
 
