@@ -12,7 +12,7 @@ import tensorflow as tf
 import torch
 
 from trainrig import profiler
-from trainrig.profiler import StepTraceContext, TraceContext, TraceError, _jax, record
+from trainrig.profiler import StepTraceContext, TraceContext, TraceError, _jax_private, record
 
 from .helpers import only, python, row
 
@@ -148,8 +148,8 @@ def test_no_framework_a_missing_one_and_a_late_one():
 
 
 def test_an_oversized_trace_is_an_error_and_not_an_empty_file(tmp_path, monkeypatch):
-    stop = _jax._Recorder.stop
-    monkeypatch.setattr(_jax._Recorder, "stop", lambda self: stop(self)[:0])  # as past 2 GB
+    stop = _jax_private._Recorder.stop
+    monkeypatch.setattr(_jax_private._Recorder, "stop", lambda self: stop(self)[:0])  # as past 2 GB
     with pytest.raises(TraceError, match="2 GB"), record(tmp_path / "run.xplane.pb"):
         pass
     assert not list(tmp_path.iterdir())
@@ -166,7 +166,9 @@ def test_explaining_cache_misses_is_silent_and_undone(caplog):
 
 def test_the_functions_that_a_recording_marks_are_put_back():
     def functions():
-        return [vars(owner)[name] for owner, name, _ in _jax._MARKED], type(tf.ones(1))._numpy
+        return [vars(owner)[name] for owner, name, _ in _jax_private._MARKED], type(
+            tf.ones(1)
+        )._numpy
 
     before = functions()
     with pytest.raises(KeyError), record():
@@ -178,7 +180,7 @@ def test_the_functions_that_a_recording_marks_are_put_back():
 
 def test_a_profiler_that_fails_to_start_leaves_nothing_behind(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(_jax, "_MARKED", [*_jax._MARKED, (jax, "moved", "")])
+        patch.setattr(_jax_private, "_MARKED", [*_jax_private._MARKED, (jax, "moved", "")])
         with pytest.raises(KeyError), record():
             pass
     assert not jax.config.jax_explain_cache_misses

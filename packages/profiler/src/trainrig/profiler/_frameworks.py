@@ -21,7 +21,7 @@ class Recorder(Protocol):
 
 
 class Adapter(Protocol):
-    """What `_jax`, `_tensorflow` and `_torch` each provide."""
+    """What each `_<framework>_private` module provides."""
 
     def recording(self) -> bool:
         """Whether any profiler of this framework is on."""
@@ -80,7 +80,7 @@ def discover() -> dict[str, Adapter]:
 def _adopt(name: str) -> None:
     global adapters
     try:
-        adapter: Any = importlib.import_module(f"{__package__}._{name}")
+        adapter: Any = importlib.import_module(f"{__package__}._{name}_private")
     except (ImportError, AttributeError) as error:
         warnings.warn(
             f"annotations will not reach this version of {name} ({error}); "

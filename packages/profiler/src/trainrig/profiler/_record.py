@@ -96,9 +96,9 @@ class Recording:
 def _drain(chosen: dict[str, _frameworks.Adapter]) -> None:
     """JAX runs ahead of its devices, and its profiler sees only what runs while it is on."""
     if "jax" in chosen:
-        from . import _jax
+        from . import _jax_private
 
-        _jax.drain()
+        _jax_private.drain()
 
 
 @contextlib.contextmanager
