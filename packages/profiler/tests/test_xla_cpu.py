@@ -123,3 +123,17 @@ def test_what_the_machine_cannot_explain_is_a_regression(change):
     result = diff(job(), job(**change), fail_above=10)
     assert result.regression
     assert result.same_work == ("rows" not in change) == ("work changed" not in result.to_text())
+
+
+@pytest.mark.parametrize(("extra", "same"), [(0, True), (1, None), (12, False)])
+def test_a_program_that_runs_more_often_is_other_work(extra, same):
+    def calls(count):
+        built = XlaCpu()
+        built.program(8)
+        for number in range(12):
+            built.add("train", number * 100, 100, step_num=number)
+        for index in range(count):
+            built.op("dot", index * 50, 40)
+        return built.trace()
+
+    assert diff(calls(12), calls(12 + extra)).same_work is same

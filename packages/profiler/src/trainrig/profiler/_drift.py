@@ -1,6 +1,6 @@
 """Tell a CPU that ran slower for a whole run, which no spread within it shows, from slower code."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -15,13 +15,16 @@ from ._trace import Kind, Trace
 _MOST_FOR_SAME_WORK = 2.0
 _MOST = 1.6
 
+# Each program's instructions, with the number of its ops that run in a step.
+_Work = list[tuple[list[tuple[Any, ...]], float]]
+
 
 class Speed(NamedTuple):
     """What a run's traces say about its CPU. Times are medians."""
 
     overheads: dict[str, float]  # the time of one call
     ops: dict[str, float]  # the time in a step
-    work: object  # equal for runs of the same programs, equally often; None if that is unknown
+    work: _Work  # empty if it is unknown
 
 
 class Drift(NamedTuple):
@@ -33,14 +36,14 @@ class Drift(NamedTuple):
 
 def measure(traces: list[Trace], steps: list[int], ops: dict[str, float]) -> Speed:
     if any(trace._devices != [HOST] for trace in traces):
-        return Speed({}, {}, None)
+        return Speed({}, {}, [])
     overheads = {
         f"{rank} {name}": time
         for rank, trace in enumerate(traces)
         for name, time in _overheads(trace).items()
     }
     work = list(map(_work, traces, steps))
-    return Speed(overheads, ops, None if None in work else work)
+    return Speed(overheads, ops, [entry for rank in work for entry in rank] if all(work) else [])
 
 
 def _overheads(trace: Trace) -> dict[str, float]:
@@ -56,7 +59,7 @@ def _overheads(trace: Trace) -> dict[str, float]:
     }
 
 
-def _work(trace: Trace, steps: int) -> object:
+def _work(trace: Trace, steps: int) -> _Work:
     """Only XLA records what it ran in full: every instruction, with its type and shape."""
     rows = np.flatnonzero(trace._device >= 0)
     (module, modules), (number, numbers) = (
@@ -69,13 +72,23 @@ def _work(trace: Trace, steps: int) -> object:
         try:
             computations = _schema.Hlo.FromString(data).module.computations
         except DecodeError:
-            return None
+            return []
         if not computations:
-            return None
+            return []
         ops = [op for computation in computations for op in computation.instructions]
         shapes = sorted((op.opcode, op.shape.element_type, *op.shape.dimensions) for op in ops)
-        work.append((shapes, round(count / steps)))
+        work.append((shapes, count / steps))
     return sorted(work)
+
+
+def _same(old: _Work, new: _Work) -> bool | None:
+    if not (old and new):
+        return None
+    if [program for program, _ in old] != [program for program, _ in new]:
+        return False
+    most = max(max(a / b, b / a) for (_, a), (_, b) in zip(old, new, strict=True))
+    # A capture that starts or ends in the middle of a step leaves the count a little off.
+    return True if most == 1 else False if most > 1.2 else None
 
 
 def _ratios(old: dict[str, float], new: dict[str, float]) -> tuple[Array, Array]:
@@ -87,7 +100,7 @@ def _ratios(old: dict[str, float], new: dict[str, float]) -> tuple[Array, Array]
 
 def compare(old: Speed, new: Speed) -> Drift:
     """Return how much slower the CPU itself ran, and what says so."""
-    same = None if old.work is None or new.work is None else old.work == new.work
+    same = _same(old.work, new.work)
     (before, ratios), (_, fixed) = _ratios(old.ops, new.ops), _ratios(old.overheads, new.overheads)
     overhead = float(np.clip(np.median(fixed), 1, _MOST_FOR_SAME_WORK)) if len(fixed) >= 8 else 1.0
     # Each sizeable op has one vote, so that one which takes most of the step cannot excuse itself.
