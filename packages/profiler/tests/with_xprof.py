@@ -37,7 +37,7 @@ def test_xprof_opens_a_recording_of_several_frameworks(tmp_path):
         recording.path,
     )
     names = [event.get("name", "") for event in json.loads(viewer)["traceEvents"]]
-    assert names.count("aten::erf") == sum(name.startswith("train") for name in names) == 3
+    assert names.count("aten::erf") == sum(name.split(" ")[0] == "train" for name in names) == 3
     assert any(name.startswith("PjitFunction") for name in names)
 
 
