@@ -1,7 +1,7 @@
 """What HookManager, capture and watch cost, beside the raw hooks that they replace.
 
 Name keys of SECTIONS to run only those: python overhead.py manager tiny
-The last one takes minutes to compile, and runs only when it is named.
+The last two take minutes to compile.
 """
 
 import contextlib
@@ -130,5 +130,5 @@ SECTIONS = {
 
 if __name__ == "__main__":
     print_setup("hooks: overhead", "torch", "transformers")
-    rows = [row for name in sys.argv[1:] or list(SECTIONS)[:-1] for row in SECTIONS[name]()]
+    rows = [row for name in sys.argv[1:] or SECTIONS for row in SECTIONS[name]()]
     print_table(["case", "baseline", "trainrig", "ratio (quartiles)"], rows)
