@@ -169,3 +169,20 @@ def test_a_router_is_blamed_for_a_wrong_choice_but_not_for_a_near_tie(choose, in
     wrong = mixture(lambda scores: choose(scores.roll(1, -1)), inside=inside)
     wrong.load_state_dict(reference.state_dict())
     assert compare(reference, wrong.bfloat16(), x).culprit == ("router" if inside else "")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("fill", [-torch.inf, -1e9, -1e4])
+def test_a_mask_among_the_scores_does_not_make_every_choice_a_tie(fill, dtype):
+    def router(tilt):
+        def route(x):
+            scores = (x + tilt * torch.arange(8).to(x)).masked_fill(torch.arange(8) > 5, fill)
+            return x * torch.zeros_like(x).scatter(1, scores.topk(2).indices, 1)
+
+        return Fn(route)
+
+    reference, x = mlp(router(0)), torch.randn(64, 4)
+    candidate = copy.deepcopy(reference).to(dtype)
+    assert compare(reference, candidate, x).culprit is None
+    candidate.act = router(0.3)
+    assert compare(reference, candidate, x).culprit == "act"

@@ -123,9 +123,52 @@ def test_more_branches_than_compiled_code_has_room_for(backend):
         (torch.compile(model, backend=backend) if backend else model)(
             torch.ones(4)
         ).sum().backward()
-    with pytest.raises(NonFiniteError, match=r"act\.b or (act\.c|another module)") as error:
+    with pytest.raises(NonFiniteError, match=r"act\.a or (act\.b or )?act\.c") as error:
         watcher.check()
     assert error.value.module == "act"
+
+
+def fan(**branches):
+    return Wired(lambda self, x: sum(branch(x) for branch in self.children()), **branches)
+
+
+def skip_connection():
+    down = Wired(lambda self, x: (h := x * 2, self.pool(h)), pool=nn.Tanh())
+    up = Fn(lambda skip, x: steep(skip) + x)
+    return Wired(lambda self, x: self.up(*self.down(x)), down=down, up=up)
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+@pytest.mark.parametrize(
+    ("build", "module"),
+    [
+        (lambda: fan(a=sequential(inner=nn.Tanh()), bad=Fn(steep)), "act"),
+        (lambda: fan(a=fan(q=nn.Tanh(), k=nn.Tanh(), v=nn.Tanh()), bad=Fn(steep)), "act"),
+        (lambda: sequential(a=sequential(bad=Fn(steep))), "act.a.bad"),
+        (skip_connection, "act.up"),
+    ],
+    ids=["nested", "parallel", "handed on", "skip connection"],
+)
+def test_a_healthy_branch_is_not_named_for_its_neighbour(build, module, backend):
+    with watch(model := mlp(build())) as watcher:
+        run = torch.compile(model, backend=backend) if backend else model
+        run(torch.ones(4)).sum().backward()
+    assert caught(watcher) == (module, "backward")
+
+
+@pytest.mark.parametrize(("fn", "phase"), [(torch.log, "forward"), (steep, "backward")])
+def test_compiled_sizes_that_depend_on_the_data(fn, phase):
+    def wiring(self, x, chosen):
+        h = self.fc(x)
+        return h.sum() + self.expert(-h[chosen].abs()).sum()
+
+    model, x = Wired(wiring, fc=nn.Linear(4, 4), expert=Fn(fn)), torch.ones(3, 4)
+    run = torch.compile(model, backend="aot_eager", fullgraph=True)
+    with watch(model) as watcher:
+        run(x, torch.arange(3) < 0).backward()
+        watcher.check()
+        run(x, torch.arange(3) < 2).backward()
+    assert caught(watcher) == ("expert", phase)
 
 
 @pytest.mark.parametrize("backend", [None, "aot_eager"])

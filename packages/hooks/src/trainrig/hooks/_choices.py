@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from . import _private
-from ._distance import masked
 
 Choices = dict[tuple[str, torch.Size, int], Tensor]  # by op, shape of the scores, and count
 _OPS = frozenset({"topk", "sort", "argmax", "argmin", "max", "min"})
 _TIE = 8  # in epsilons of the row's largest score; a softmax magnifies the rounding of its logits
+_MASK = 9e3  # scores of this size are masks, such as -1e9 or bfloat16's -1e4, and set no scale
 
 
 class Chooser(_private.TorchDispatchMode):
@@ -61,6 +61,7 @@ class Chooser(_private.TorchDispatchMode):
         a, b = (scores.gather(dim, indices).float() for indices in (ours, theirs))
         if not ordered:
             a, b = a.sort(dim).values, b.sort(dim).values
-        sizes = scores.masked_fill(masked(scores) | masked(-scores), 0).abs().float()
-        slack = _TIE * self._epsilon * sizes.amax(dim, keepdim=True)
+        sizes = scores.abs().float()
+        largest = torch.where(sizes < _MASK, sizes, 0).amax(dim, keepdim=True)
+        slack = _TIE * self._epsilon * largest.maximum(a.abs().minimum(b.abs()))
         return ((a == b) | ((a - b).abs() <= slack)).all(dim, keepdim=True)

@@ -52,8 +52,9 @@ def _forget(key: int) -> None:
 class Sender:
     """Traces the watching of one module into the graph."""
 
-    def __init__(self, mailbox: Mailbox, code: int) -> None:
+    def __init__(self, mailbox: Mailbox, code: int, depth: int) -> None:
         self.key, self.code = mailbox.key, code
+        self.depth = depth  # how many watched modules enclose this one
         with torch.inference_mode(False):
             self.code_tensor = mailbox.forward.new_tensor(code)
 
@@ -61,7 +62,7 @@ class Sender:
         # A constant costs less, but would keep blocks compiled one by one from sharing a graph.
         code = self.code_tensor if _may_be_shared(self.key) else self.code
         inputs = tensors_among((*args, *kwargs.values()))
-        _post(inputs, tensors_among((output,)), *_boxes[self.key], code)
+        _post(inputs, tensors_among((output,)), *_boxes[self.key], code, self.depth)
 
 
 def _may_be_shared(key: int) -> bool:
@@ -80,23 +81,45 @@ def _may_be_shared(key: int) -> bool:
 
 
 def _post(
-    inputs: list[Tensor], outputs: list[Tensor], forward: Tensor, backward: Tensor, code: _Code
+    inputs: list[Tensor],
+    outputs: list[Tensor],
+    forward: Tensor,
+    backward: Tensor,
+    code: _Code,
+    depth: int,
 ) -> None:
     if _private.transforming():
         return
     for tensor in outputs:
         if probe := _probe(tensor, backward):
             probe.maker = code
+            while probe.takers and probe.takers[-1][1] > depth:  # they are part of the maker
+                probe.takers.pop()
             seen, probe.version = probe.version, _private.version(tensor)
             if seen == probe.version and not tensor.is_leaf:
                 continue
-        if (values := floats(tensor)) is not None:
+        if (values := floats(_padded(tensor))) is not None:
             high = widened(values).amax()
             keep = (high.abs() < math.inf) | (forward != 0)
             forward.data.copy_(torch.where(keep, forward, high.isnan() + code))
     for tensor in inputs:
         if not any(tensor is output for output in outputs) and (probe := _probe(tensor, backward)):
-            probe.takers.append(code)
+            probe.takers.append((code, depth))
+
+
+def _padded(tensor: Tensor) -> Tensor:
+    """Add a zero to a tensor whose size depends on the data, since `amax` refuses an empty one."""
+    if isinstance(size := tensor.numel(), int):
+        return tensor
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    if statically_known_true(size > 0) or not _is_plain(tensor):
+        return tensor
+    return torch.cat([tensor.detach().flatten(), tensor.new_zeros(1)])
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not hasattr(tensor, "to_local")
 
 
 class _Probe:
@@ -108,25 +131,28 @@ class _Probe:
         self.box = box
         self.version = -1  # of the tensor when it was last reduced
         self.maker: _Code | None = None  # the outermost
-        self.takers: list[_Code] = []
+        self.takers: list[tuple[_Code, int]] = []  # with their depths, as their calls ended
 
     def __call__(self, gradient: Tensor | None) -> None:
         if gradient is None:
             return
         entries = [] if self.maker is None else [(self.maker, OUTPUT_GRAD)]
-        entries += [(taker, INPUT_GRAD) for taker in self.takers]
+        # A module that ends after a deeper one encloses it, and only handed the tensor on.
+        pairs = itertools.pairwise([(0, 0), *self.takers])
+        takers = [code for (_, before), (code, depth) in pairs if depth >= before]
+        # What encloses the first and the last also encloses those that find no room.
+        entries += [(taker, INPUT_GRAD) for taker in takers[-1:] + takers[:-1]]
         packed: _Code = 0
         for code, role in entries[:PLACES]:
             packed = packed * (1 << CODE_BITS) + code + (role << 2)
-        keep = (gradient.detach().abs().amax() < math.inf) | (self.box != 0)
+        keep = (_padded(gradient).detach().abs().amax() < math.inf) | (self.box != 0)
         self.box.data.copy_(torch.where(keep, self.box, packed + MORE * (len(entries) > PLACES)))
 
 
 def _probe(tensor: Tensor, box: Tensor) -> _Probe | None:
     """Return the probe on `tensor`, if its gradient can be reduced as it is and on this rank."""
-    plain = tensor.layout == torch.strided and not hasattr(tensor, "to_local")
-    wanted = tensor.requires_grad and torch.is_grad_enabled()
-    if not (wanted and plain and tensor.dtype in REDUCIBLE and tensor.numel() > 0):
+    wanted = tensor.requires_grad and torch.is_grad_enabled() and tensor.dtype in REDUCIBLE
+    if not (wanted and _is_plain(tensor) and _padded(tensor).numel() > 0):
         return None
     if tensor.is_leaf and not _private.is_traced(tensor):
         return None  # the "eager" backend runs this on real tensors, and the hook would stay

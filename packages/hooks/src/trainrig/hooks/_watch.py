@@ -44,8 +44,8 @@ class _Probe:
 
 
 class _ModuleHook(Hook, Sender):
-    def __init__(self, watch: "Watch", number: int) -> None:
-        super().__init__(watch._log.mailbox, code_of(number, OUTPUT))
+    def __init__(self, watch: "Watch", number: int, depth: int) -> None:
+        super().__init__(watch._log.mailbox, code_of(number, OUTPUT), depth)
         self.watch, self.number = watch, number
         self.is_root = number == 0
         self.output_codes = [self.code]
@@ -96,8 +96,12 @@ class Watch(Attachment):
     def _add_hooks(self, modules: list[nn.Module], sites: list[Site]) -> None:
         _private.forget_compiled_code()
         numbers = {id(module): number for number, module in reversed(list(enumerate(modules)))}
+        around: list[str] = []  # the name prefixes of the watched modules that enclose a site
         for site in sites:
-            hook = _ModuleHook(self, numbers[id(site.module)])
+            name = site.names[0]
+            around = [prefix for prefix in around if name.startswith(prefix)]
+            hook = _ModuleHook(self, numbers[id(site.module)], len(around))
+            around.append(name and f"{name}.")
             self._handles.append(register(site.module, hook, before=False))
         inside = {id(module) for site in self._sites for module in site.module.modules()}
         for number, module in enumerate(modules):
