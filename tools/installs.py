@@ -70,10 +70,12 @@ def requirement(project: Project, url: str) -> str:
 
 
 def check_alone(project: Project, sdist: Path, wheel: Path) -> None:
+    # The pip that comes with Python 3.11 refuses a git URL that has no host.
+    repository = ROOT.as_uri().replace("file://", "file://localhost", 1)
     sources = {
         "wheel": wheel.as_uri(),
         "sdist": sdist.as_uri(),
-        "git URL": f"git+{ROOT.as_uri()}#subdirectory=packages/{project.name}",
+        "git URL": f"git+{repository}#subdirectory=packages/{project.name}",
     }
     # The three ways share the venv for the sake of the frameworks, which take most of the time.
     with fresh_venv() as venv:
