@@ -9,6 +9,7 @@ import functools
 import inspect
 import operator
 import re
+import time
 
 import jax
 import jax.numpy as jnp
@@ -61,6 +62,28 @@ def test_jax_recompile(change, own_profiler, tmp_path):
     if change == "static" and not own_profiler:
         assert finding.message.endswith("from 1 to 25")
     assert 0 < summary.steps[5]["compile_us"] <= finding.cost_us <= summary.steps[5]["duration_us"]
+
+
+@pytest.mark.parametrize(
+    ("odd", "cause"),
+    [
+        ((X[:9], 1), "argument `x` went from f32[256,64] to f32[9,64]"),
+        ((X, 25), "a static argument went from 1 to 25"),
+    ],
+)
+def test_the_cause_is_the_change_from_the_most_similar_call(odd, cause):
+    @functools.partial(jax.jit, static_argnames="scale")
+    def train_step(x, scale=2):
+        return x.sum() * scale
+
+    def step(number):
+        x, scale = odd if number == 2 else (X, 1)
+        train_step(x, scale=scale)
+
+    train_step(X)
+    step(0)
+    trace = run("jax", step, count=3)
+    assert only(summarize(trace), "recompile").evidence["causes"] == [cause]
 
 
 def test_a_function_jitted_anew_in_each_step():
@@ -116,6 +139,18 @@ def test_tensorflow_recompile(odd, cause):
     finding = only(summarize(trace), "recompile")
     assert finding.evidence["steps"] == [5]
     assert f"`train_step` recompiled because argument {cause}" in finding.message
+
+
+def test_tensorflows_cause_is_the_change_from_the_most_similar_call():
+    @tf.function
+    def model(x, training):
+        return x * training
+
+    model(X, True)
+    model(X, False)
+    trace = run("tensorflow", lambda number: model(X[:9] if number == 2 else X, True), count=3)
+    causes = only(summarize(trace), "recompile").evidence["causes"]
+    assert causes == ["argument `x` went from float32[256,64] to float32[9,64]"]
 
 
 @pytest.mark.parametrize(
@@ -234,6 +269,16 @@ def test_host_sync(framework, read):
     assert finding.evidence["per_step"] >= 8
 
 
+def test_reads_after_a_selection_are_not_taken_for_printing():
+    x = torch.ones(4)
+
+    def step(_):
+        for _ in range(6):
+            assert x.masked_select(x > 0).isfinite().all()
+
+    assert only(summarize(run("torch", step, count=3)), "host_sync").evidence["per_step"] == 6
+
+
 def test_eager_jax_is_launch_bound():
     def step(_):
         x = jnp.ones(8)
@@ -245,13 +290,21 @@ def test_eager_jax_is_launch_bound():
     assert only(summarize(trace), "launch_bound").evidence["launches_per_step"] >= 110
 
 
+def wait_among_torch_reads(x):
+    """The two profilers' clocks differ a little, which must not shuffle their events."""
+    for call in (lambda: torch.ones(1).numpy(), x.block_until_ready, lambda: torch.ones(1).item()):
+        time.sleep(0.003)
+        call()
+    time.sleep(0.003)
+
+
 @pytest.mark.parametrize(
     ("framework", "finish"),
     [
         ("jax", profiler.wait),
         ("jax", jax.block_until_ready),
         ("jax", lambda x: jax.block_until_ready([x, x])),
-        ("jax", lambda x: [torch.ones(1).numpy(), x.block_until_ready(), torch.ones(1).item()]),
+        ("jax", wait_among_torch_reads),
         ("tensorflow", profiler.wait),
         ("tensorflow", lambda x: x.numpy()),
         ("torch", profiler.wait),

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from jax._src import api, core, xla_bridge
 from jax._src.array import ArrayImpl
-from jax._src.interpreters.partial_eval import DynamicJaxprTrace
+from jax._src.interpreters.partial_eval import DynamicJaxprTrace, diff_tracing_cache_keys
 from jax._src.lib import _profiler
 
 from . import _labels
@@ -27,6 +27,8 @@ _MARKED = (
     (vars(api)["xc"], "batched_block_until_ready", _labels.BLOCK),
 )
 _EXPLAIN = "jax_explain_cache_misses"
+_STATIC = "a static argument went from {} to {}"
+_UNEXPLAINED = "explanation unavailable"
 _LOGGERS = ("interpreters.partial_eval", "compiler", "compilation_cache")
 _ONLY_WHEN_EXPLAINING = re.compile(r"CACHE MISS|persistent (compilation )?cache|Not writing", re.I)
 
@@ -60,26 +62,35 @@ def drain() -> None:
                 array.block_until_ready()
 
 
-def _static_change() -> str:
-    """JAX 0.12 no longer compares static arguments, but the caller that logs has the cache keys."""
+def _closest_miss(logged: str) -> str:
+    """Return how the call being explained differs from the earlier one that is most like it.
+
+    JAX's own choice is the least like it: once a function has had two static values, it blames
+    them for every new shape. The caller that logs has the cache keys.
+    """
     frame = inspect.currentframe()
     while frame and frame.f_code.co_name != "explain":
         frame = frame.f_back
     scope = frame.f_locals if frame else {}
     try:
-        trees = [scope["in_avals"], *(key[1][0] for key in scope["keys"])]
-        new, *earlier = (
-            [*args, *kwargs.values()] for args, kwargs in (t.unflatten() for t in trees)
-        )
-        changes = [
-            [(a, b) for a, b in zip(map(repr, old), map(repr, new), strict=False) if a != b]
-            for old in earlier
-        ]
-        return "a static argument went from {} to {}".format(
-            *min(filter(None, changes), key=len)[0]
-        )
+        misses = []
+        for key in scope["keys"]:
+            # It checks the context, the structure and then the types, and says how far it got.
+            reached, count, detail = diff_tracing_cache_keys(scope["key"], key)
+            if _UNEXPLAINED in detail and (changes := _changes(key[1][0], scope["in_avals"])):
+                count, detail = len(changes), _STATIC.format(*changes[0])
+            misses.append((-reached, count, "metadata" not in detail, detail))
+        return min(misses)[-1]
     except (AttributeError, LookupError, TypeError, ValueError):
-        return ""  # the finding then gives what the compiled programs say
+        return logged
+
+
+def _changes(*calls: Any) -> list[tuple[str, str]]:
+    """JAX 0.12 no longer compares static arguments."""
+    old, new = (
+        map(repr, [*args, *kwargs.values()]) for args, kwargs in (c.unflatten() for c in calls)
+    )
+    return [(a, b) for a, b in zip(old, new, strict=False) if a != b]
 
 
 def _reason(explanation: str) -> tuple[str, str] | None:
@@ -89,7 +100,7 @@ def _reason(explanation: str) -> tuple[str, str] | None:
     found = re.search(r"^  for (\S+).*closest previous key:\s*(.*)", explanation, re.S | re.M)
     if not found:
         return None
-    name, detail = found.groups()
+    name, detail = found[1], _closest_miss(found[2])
     if types := re.findall(r"\* at (.*?), now (.*) and before (.*)", detail):
         if detail.startswith("different input types"):
             return name, " and ".join(
@@ -102,10 +113,10 @@ def _reason(explanation: str) -> tuple[str, str] | None:
                 re.sub(r"^Static\(val=(.*)\)$", r"\1", side.partition("metadata ")[2])
                 for side in (old, new)
             )
-            return name, f"a static argument went from {old} to {new}"
+            return name, _STATIC.format(old, new)
         return name, f"the structure of its arguments went from {old} to {new}"
-    if "explanation unavailable" in detail:
-        return (name, change) if (change := _static_change()) else None
+    if _UNEXPLAINED in detail:
+        return None  # the finding then gives what the compiled programs say
     return name, " ".join(detail.split())
 
 

@@ -43,7 +43,12 @@ def _formatting(trace: Trace, rows: Array) -> Array:
     """To print a tensor, torch selects its finite values and tests them, which is all one read."""
     start, tests = trace._start[rows], trace._named(r"aten::is_nonzero\Z")[rows]
     last_read = np.maximum.accumulate(np.where(tests, -np.inf, start))
-    selects = np.sort(trace._start[trace._rows(r"aten::masked_select\Z")])
+    selects, finite = (
+        np.sort(trace._start[trace._rows(rf"aten::{op}\Z")]) for op in ("masked_select", "isfinite")
+    )
+    # The program's own selections do not come straight after a search for finite values.
+    read_before = np.append(-np.inf, start)[np.searchsorted(start, selects)]
+    selects = selects[np.searchsorted(finite, selects) > np.searchsorted(finite, read_before)]
     found: Array = np.searchsorted(selects, start) > np.searchsorted(selects, last_read)
     return found
 

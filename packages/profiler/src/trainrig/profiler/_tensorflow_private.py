@@ -49,7 +49,7 @@ def _arguments(function: Any) -> dict[str, str]:
 
 
 def _note_retrace(function: Any) -> None:
-    """Put in the trace how a new concrete function's arguments differ from the last one's."""
+    """Put in the trace how a new concrete function's arguments differ from the closest one's."""
     # The callback is not given the cache that holds the earlier ones, but its caller has it.
     frame = inspect.currentframe()
     while frame and frame.f_code.co_name != "_create_concrete_function":
@@ -57,13 +57,16 @@ def _note_retrace(function: Any) -> None:
     cache = frame and frame.f_locals["tracing_options"].function_cache
     if not cache:
         return
-    old, new = _arguments(list(cache.values())[-1]), _arguments(function)
-    changes = [
-        f"argument `{name}` went from {old[name]} to {now}"
-        for name, now in new.items()
-        if old.get(name, now) != now
-    ]
-    if changes:
+    new = _arguments(function)
+    differences = (
+        [
+            f"argument `{name}` went from {old[name]} to {now}"
+            for name, now in new.items()
+            if old.get(name, now) != now
+        ]
+        for old in map(_arguments, list(cache.values())[::-1])
+    )
+    if changes := min(differences, key=len):
         metadata = {"function": function.graph.name, "why": " and ".join(changes[:3])}
         with span(_labels.RECOMPILE, _labels.suffix(metadata)):
             pass
