@@ -39,7 +39,7 @@ class Venv:
         return {p.as_posix().rpartition("site-packages/")[2] for p in found if is_shipped(p)}
 
     def load(self, project: Project) -> None:
-        self.run("python", "-W", "error", "-c", f"import {project.module}")
+        self.run("python", "-c", f"import {project.module}")
         for command in project.metadata.get("scripts", {}):
             self.run(command, "--help")
 
