@@ -13,6 +13,8 @@ THIRD_PARTY_WARNINGS = [
     "`torch.jit.script_method` is deprecated:DeprecationWarning",
     # After a graph break, as Keras 3.12 causes, it reads .grad of the next graph's inputs.
     "The .grad attribute of a Tensor that is not a leaf:UserWarning",
+    # Keras 3.16 builds a model from int64 data with shapes that JAX 0.12 warns about.
+    "Explicitly requested dtype int64 requested in ShapeDtypeStruct:UserWarning",
 ]
 
 if os.environ.get("KERAS_BACKEND", "tensorflow") != "tensorflow":
