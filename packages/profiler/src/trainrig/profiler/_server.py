@@ -1,6 +1,7 @@
 """XLA's ProfilerService, so that a running program can be profiled from outside."""
 
 import concurrent.futures
+import contextlib
 import threading
 import time
 import weakref
@@ -65,13 +66,16 @@ class _Service:
         return b""
 
     def shut_down(self, server: grpc.Server) -> None:
-        stopped = server.stop(_GRACE_SECONDS)  # a capture in progress still gets its answer
+        # Python 3.12.0 to 3.12.2 start no thread at exit. gRPC has begun to stop by the time that
+        # it wants one, which only enforces the deadline.
+        with contextlib.suppress(RuntimeError):
+            server.stop(_GRACE_SECONDS)  # a capture in progress still gets its answer
         deadline = time.monotonic() + _GRACE_SECONDS
         while self._captures and time.monotonic() < deadline:
             for done in self._captures.copy():
                 done.set()
             time.sleep(0.01)
-        stopped.wait()
+        server.wait_for_termination(_GRACE_SECONDS)
 
 
 def _refuse(context: grpc.ServicerContext, error: Exception) -> NoReturn:
