@@ -1,4 +1,7 @@
+import itertools
+
 import pytest
+from packaging.version import Version
 
 from projects import ROOT, ToolError, find_projects
 
@@ -42,8 +45,14 @@ def test_every_lower_bound_is_pinned_by_some_run_and_none_is_a_sibling(project):
     everything = list(project.extras)
     runs = project.settings.get("oldest", [{}])
     pinned = {name for run in runs for name in project.lower_bounds(run.get("extras", everything))}
-    assert pinned == set(project.lower_bounds(everything))
-    assert not [name for name in pinned if name.startswith("trainrig")]
+    bounds = project.lower_bounds(everything)
+    # An extra that clashes with the others has a task of its own, whose group pins it.
+    for entry in itertools.chain(*project.pyproject["dependency-groups"].values()):
+        name, _, version = str(entry).partition("==")
+        if version and name in bounds and Version(version) == Version(bounds[name]):
+            pinned.add(name)
+    assert pinned == set(bounds)
+    assert not [name for name in bounds if name.startswith("trainrig")]
 
 
 def test_the_workflow_names_every_package():
