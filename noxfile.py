@@ -147,8 +147,10 @@ def bench(session: nox.Session, project: Project) -> None:
     if unknown := set(session.posargs) - set(scripts):
         session.error(f"no benchmark {unknown.pop()!r}; choose from {', '.join(scripts)}")
     install_wheels(session, [project], "bench")
+    # `install` leaves no bytecode, so a warm-up must be free to write what users' pip would have.
+    env = {"PYTHONPATH": str(TOOLS), "PYTHONDONTWRITEBYTECODE": None}
     for name in session.posargs or scripts:
-        session.run("python", str(scripts[name]), env={"PYTHONPATH": str(TOOLS)})
+        session.run("python", str(scripts[name]), env=env)
 
 
 @nox.session(default=False)

@@ -79,7 +79,7 @@ def peer(folder):
         "ours": ours(trace),
         "XProf": Command([shutil.which("xprof"), "get_overview"], trace),
     }
-    timings = interleave(commands, rounds=3, warmup=0)
+    timings = interleave(commands, rounds=7)
     share = commands["ours"].peak_mb / commands["XProf"].peak_mb
     print(f"{events:,} events, {trace.stat().st_size / 1e6:.0f} MB\n")
     times = ["time", *timings.values(), (timings["XProf"] / timings["ours"]).at_least(4)]
