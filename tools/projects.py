@@ -1,4 +1,4 @@
-"""What the tools share: the folders under packages/, and running a command."""
+"""What the tools share: the folders under packages/, running a command and writing a file."""
 
 import re
 import shlex
@@ -22,6 +22,13 @@ def run(*command: str | Path, cwd: Path | None = None) -> str:
         line = shlex.join(map(str, command))
         raise ToolError(f"`{line}` failed:\n{result.stdout}{result.stderr}".rstrip())
     return result.stdout
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """Replace a file in one step, with the line endings that `text` has."""
+    draft = path.with_name(f"{path.name}.new")
+    draft.write_bytes(text.encode())
+    draft.replace(path)
 
 
 @dataclass(frozen=True)

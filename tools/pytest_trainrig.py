@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import pages
-from projects import Project
+from projects import Project, write_atomically
 
 
 class PageExamples(pytest.Item):
@@ -38,9 +38,7 @@ class PublicApi(pytest.Item):
 
         found = describe(Project.read(self.path.parent))
         if self.config.getoption("update_api"):
-            draft = self.path.with_suffix(".new")
-            draft.write_text("".join(f"{line}\n" for line in found), "utf-8")
-            draft.replace(self.path)
+            write_atomically(self.path, "".join(f"{line}\n" for line in found))
         listed = self.path.read_text("utf-8").splitlines()
         if found != listed:
             changes = difflib.unified_diff(listed, found, "listed", "in the code", lineterm="", n=0)

@@ -10,7 +10,7 @@ from pathlib import Path
 from packaging.version import InvalidVersion, Version
 
 import artefacts
-from projects import ROOT, Project, ToolError, find_projects, run
+from projects import ROOT, Project, ToolError, find_projects, run, write_atomically
 
 PARTS = ("major", "minor", "patch")
 
@@ -39,9 +39,7 @@ def bump(project: Project, wanted: str) -> Version:
     text, count = re.subn(line, rf"\g<1>{version}", path.read_bytes().decode(), flags=re.MULTILINE)
     if count != 1:
         raise ToolError(f'expected one line `version = "{project.version}"` in {path}, got {count}')
-    draft = path.with_suffix(".toml.new")
-    draft.write_bytes(text.encode())
-    draft.replace(path)
+    write_atomically(path, text)
     return version
 
 
