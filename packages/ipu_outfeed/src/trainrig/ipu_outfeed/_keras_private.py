@@ -1,12 +1,14 @@
 """Every use of Keras's private API. Importing this does not load Keras."""
 
 import importlib
+import itertools
 import sys
 from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any
 
 from ._patching import patched
+from ._stack import frames
 
 CALLBACK_MODEL = "_model"  # the attribute in which a callback holds its model
 _SYMBOLIC_SCOPE = "keras.src.backend.common.symbolic_scope"
@@ -37,25 +39,21 @@ def probing_a_cell() -> bool:
     state = sys.modules.get("keras.src.backend.common.global_state")
     if state is None or state.get_global_attribute("current_call_ctx") is None:
         return False  # outside every layer, so there is no need to search the stack
-    frame = sys._getframe()
-    while (caller := frame.f_back) is not None:
+    for frame, caller in itertools.pairwise(frames()):
         # Unless the loop is unrolled, its real steps go through one more function.
-        if caller.f_code.co_name == "rnn" and frame.f_code.co_name == "step":
-            in_keras = caller.f_globals.get("__name__", "").startswith("keras.src.backend.")
-            if in_keras and not caller.f_locals.get("unroll", True):
-                return True
-        frame = caller
+        direct = caller.f_code.co_name == "rnn" and frame.f_code.co_name == "step"
+        if direct and _in_a_backend(caller) and not caller.f_locals.get("unroll", True):
+            return True
     return False
 
 
 def runs_under_way(kind: str) -> Iterator[FrameType]:
     """Yield the frames of Keras's own methods that take this kind of step, innermost first."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        module = frame.f_globals.get("__name__", "")
-        if frame.f_code.co_name in _RUNS[kind] and module.startswith("keras.src.backend."):
-            yield frame
-        frame = frame.f_back
+    return (f for f in frames() if f.f_code.co_name in _RUNS[kind] and _in_a_backend(f))
+
+
+def _in_a_backend(frame: FrameType) -> bool:
+    return bool(frame.f_globals.get("__name__", "").startswith("keras.src.backend."))
 
 
 def loop_around(model: Any, kind: str, step: Any) -> Any:
