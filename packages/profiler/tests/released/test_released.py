@@ -1,0 +1,106 @@
+"""What users stored with an earlier release still opens, and still works. See write.py."""
+
+import json
+import pickle
+from pathlib import Path
+
+import pytest
+
+from trainrig import profiler
+
+FOLDER = Path(__file__).with_name("0.1.0")
+RUNS = "torch.xplane.pb", "torch_slower.xplane.pb"
+
+
+@pytest.fixture(autouse=True)
+def in_the_folder(monkeypatch):
+    monkeypatch.chdir(FOLDER)
+
+
+def unpickled(name):
+    return pickle.loads((FOLDER / f"{name}.pickle").read_bytes())
+
+
+def assert_holds(now, stored):
+    """Within a version of the JSON, fields may be added and none may change."""
+    if isinstance(stored, dict):
+        for key in stored:
+            assert_holds(now[key], stored[key])
+    elif isinstance(stored, list):
+        for pair in zip(now, stored, strict=True):
+            assert_holds(*pair)
+    else:
+        assert now == (pytest.approx(stored) if isinstance(stored, float) else stored)
+
+
+@pytest.mark.parametrize("framework", ["jax", "torch"])
+def test_a_recorded_trace_gives_the_summary_that_it_gave(framework):
+    stored = json.loads(Path(f"{framework}.summary.json").read_text())
+    assert stored["version"] == 1
+    assert_holds(profiler.summarize(f"{framework}.xplane.pb").to_dict(), stored)
+
+
+def test_two_recorded_traces_give_the_diff_that_they_gave():
+    stored = json.loads(Path("torch.diff.json").read_text())
+    assert stored["version"] == 1
+    assert_holds(profiler.diff(*RUNS).to_dict(), stored)
+
+
+def test_an_export_holds_the_events_of_its_trace():
+    exported, recorded = profiler.load("torch.export.json"), profiler.load("torch.xplane.pb")
+    assert len(exported) == len(recorded)
+    assert [event.metadata for event in exported.events("forward")] == [{"shard": "007"}] * 3
+
+
+def test_a_summary_and_its_finding():
+    summary, finding = unpickled("summary"), unpickled("finding")
+    assert (type(summary), type(finding)) == (profiler.Summary, profiler.Finding)
+    assert summary.findings[0] == finding
+    assert finding.evidence["causes"] == ["argument `x` went from f32[8,4] to f32[5,4]"]
+    assert_holds(summary.to_dict(), json.loads(Path("jax.summary.json").read_text()))
+    assert "[recompile] step 2 took" in summary.to_text()
+    assert "<code>train_step</code> recompiled" in summary.to_html()
+
+
+def test_a_diff():
+    result = unpickled("diff")
+    assert type(result) is profiler.Diff
+    assert_holds(profiler.diff(*RUNS, fail_above=10).to_dict(), result.to_dict())
+    assert "egression above 10%" in result.to_text()
+
+
+def test_an_event():
+    event = unpickled("event")
+    assert type(event) is profiler.Event
+    assert event == next(profiler.load("jax.xplane.pb").events("load"))
+    assert event.metadata == {"shard": "007", "rows": 8}
+
+
+def test_a_recording():
+    recording = unpickled("recording")
+    assert type(recording) is profiler.Recording
+    assert (recording.path, recording.frameworks) == (None, ("torch",))
+    assert [step["number"] for step in profiler.summarize(recording.trace).steps] == [0, 1, 2]
+
+
+def test_an_error():
+    error = unpickled("error")
+    assert type(error) is profiler.TraceError
+    assert str(error).startswith("cannot read missing.xplane.pb")
+
+
+def test_functions():
+    functions = unpickled("functions")
+    assert len(functions) == 9
+    assert functions == {name: getattr(profiler, name) for name in functions}
+
+
+def test_spans_still_record():
+    step, span, shared = map(unpickled, ["step_span", "span", "shared_span"])
+    with profiler.record(frameworks=["jax"]) as recording, step, span, shared:
+        pass
+    trace = recording.trace
+    assert [event.metadata for event in trace.events("load")] == [{"shard": "007"}]
+    assert [event.metadata for event in trace.events("shared")] == [{}]
+    assert [event.metadata for event in trace.events("train")] == [{"step_num": 7, "epoch": 2}]
+    assert [step["number"] for step in profiler.summarize(trace).steps] == [7]
