@@ -13,7 +13,8 @@ import tensorflow as tf
 from keras import layers, ops
 from tf2onnx import tfonnx
 
-from trainrig.onnx_compat import ExportError, ExportWarning, _weights, export
+from trainrig.onnx_compat import ExportError, ExportWarning, export
+from trainrig.onnx_compat._convert import weights
 
 from .helpers import Apply, integers, normal, op_types, run, sequential
 
@@ -247,7 +248,7 @@ def test_bfloat16_inside_a_model(path):
 def test_external_data_is_chosen_past_the_limit(path, monkeypatch):
     model, x = dense(), normal(2, 40)
     assert export(model, path).external_data is None
-    monkeypatch.setattr(_weights, "_PROTOBUF_LIMIT", 5000)
+    monkeypatch.setattr(weights, "_PROTOBUF_LIMIT", 5000)
     data = export(model, path).external_data
     assert (data.name, data.stat().st_size) == ("model.onnx.data", 40 * 40 * 4)
     np.testing.assert_allclose(run(path, x)[0], model(x), atol=1e-5)

@@ -8,7 +8,7 @@ from ._report import Report, TensorInfo
 
 if TYPE_CHECKING:
     from ._export import export
-    from ._patch import Patch, patch_tf2onnx
+    from ._patch.patch import Patch, patch_tf2onnx
     from ._verify import verify
 
 __all__ = [

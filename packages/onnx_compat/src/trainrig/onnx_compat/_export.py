@@ -8,19 +8,19 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ._analysis import computed_dtypes
-from ._checker import Checker, Failure, check_nodes, logger
-from ._compare import Tolerance, tolerance_for
-from ._convert import OPSETS, OptimizerCrash, convert
-from ._diagnose import explain
-from ._handlers.kernels import NARROWED
-from ._protos import all_nodes
+from ._check.checker import Checker, Failure, check_nodes, logger
+from ._check.diagnose import explain
+from ._check.tolerance import Tolerance, tolerance_for
+from ._convert.driver import OPSETS, OptimizerCrash, convert
+from ._convert.handlers.kernels import NARROWED
+from ._convert.tf2onnx_private import OPTIMIZERS
+from ._convert.weights import exceeds_protobuf, write
+from ._core.protos import all_nodes
+from ._model.graph_queries import computed_dtypes
+from ._model.source import resolve
+from ._model.tracing import trace
 from ._report import Report
-from ._source import resolve
-from ._tf2onnx_private import OPTIMIZERS
-from ._tracing import trace
 from ._verify import announce, check_tolerance, describe_file
-from ._weights import exceeds_protobuf, write
 
 _MODEL_SUFFIXES = (".keras", ".h5", ".hdf5")
 

@@ -9,15 +9,15 @@ from typing import Any
 import onnx
 from google.protobuf.message import DecodeError
 
-from ._analysis import computed_dtypes
-from ._checker import Checker, Failure, logger
-from ._compare import tolerance_for
-from ._diagnose import explain
+from ._check.checker import Checker, Failure, logger
+from ._check.diagnose import explain
+from ._check.tolerance import tolerance_for
+from ._core.protos import inputs_of, opset_of, outputs_of
 from ._errors import ExportWarning
-from ._protos import inputs_of, opset_of, outputs_of
+from ._model.graph_queries import computed_dtypes
+from ._model.source import resolve
+from ._model.tracing import trace
 from ._report import Report
-from ._source import resolve
-from ._tracing import trace
 
 
 def verify(

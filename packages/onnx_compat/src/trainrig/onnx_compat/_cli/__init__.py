@@ -1,0 +1,5 @@
+"""The command."""
+
+from .command import main, parser
+
+__all__ = ["main", "parser"]

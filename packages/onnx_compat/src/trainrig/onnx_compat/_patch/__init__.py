@@ -1,0 +1,5 @@
+"""Patches to tf2onnx."""
+
+from .patch import Patch, patch_tf2onnx
+
+__all__ = ["Patch", "patch_tf2onnx"]
