@@ -4,7 +4,7 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +20,29 @@ nox.options.reuse_venv = "yes"
 
 TOOLS = ROOT / "tools"
 CONSTRAINTS = ROOT / "constraints.txt"
+NO_CONSTRAINTS = Path(os.devnull)
 PROJECTS = find_projects()
 each_project = nox.parametrize("project", list(PROJECTS.values()), ids=list(PROJECTS))
 # What the pytest plugins in tools/ import.
 PLUGINS = ["griffe", "pytest"]
+LINTERS = ["import-linter", "ruff"]
+# `install` compiles nothing, so the first import must be free to write the bytecode that it needs.
+# Otherwise each process that a test starts would compile its framework again.
+WRITE_BYTECODE = {"PYTHONDONTWRITEBYTECODE": None}
+
+# One command from a package's [tool.trainrig] table, which docs/contributing.md describes.
+Step = dict[str, Any]
 
 
 def group(project: Project, name: str) -> list[str]:
     return list(nox.project.dependency_groups(project.pyproject, name))
+
+
+def chosen_projects(session: nox.Session) -> list[Project]:
+    """Return the packages named after `--`, or all of them."""
+    if unknown := set(session.posargs) - set(PROJECTS):
+        session.error(f"no package {unknown.pop()!r}; choose from {', '.join(PROJECTS)}")
+    return [PROJECTS[name] for name in session.posargs or PROJECTS]
 
 
 def install(session: nox.Session, *requirements: str, constraints: Path = CONSTRAINTS) -> None:
@@ -47,14 +62,16 @@ def install_wheels(
         sources = [str(project.folder) for project in projects]
         session.run_install("pip", "wheel", "--no-deps", "--wheel-dir", out, *sources, silent=True)
         wheels = [str(wheel) for wheel in Path(out).glob("*.whl")]
-        needed = [r for project in projects for r in group(project, group_name)]
-        install(session, *wheels, *needed, *also, constraints=constraints)
+        needed = list(also)
+        for project in projects:
+            needed += group(project, group_name)
+        install(session, *wheels, *needed, constraints=constraints)
         # In a reused environment pip keeps the old build, since the version is the same.
         session.install("--force-reinstall", "--no-deps", *wheels)
 
 
 def run_steps(
-    session: nox.Session, project: Project, steps: list[dict[str, Any]], arguments: Sequence[str]
+    session: nox.Session, project: Project, steps: list[Step], arguments: Sequence[str]
 ) -> None:
     """Run steps from a package's [tool.trainrig] table, with `arguments` added to each."""
     session.chdir(project.folder)
@@ -64,8 +81,29 @@ def run_steps(
             if "overlay" in step:
                 session.install("--no-deps", "--no-compile", "--target", overlay, *step["overlay"])
                 paths.insert(0, overlay)
-            env = {"PYTHONPATH": os.pathsep.join(paths), **step.get("env", {})}
+            env = {"PYTHONPATH": os.pathsep.join(paths), **WRITE_BYTECODE, **step.get("env", {})}
             session.run(*step["run"], *arguments, env=env)
+
+
+def run_tests(session: nox.Session, project: Project, arguments: Sequence[str] = ()) -> None:
+    """Run all of a package's tests, after getting the browser if they need one."""
+    if project.settings.get("browser"):
+        session.run("python", str(TOOLS / "browser.py"))
+    run_steps(session, project, project.test_steps, arguments)
+
+
+def check_each(
+    session: nox.Session, projects: Sequence[Project], check: Callable[[nox.Session, Project], None]
+) -> None:
+    """Check every project, also after one has failed, and then name those that failed."""
+    failed = []
+    for project in projects:
+        try:
+            check(session, project)
+        except CommandFailed:
+            failed.append(project.name)
+    if failed:
+        session.error(f"the checks of {', '.join(failed)} failed")
 
 
 def ruff(session: nox.Session, *paths: str) -> None:
@@ -73,18 +111,30 @@ def ruff(session: nox.Session, *paths: str) -> None:
     session.run("ruff", "format", "--check", *paths)
 
 
+def run_linters(session: nox.Session, project: Project) -> None:
+    session.chdir(project.folder)
+    ruff(session, ".")
+    session.run("lint-imports", "--no-cache", env={"PYTHONPATH": "src"}, silent=True)
+    session.run("python", str(TOOLS / "layout.py"), project.name)
+
+
+def run_quick_checks(session: nox.Session, project: Project) -> None:
+    run_linters(session, project)
+    run_steps(session, project, project.quick_steps, [])
+
+
 @nox.session
 @each_project
 def lint(session: nox.Session, project: Project) -> None:
-    """Check style and formatting with ruff, tests included."""
-    install(session, "ruff")
-    ruff(session, str(project.folder))
+    """Check style, formatting, the direction of imports and the size of folders."""
+    install(session, *LINTERS)
+    run_linters(session, project)
 
 
 @nox.session
 def tools(session: nox.Session) -> None:
     """Lint, type-check and test the repository's own tools."""
-    install(session, *PLUGINS, "build", "mypy", "nox", "ruff", "twine")
+    install(session, *PLUGINS, "build", "mypy", "nox", "playwright", "ruff", "twine")
     ruff(session, "noxfile.py", "tools")
     sources = [str(path) for path in sorted(TOOLS.glob("*.py"))]
     session.run("mypy", "noxfile.py", *sources, env={"MYPYPATH": str(TOOLS)})
@@ -96,7 +146,7 @@ def tools(session: nox.Session) -> None:
 def tests(session: nox.Session, project: Project) -> None:
     """Test the built wheel, alone in its own environment."""
     install_wheels(session, [project], "test", PLUGINS)
-    run_steps(session, project, project.test_steps, session.posargs)
+    run_tests(session, project, session.posargs)
 
 
 @nox.session
@@ -109,34 +159,51 @@ def types(session: nox.Session, project: Project) -> None:
 
 
 @nox.session(default=False)
+def quick(session: nox.Session) -> None:
+    """Lint and run the fast tests of every package, or of those named after `--`."""
+    projects = chosen_projects(session)
+    install_wheels(session, projects, "test", PLUGINS + LINTERS)
+    check_each(session, projects, run_quick_checks)
+
+
+@nox.session(default=False)
 @each_project
 def oldest(session: nox.Session, project: Project) -> None:
     """Test the wheel with each dependency at its declared lower bound."""
     for run in project.settings.get("oldest", [{}]):
         bounds = project.lower_bounds(run.get("extras", list(project.extras)))
-        pins = [f"{n}=={v}" for n, v in bounds.items() if n not in run.get("unpinned", [])]
-        # The usual constraints name the newest versions, which need newer dependencies.
-        install_wheels(
-            session, [project], run.get("group", "test"), PLUGINS + pins, Path(os.devnull)
-        )
-        run_steps(session, project, run.get("steps", project.test_steps), session.posargs)
+        unpinned = run.get("unpinned", [])
+        pins = [f"{name}=={version}" for name, version in bounds.items() if name not in unpinned]
+        # The usual constraints name recent versions, which need newer dependencies.
+        group_name = run.get("group", "test")
+        install_wheels(session, [project], group_name, PLUGINS + pins, constraints=NO_CONSTRAINTS)
+        if "steps" in run:
+            run_steps(session, project, run["steps"], session.posargs)
+        else:
+            run_tests(session, project, session.posargs)
 
 
 @nox.session(python=["3.12", "3.13"], default=False)
 def newer(session: nox.Session) -> None:
     """Test every wheel, or those named after `--`, on a newer Python, in one environment."""
-    if unknown := set(session.posargs) - set(PROJECTS):
-        session.error(f"no package {unknown.pop()!r}; choose from {', '.join(PROJECTS)}")
-    projects = [PROJECTS[name] for name in session.posargs or PROJECTS]
+    projects = chosen_projects(session)
     install_wheels(session, projects, "test", PLUGINS)
-    failed = []
-    for project in projects:
-        try:
-            run_steps(session, project, project.test_steps, [])
-        except CommandFailed:
-            failed.append(project.name)
-    if failed:
-        session.error(f"the tests of {', '.join(failed)} failed")
+    check_each(session, projects, run_tests)
+
+
+# The newest JAX and NumPy need a newer Python than the packages do. A reused environment would keep
+# the releases that it already has.
+@nox.session(python="3.13", reuse_venv=False, default=False)
+def newest(session: nox.Session) -> None:
+    """Test every wheel, or those named after `--`, against the newest release of each framework."""
+    projects = chosen_projects(session)
+    install_wheels(session, projects, "test", PLUGINS, constraints=NO_CONSTRAINTS)
+    names = [project.name for project in projects]
+    try:
+        check_each(session, projects, run_tests)
+    finally:
+        # Last, so that the verdict stands beside the releases that it covers.
+        session.run("python", str(TOOLS / "newest.py"), *names)
 
 
 @nox.session(default=False)
@@ -147,8 +214,7 @@ def bench(session: nox.Session, project: Project) -> None:
     if unknown := set(session.posargs) - set(scripts):
         session.error(f"no benchmark {unknown.pop()!r}; choose from {', '.join(scripts)}")
     install_wheels(session, [project], "bench")
-    # `install` leaves no bytecode, so a warm-up must be free to write what users' pip would have.
-    env = {"PYTHONPATH": str(TOOLS), "PYTHONDONTWRITEBYTECODE": None}
+    env = {"PYTHONPATH": str(TOOLS), **WRITE_BYTECODE}
     for name in session.posargs or scripts:
         session.run("python", str(scripts[name]), env=env)
 
@@ -179,7 +245,7 @@ def release(session: nox.Session) -> None:
 
 @nox.session(default=False, venv_backend="none")
 def workflow(session: nox.Session) -> None:
-    """Check the GitHub Actions workflow with actionlint, which must be on PATH."""
+    """Check the GitHub Actions workflows with actionlint, which must be on PATH."""
     session.run("actionlint")
 
 
@@ -187,10 +253,12 @@ def workflow(session: nox.Session) -> None:
 def demo(session: nox.Session) -> None:
     """Run each package's example on handwritten digits; files go to build/demo/."""
     install_wheels(session, list(PROJECTS.values()), "demo")
-    session.run("python", "tools/demo.py", *session.posargs)
+    session.run("python", "tools/demo.py", *session.posargs, env=WRITE_BYTECODE)
 
 
 def add_task(project: Project, name: str, task: dict[str, Any]) -> None:
+    """Make a session of one table under a package's [tool.trainrig.tasks]."""
+
     def run(session: nox.Session) -> None:
         install_wheels(session, [project], task.get("group", "test"), PLUGINS)
         run_steps(session, project, task["steps"], session.posargs)

@@ -4,6 +4,7 @@ import re
 import shlex
 import subprocess
 import tomllib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,8 @@ def write_atomically(path: Path, text: str) -> None:
 
 @dataclass(frozen=True)
 class Project:
+    """One folder under packages/, with its parsed pyproject.toml."""
+
     folder: Path
     pyproject: dict[str, Any]
 
@@ -47,6 +50,11 @@ class Project:
     @property
     def module(self) -> str:
         return f"trainrig.{self.name}"
+
+    @property
+    def front_door(self) -> Path:
+        """The `__init__.py` that holds the public names and `__version__`."""
+        return self.folder / "src" / "trainrig" / self.name / "__init__.py"
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -70,11 +78,21 @@ class Project:
     def test_steps(self) -> list[dict[str, Any]]:
         return list(self.settings.get("tests", [{"run": ["pytest"]}]))
 
+    @property
+    def quick_steps(self) -> list[dict[str, Any]]:
+        return list(self.settings.get("quick", [{"run": ["pytest", "-m", "not slow"]}]))
+
+    def requirements(self, extras: Iterable[str]) -> list[str]:
+        """Return what installing the project with these extras asks for."""
+        requirements = list(self.metadata["dependencies"])
+        for extra in extras:
+            requirements += self.extras[extra]
+        return requirements
+
     def lower_bounds(self, extras: list[str]) -> dict[str, str]:
         """Return the oldest version allowed of each dependency, with those of `extras`."""
-        requirements = self.metadata["dependencies"] + [r for e in extras for r in self.extras[e]]
         bounds = {}
-        for requirement in requirements:
+        for requirement in self.requirements(extras):
             if not (match := re.fullmatch(r"([\w.-]+)>=([\d.]+)", requirement)):
                 raise ToolError(
                     f"{self.name} requires {requirement!r}; expected a lower bound and nothing "

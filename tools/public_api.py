@@ -25,13 +25,18 @@ def describe(project: Project) -> list[str]:
     lines = []
     for path, target in public.items():
         if isinstance(target, griffe.Class):
-            made = "" if target.name in returned else signature(constructor(target))
-            lines.append(" ".join([path + made, "class", *bases(target, public.values())]))
-            lines += (line(f"{path}.{name}", member) for name, member in members(target))
+            heading = path
+            # The constructor of a class that users are only ever handed is no promise.
+            if target.name not in returned:
+                heading += signature(constructor(target))
+            lines.append(" ".join([heading, "class", *bases(target, public.values())]))
+            for name, member in members(target):
+                lines.append(line(f"{path}.{name}", member))
         else:
             lines.append(line(path, target))
     for entry in project.metadata.get("scripts", {}).values():
-        lines += command_lines(importlib.import_module(entry.partition(":")[0])._parser())
+        module_name, _, _ = entry.partition(":")
+        lines += command_lines(importlib.import_module(module_name).parser())
     return lines
 
 
@@ -40,6 +45,7 @@ def resolve(member: griffe.Object | griffe.Alias) -> griffe.Object:
 
 
 def exports(module: griffe.Module) -> Iterator[tuple[str, griffe.Object]]:
+    """Yield the dotted path and the object of each name in `__all__`, public submodules too."""
     if module.exports is None:
         raise ToolError(f"{module.path} looks public; give it `__all__`, or a leading underscore")
     for name in sorted(map(str, module.exports)):
@@ -82,6 +88,7 @@ def line(path: str, target: griffe.Object) -> str:
 
 
 def signature(parameters: griffe.Parameters | None) -> str:
+    """Write parameters as in a `def`, without annotations: `(x, /, y=2, *, seed)`."""
     if parameters is None:
         return ""
     kind = griffe.ParameterKind
@@ -110,7 +117,7 @@ def signature(parameters: griffe.Parameters | None) -> str:
 
 
 def command_lines(parser: argparse.ArgumentParser) -> Iterator[str]:
-    # argparse has no public way to list a parser's arguments.
+    """Yield a line for each subcommand, and for each argument with what it accepts."""
     for action in parser._actions:
         if isinstance(action, argparse._SubParsersAction):
             for command in action.choices.values():

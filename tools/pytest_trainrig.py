@@ -16,22 +16,29 @@ from projects import Project, write_atomically
 
 
 class PageExamples(pytest.Item):
+    """Runs the `python` blocks of a Markdown page."""
+
     def runtest(self) -> None:
         pages.run_page(self.path)
 
 
 class DocstringExamples(pytest.Item):
+    """Runs the `>>>` examples of one source file."""
+
     def runtest(self) -> None:
-        parts = self.path.with_suffix("").parts
-        name = ".".join(parts[len(parts) - parts[::-1].index("src") :])
+        _, _, within_src = self.path.with_suffix("").as_posix().rpartition("/src/")
+        name = within_src.replace("/", ".")
         module = importlib.import_module(name.removesuffix(".__init__"))
         with pages.empty_folder():
             result = doctest.testmod(module, optionflags=pages.FLAGS, verbose=False)
         if result.failed or not result.attempted:
-            pytest.fail(f"{result.failed} of {result.attempted} examples in {name} failed", False)
+            message = f"{result.failed} of {result.attempted} examples in {name} failed"
+            pytest.fail(message, pytrace=False)
 
 
 class PublicApi(pytest.Item):
+    """Compares public_api.txt with the code."""
+
     def runtest(self) -> None:
         # Imported here, so that running other tests does not need griffe.
         from public_api import describe
@@ -46,7 +53,8 @@ class PublicApi(pytest.Item):
                 "Programs written against a release must keep working. If they do, or the name "
                 "was never released, record the change with pytest's --update-api."
             )
-            pytest.fail("\n".join([f"{self.path} differs from the code:", *changes, advice]), False)
+            message = "\n".join([f"{self.path} differs from the code:", *changes, advice])
+            pytest.fail(message, pytrace=False)
 
 
 def item_type(path: Path) -> type[pytest.Item] | None:
@@ -64,6 +72,8 @@ def in_source(path: Path) -> bool:
 
 
 class OneItem(pytest.File):
+    """A file that counts as one test, of the kind that `item_type` picks."""
+
     def collect(self) -> Iterator[pytest.Item]:
         if kind := item_type(self.path):
             yield kind.from_parent(self, name=kind.__name__)

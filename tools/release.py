@@ -32,15 +32,25 @@ def next_version(current: Version, wanted: str) -> Version:
 
 
 def bump(project: Project, wanted: str) -> Version:
-    """Set the version in the project's pyproject.toml, and change nothing else."""
+    """Set the version in pyproject.toml and in `__init__.py`, and change nothing else."""
     version = next_version(Version(project.version), wanted)
-    path = project.folder / "pyproject.toml"
-    line = rf"""^(version\s*=\s*["']){re.escape(project.version)}(?=["'])"""
-    text, count = re.subn(line, rf"\g<1>{version}", path.read_bytes().decode(), flags=re.MULTILINE)
-    if count != 1:
-        raise ToolError(f'expected one line `version = "{project.version}"` in {path}, got {count}')
-    write_atomically(path, text)
+    names = {project.folder / "pyproject.toml": "version", project.front_door: "__version__"}
+    # Both texts are made before either is written, so that a refusal leaves the two in step.
+    texts = {}
+    for path, name in names.items():
+        texts[path] = with_version(path, name, old=project.version, new=version)
+    for path, text in texts.items():
+        write_atomically(path, text)
     return version
+
+
+def with_version(path: Path, name: str, *, old: str, new: Version) -> str:
+    """Return the file's text with its line `name = "old"` changed to the new version."""
+    line = rf"""^({name}\s*=\s*["']){re.escape(old)}(?=["'])"""
+    text, count = re.subn(line, rf"\g<1>{new}", path.read_bytes().decode(), flags=re.MULTILINE)
+    if count != 1:
+        raise ToolError(f'expected one line `{name} = "{old}"` in {path}, got {count}')
+    return text
 
 
 def build(root: Path, tag: str) -> list[Path]:
@@ -88,7 +98,7 @@ def main() -> None:
             version = bump(projects[name], options.version)
             print(
                 f"{name} is now {version}. To release it:\n"
-                f'  git commit -m "Release {name} {version}" packages/{name}/pyproject.toml\n'
+                f'  git commit -m "Release {name} {version}" packages/{name}\n'
                 f"  git tag {name}-v{version}\n"
                 f"  tools/nox -s release -- build {name}-v{version}"
             )

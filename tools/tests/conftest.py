@@ -32,7 +32,7 @@ class Repository:
         self.write("pyproject.toml", PYPROJECT)
         self.write("README.md", '```sh\npip install "./packages/toy[plot]"\n```\n')
         self.write("LICENSE", "terms\n")
-        self.write("src/trainrig/toy/__init__.py", "__all__ = []\n")
+        self.write("src/trainrig/toy/__init__.py", '__version__ = "0.1.0"\n__all__ = []\n')
         self.write("src/trainrig/toy/py.typed", "")
         self.git("init", "--quiet")
 

@@ -55,6 +55,18 @@ def test_every_lower_bound_is_pinned_by_some_run_and_none_is_a_sibling(project):
     assert not [name for name in bounds if name.startswith("trainrig")]
 
 
-def test_the_workflow_names_every_package():
-    workflow = (ROOT / ".github/workflows/checks.yml").read_text("utf-8")
+@each_project
+def test_the_two_versions_agree(project):
+    assert f'\n__version__ = "{project.version}"\n' in project.front_door.read_text("utf-8")
+
+
+@each_project
+def test_imports_are_held_to_layers_and_to_no_cycles(project):
+    contracts = project.pyproject["tool"]["importlinter"]["contracts"]
+    assert {"layers", "acyclic_siblings"} <= {contract["type"] for contract in contracts}
+
+
+@pytest.mark.parametrize("name", ["checks.yml", "newest.yml"])
+def test_the_workflows_name_every_package(name):
+    workflow = (ROOT / ".github/workflows" / name).read_text("utf-8")
     assert f"package: [{', '.join(PROJECTS)}]" in workflow

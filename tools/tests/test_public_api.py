@@ -77,7 +77,7 @@ def test_commands_are_listed(toy, monkeypatch):
         """
         import argparse
 
-        def _parser():
+        def parser():
             parser = argparse.ArgumentParser(prog="t")
             show = parser.add_subparsers().add_parser("show")
             show.add_argument("files", nargs="+")

@@ -41,6 +41,14 @@ def test_bump_changes_only_the_version(repository):
     path.write_bytes(before)
     release.bump(repository.project, "minor")
     assert path.read_bytes() == before.replace(b'"0.1.0"', b'"0.2.0"')
+    assert repository.project.front_door.read_text() == '__version__ = "0.2.0"\n__all__ = []\n'
+
+
+def test_bump_refuses_versions_that_are_out_of_step(repository):
+    repository.edit("src/trainrig/toy/__init__.py", "0.1.0", "0.0.9")
+    with pytest.raises(ToolError, match=r'expected one line `__version__ = "0\.1\.0"`'):
+        release.bump(repository.project, "minor")
+    assert repository.project.version == "0.1.0"
 
 
 def test_build_takes_the_tag_and_not_the_working_tree(repository):
