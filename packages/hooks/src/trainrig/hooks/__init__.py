@@ -1,17 +1,18 @@
 """PyTorch hooks that are right, and that name the op behind a NaN."""
 
-from ._alarm import NonFiniteError
-from ._attach import attach, edit
-from ._attachment import Attachment, UnfiredHookWarning
-from ._calls import Inputs
-from ._capture import Capture, capture
-from ._compare import compare
-from ._comparison import Comparison
-from ._find_nan import find_nan
-from ._finding import Finding, Link
-from ._health import Health
+from . import _old_paths
+from ._compare.comparison import Comparison
+from ._compare.run import compare
+from ._core.attachment import Attachment, UnfiredHookWarning
+from ._find_nan.finding import Finding, Link
+from ._find_nan.run import find_nan
+from ._health.report import Health
 from ._manager import HookHandle, HookManager
-from ._watch import Watch, watch
+from ._observe.attach import attach, edit
+from ._observe.calls import Inputs
+from ._observe.capture import Capture, capture
+from ._watch.verdict import NonFiniteError
+from ._watch.watcher import Watch, watch
 
 __all__ = [
     "Attachment",
@@ -33,3 +34,5 @@ __all__ = [
     "find_nan",
     "watch",
 ]
+
+_old_paths.install()

@@ -1,0 +1,22 @@
+"""`find_nan`: run one step op by op, and name the op at the root of a NaN or Inf.
+
+`run` intercepts each op of the step (`ops`) and shows it to the `tracker`, which keeps an origin
+for every bad element in memory (`origins`). When an op reads bad elements and writes some, `blame`
+finds out which came from which, by running the op again on repaired inputs. `absorbed_inf` follows
+an Inf that has turned finite, `masks` recognises attention masks, and `locations` gives each op its
+module and source line. `harm` decides whether a bad value reached anything that counts. If so, its
+origin becomes the `finding`.
+
+Terms:
+
+- A *bad* value is NaN, Inf or -Inf.
+- An *origin* is an op that made bad values, or changed their kind, as from Inf to NaN. Its *parent*
+  is the origin of the values that it changed. Following parents gives the *chain*, up to the *root*.
+- A *mask* is a -Inf that the code wrote on purpose, for a softmax to turn into 0.
+- *Harm* is a bad value in the loss, a gradient, a weight, a buffer or the step's result.
+"""
+
+# Release 0.1.0 had a module of this folder's name, and its pickles look here.
+from .run import find_nan
+
+__all__ = ["find_nan"]
