@@ -210,5 +210,5 @@ def test_mixed_up_axes_are_found(path, shapes):
 
 
 def test_model_with_a_loop_converts_without_optimizer_passes(path, monkeypatch):
-    monkeypatch.setattr("trainrig.onnx_compat._convert.OPTIMIZERS", {})
+    monkeypatch.setattr("trainrig.onnx_compat._convert.driver.OPTIMIZERS", {})
     assert export(sequential((4, 2), layers.SimpleRNN(2, "gelu")), path).verified

@@ -1,15 +1,32 @@
-"""Keras to ONNX, verified or refused, never silently wrong."""
+"""Keras to ONNX, verified or refused, never silently wrong.
+
+`export` takes a model through three folders, and then puts the file in place:
+
+1. `_model` loads it, settles its inputs and traces it to a TensorFlow graph.
+2. `_convert` freezes that graph, and drives tf2onnx with this package's op handlers.
+3. `_check` runs the file in onnxruntime against the model, and names the layer that differs.
+
+`verify` is steps 1 and 3, for a file from any exporter. `_patch` lends step 2 to code that calls
+tf2onnx itself. `_cli` is the `trainrig-onnx` command, and `_core` is what all of them share.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 from ._errors import ExportError, ExportWarning, VerificationError
+
+# Users catch these three by their base classes. They are here because pickle looks for them here.
+from ._errors import IncompatibleFramework as IncompatibleFramework
+from ._errors import NodeError as NodeError
+from ._errors import UnknownObject as UnknownObject
 from ._report import Report, TensorInfo
 
 if TYPE_CHECKING:
     from ._export import export
-    from ._patch.patch import Patch, patch_tf2onnx
+    from ._patch import Patch, patch_tf2onnx
     from ._verify import verify
+
+__version__ = "0.1.0"
 
 __all__ = [
     "ExportError",
@@ -30,8 +47,9 @@ _LAZY = {"export": "_export", "verify": "_verify", "Patch": "_patch", "patch_tf2
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f".{_LAZY[name]}", __name__), name)
+    module = importlib.import_module(f".{_LAZY[name]}", __name__)
+    return getattr(module, name)
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, "__version__"]

@@ -1,5 +1,11 @@
 """What the package raises and warns with."""
 
+from typing import Any
+
+# The errors that can reach users claim this as their module. Tracebacks then show the name to
+# catch, and pickles do not depend on which file defines a class.
+_PUBLIC_PACKAGE = "trainrig.onnx_compat"
+
 
 class ExportError(RuntimeError):
     """The model was refused: it has no faithful ONNX form.
@@ -7,6 +13,8 @@ class ExportError(RuntimeError):
     `layer` is the name of the Keras layer at fault and `op` the type of the operator at fault.
     Either is None when it is not known.
     """
+
+    __module__ = _PUBLIC_PACKAGE
 
     def __init__(self, message: str, *, layer: str | None = None, op: str | None = None) -> None:
         super().__init__(message)
@@ -17,32 +25,71 @@ class ExportError(RuntimeError):
 class VerificationError(ExportError):
     """An ONNX file is invalid, or does not compute what the model does."""
 
+    __module__ = _PUBLIC_PACKAGE
+
 
 class ExportWarning(UserWarning):
     """The file passed, but with a caveat: a weak check, a lower precision, a skipped pass."""
 
+    __module__ = _PUBLIC_PACKAGE
+
+
+class IncompatibleFramework(ExportError):
+    """The installed version of a framework lacks an internal name that this package relies on."""
+
+    __module__ = _PUBLIC_PACKAGE
+
+
+class NodeError(ExportError):
+    """One TensorFlow node cannot be converted. Callers that know its layer say so instead.
+
+    `reason` continues the sentence, as "has no ONNX handler" does here:
+
+    >>> print(NodeError("dense/Zeta", "Zeta", "has no ONNX handler"))
+    cannot export node 'dense/Zeta': its op Zeta has no ONNX handler
+    """
+
+    __module__ = _PUBLIC_PACKAGE
+
+    def __init__(self, node: str, op: str = "", reason: str = "") -> None:
+        super().__init__(f"cannot export node {node!r}: its op {op} {reason}", op=op)
+        self.node = node
+        self.reason = reason
+
+    def __setstate__(self, state: dict[str, Any] | None) -> None:
+        # Unpickling passes the whole message to the constructor as `node`, and the attributes here.
+        self.args = (self.node,)
+        super().__setstate__(state)
+
 
 class UnknownObject(ValueError):
-    """A saved model uses a class or function, `name`, that Keras has not been told about."""
+    """A saved model uses classes or functions that Keras has not been told about.
+
+    `names` lists them in the order of the file, and `name` is the first.
+    """
+
+    __module__ = _PUBLIC_PACKAGE
 
     name: str
+    names: tuple[str, ...] = ()
 
 
 class Unsupported(Exception):
     """Raised by a handler, with the reason why its operator cannot be converted."""
 
 
-class NodeError(ExportError):
-    """One TensorFlow node cannot be converted. Callers that know its layer say so instead."""
-
-    def __init__(self, node: str, op: str, reason: str) -> None:
-        super().__init__(f"cannot export node {node!r}: its op {op} {reason}", op=op)
-        self.node = node
-        self.reason = reason
-
-
 def summary(error: BaseException, limit: int = 400) -> str:
-    """Put a framework's error, which may run to pages, on one line."""
+    r"""Put a framework's error, which may run to pages, on one line of about `limit` characters.
+
+    >>> summary(ValueError("bad shape:\n    (2, 3)"))
+    'bad shape: (2, 3)'
+    """
+    # Keras sets part of a message in bold, and appends every argument of the failed call.
     text = str(error).replace("\x1b[1m", "").replace("\x1b[0m", "")
-    text = " ".join(text.partition("Arguments received by")[0].split()) or type(error).__name__
-    return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"
+    text = text.partition("Arguments received by")[0]
+
+    line = " ".join(text.split()) or type(error).__name__
+    if len(line) <= limit:
+        return line
+    # The start says what failed and the end says why, so it is the middle that goes.
+    return f"{line[: limit // 2]} ... {line[-limit // 2 :]}"

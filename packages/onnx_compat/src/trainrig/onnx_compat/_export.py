@@ -8,13 +8,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ._check.checker import Checker, Failure, check_nodes, logger
+from ._check.checker import Checker, Failure, check_nodes
 from ._check.diagnose import explain
+from ._check.probes import with_output_ranks
 from ._check.tolerance import Tolerance, tolerance_for
 from ._convert.driver import OPSETS, OptimizerCrash, convert
 from ._convert.handlers.kernels import NARROWED
 from ._convert.tf2onnx_private import OPTIMIZERS
 from ._convert.weights import exceeds_protobuf, write
+from ._core.log import logger
 from ._core.protos import all_nodes
 from ._model.graph_queries import computed_dtypes
 from ._model.source import resolve
@@ -66,8 +68,7 @@ def export(
     with _staging_folder(path, model) as folder:
         source = resolve(model, sample_inputs, input_signature)
         logger.info("tracing %s", source.name)
-        checker = Checker(source, trace(source))
-        checker.settle_output_ranks()
+        checker = Checker(source, with_output_ranks(source, trace(source)))
         job = _Job(checker, path, folder / path.name, int(opset), verify, tolerance, external_data)
         report = job.run()
         if report.external_data:

@@ -9,9 +9,10 @@ from typing import Any
 import onnx
 from google.protobuf.message import DecodeError
 
-from ._check.checker import Checker, Failure, logger
+from ._check.checker import Checker, Failure
 from ._check.diagnose import explain
 from ._check.tolerance import tolerance_for
+from ._core.log import logger
 from ._core.protos import inputs_of, opset_of, outputs_of
 from ._errors import ExportWarning
 from ._model.graph_queries import computed_dtypes

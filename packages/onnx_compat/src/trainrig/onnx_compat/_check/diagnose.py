@@ -1,7 +1,7 @@
 """Names the layer behind a failed check."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,137 +10,189 @@ import keras
 import onnx
 import tensorflow as tf
 
-from .._core.onnxruntime_private import ERRORS
+from .._core.log import logger
+from .._core.onnxruntime_private import session_errors
 from .._core.types import Array
 from .._errors import VerificationError
 from .._model.source import Source
 from .._model.structures import to_array
-from .._model.tracing import describe, observing_layers
-from .checker import Checker, Failure, logger, open_session
+from .._model.tracing import Trace, describe, observing_layers
+from .checker import Checker, Failure
 from .probes import Probe
-from .tolerance import Tolerance, outliers, same_result
+from .session import open_session
+from .tolerance import Tolerance, outliers, same_results
 
 # What these call sees one time step at a time, which no tensor of the file does.
-_OPAQUE = (keras.layers.RNN, keras.layers.TimeDistributed)
+_STEPWISE_LAYERS = (keras.layers.RNN, keras.layers.TimeDistributed)
+
+# A layer inside the model gets this many times the tolerance, so that none is blamed for rounding.
+_INNER_TOLERANCE_FACTOR = 5
 
 
 @dataclass
 class _Call:
+    """One call of a layer, in a direct run of the model."""
+
     layer: Any
     parent: "_Call | None"
     inputs: list[Any]
     outputs: list[Any] = field(default_factory=list)
     agrees: bool = False
+    """Whether the file is known to compute this call correctly."""
 
 
 def explain(
     failure: Failure, path: Path, checker: Checker, tolerance: Tolerance, lead: str
 ) -> VerificationError:
-    layer, verb = checker.trace.layer_of(failure.node), "The fault is in"
-    if failure.probe is not None:
+    """Return the error for users about the file at `path`. Its message starts with `lead`."""
+    message = f"{lead}: {failure}"
+    probe = failure.probe
+    if probe is None:
+        layer = checker.trace.layer_of(failure.node)
+        if layer is not None:
+            message += f". The fault is in {describe(layer)}"
+    else:
         logger.info("looking for the first layer that diverges")
-        layer = _first_divergence(path, checker, failure.probe, tolerance)
-        verb = "The first to diverge is"
-    message = f"{lead}: {failure}" + (f". {verb} {describe(layer)}" if layer is not None else "")
-    if failure.probe is not None and _tracing_differs(checker, failure.probe, tolerance):
-        message += (
-            ". The model already behaves differently under tf.function than when called directly; "
-            "static sizes in input_signature may help"
-        )
-    return VerificationError(
-        message,
-        layer=getattr(layer, "name", None),
-        op=failure.op,
-    )
+        layer = _first_divergence(path, checker, probe, tolerance)
+        if layer is not None:
+            message += f". The first to diverge is {describe(layer)}"
+        if _tracing_differs(checker.trace, probe, tolerance):
+            message += (
+                ". The model already behaves differently under tf.function than when called "
+                "directly; static sizes in input_signature may help"
+            )
+    return VerificationError(message, layer=getattr(layer, "name", None), op=failure.op)
 
 
-def _tracing_differs(checker: Checker, probe: Probe, tolerance: Tolerance) -> bool:
+def _tracing_differs(trace: Trace, probe: Probe, tolerance: Tolerance) -> bool:
+    """Tell whether the fault came before conversion, as when a layer branches in Python."""
     try:
-        results = checker.trace.function(*map(tf.constant, probe.inputs))
+        results = trace.function(*map(tf.constant, probe.inputs))
     except tf.errors.OpError:
         return True
-    pairs = zip(probe.expected, map(to_array, results), strict=True)
-    return not all(same_result(*pair, tolerance) for pair in pairs)
+    return not same_results(probe.expected, list(map(to_array, results)), tolerance)
 
 
 def _first_divergence(path: Path, checker: Checker, probe: Probe, tolerance: Tolerance) -> Any:
-    """Find the first layer whose result is nowhere in the file.
+    """Find the first layer whose result is nowhere in the file, or return None.
 
-    Tensors are matched by value, so this needs no names and works on any exporter's file. A layer
-    that was fused away is excused when a layer that reads it or contains it agrees.
+    Tensors are matched by value, so this needs no names and works on any exporter's file.
     """
-    calls = _record(checker.source, probe)
-    try:
-        tensors = _all_tensors(path, checker, probe) if calls else {}
-    except ERRORS:
+    calls = _record_calls(checker.source, probe)
+    if not calls:  # A tf.function or a SavedModel has no layers.
         return None
-    loose = Tolerance(5 * tolerance.relative, tolerance.floor, 0)
+    try:
+        tensors = _file_tensors(path, checker, probe)
+    except session_errors():
+        return None
+
+    loose = Tolerance(_INNER_TOLERANCE_FACTOR * tolerance.relative, tolerance.floor, epsilon=0)
     for call in calls:
-        call.agrees = all(
-            any(not outliers(y, view, loose).any() for view in _views(tensors, y))
-            for y in map(to_array, call.outputs)
-        )
-    excused: set[int] = set()
+        call.agrees = all(_is_among(tensors, to_array(output), loose) for output in call.outputs)
+    _excuse_fused_layers(calls)
+
+    for call in calls:
+        if not call.agrees:
+            return call.layer
+    return None
+
+
+def _excuse_fused_layers(calls: Sequence[_Call]) -> None:
+    """Count a call as right if a call that contains it, or that reads its results, is right.
+
+    Say a Conv2D and the BatchNormalization after it were fused into one node. The file then has no
+    tensor for the convolution's result; but it must be right, if the normalization's is.
+    """
+    read_by_right_call: set[int] = set()
     for call in reversed(calls):
-        call.agrees |= bool(call.parent and call.parent.agrees)
-        call.agrees |= all(id(y) in excused for y in call.outputs)
+        if call.parent is not None and call.parent.agrees:
+            call.agrees = True
+        if all(id(output) in read_by_right_call for output in call.outputs):
+            call.agrees = True
         if call.agrees:
-            excused.update(map(id, call.inputs))
-    return next((call.layer for call in calls if not call.agrees), None)
+            read_by_right_call.update(map(id, call.inputs))
 
 
-def _views(tensors: Mapping[int, list[Array]], like: Array) -> Iterator[Array]:
-    """Yield the tensors that could hold `like`, in its layout."""
-    for tensor in tensors.get(like.size, ()):
-        if tensor.dtype.kind == like.dtype.kind:
-            yield tensor.reshape(like.shape)
-            if tensor.ndim > 2:
-                yield tensor.transpose(0, *range(2, tensor.ndim), 1).reshape(like.shape)
+def _is_among(tensors: Mapping[int, list[Array]], expected: Array, tolerance: Tolerance) -> bool:
+    for candidate in _candidates(tensors, expected):
+        if not outliers(expected, candidate, tolerance).any():
+            return True
+    return False
 
 
-def _record(source: Source, probe: Probe) -> list[_Call]:
+def _candidates(tensors: Mapping[int, list[Array]], expected: Array) -> Iterator[Array]:
+    """Yield the tensors that could hold `expected`, in its layout."""
+    for tensor in tensors.get(expected.size, ()):
+        if tensor.dtype.kind != expected.dtype.kind:
+            continue
+        yield tensor.reshape(expected.shape)
+        if tensor.ndim > 2:  # ONNX has the channels of an image first, and Keras has them last.
+            channels_last = tensor.transpose(0, *range(2, tensor.ndim), 1)
+            yield channels_last.reshape(expected.shape)
+
+
+def _record_calls(source: Source, probe: Probe) -> list[_Call]:
     """Run the model, and return the calls of its layers in the order in which they end."""
-    calls: list[_Call] = []
-    stack: list[_Call] = []
+    finished: list[_Call] = []
+    running: list[_Call] = []
 
-    def tensors(structure: Any) -> list[Any]:
-        return [x for x in keras.tree.flatten(structure) if isinstance(x, tf.Tensor)]
-
-    def around(layer: Any, inputs: Any, run: Callable[[], Any]) -> Any:
-        if not tf.executing_eagerly() or (stack and isinstance(stack[-1].layer, _OPAQUE)):
+    def record(layer: Any, inputs: Any, run: Callable[[], Any]) -> Any:
+        parent = running[-1] if running else None
+        is_one_step = parent is not None and isinstance(parent.layer, _STEPWISE_LAYERS)
+        if is_one_step or not tf.executing_eagerly():
             return run()
-        stack.append(call := _Call(layer, stack[-1] if stack else None, tensors(inputs)))
+
+        call = _Call(layer, parent, _tensors_in(inputs))
+        running.append(call)
         result = run()
-        call.outputs = tensors(result)
-        stack.pop()
-        if not {id(y) for y in call.outputs} <= {id(x) for x in call.inputs}:  # Unlike Dropout.
-            calls.append(call)
+        running.pop()
+        call.outputs = _tensors_in(result)
+
+        # A layer that returns its input, as Dropout does, cannot be the first to go wrong.
+        passes_through = set(map(id, call.outputs)) <= set(map(id, call.inputs))
+        if not passes_through:
+            finished.append(call)
         return result
 
-    with observing_layers(around):
+    with observing_layers(record):
         source.run(probe.inputs)
-    return calls
+    return finished
 
 
-def _all_tensors(path: Path, checker: Checker, probe: Probe) -> dict[int, list[Array]]:
-    """Run the file with every tensor as an output; group the results by size."""
+def _tensors_in(structure: Any) -> list[Any]:
+    return [leaf for leaf in keras.tree.flatten(structure) if isinstance(leaf, tf.Tensor)]
+
+
+def _file_tensors(path: Path, checker: Checker, probe: Probe) -> dict[int, list[Array]]:
+    """Run the file, and return every tensor that could be a layer's result, grouped by size."""
     model = onnx.load(path, format="protobuf", load_external_data=False)
-    outputs = {info.name for info in model.graph.output}
-    # A step on the way to a layer's result must not pass for that result.
-    scopes = [checker.trace.scope_of(node.name) for node in model.graph.node]
-    readers = defaultdict(set)
-    for node, scope in zip(model.graph.node, scopes, strict=True):
-        for name in node.input:
-            readers[name].add(scope)
-    for node, scope in zip(model.graph.node, scopes, strict=True):
-        if node.op_type == "Cast" and node.attribute[0].i == onnx.TensorProto.BFLOAT16:
-            continue  # onnxruntime cannot hand these to NumPy.
-        for name in node.output:
-            if name and name not in outputs and (not scope or readers[name] != {scope}):
-                model.graph.output.add(name=name)
+    _expose_layer_results(model.graph, checker.trace)
     session = open_session(model.SerializeToString(), data_folder=path.parent)
+    results = session.run(None, checker.feeds(model, probe))
+
     by_size = defaultdict(list)
-    for result in [*session.run(None, checker.feeds(model, probe)), *probe.inputs]:
-        if not isinstance(result, list):
+    for result in [*results, *probe.inputs]:
+        if not isinstance(result, list):  # onnxruntime returns an ONNX sequence as a list.
             by_size[result.size].append(result)
     return by_size
+
+
+def _expose_layer_results(graph: onnx.GraphProto, trace: Trace) -> None:
+    """Make an output of each tensor, except those that only their own layer reads.
+
+    Such a tensor is a step on the way to the layer's result, and must not pass for that result.
+    """
+    reader_scopes = defaultdict(set)
+    for node in graph.node:
+        for name in node.input:
+            reader_scopes[name].add(trace.scope_of(node.name))
+
+    outputs = {info.name for info in graph.output}
+    for node in graph.node:
+        if node.op_type == "Cast" and node.attribute[0].i == onnx.TensorProto.BFLOAT16:
+            continue  # onnxruntime cannot hand these to NumPy.
+        scope = trace.scope_of(node.name)
+        for name in node.output:
+            is_inner_step = bool(scope) and reader_scopes[name] == {scope}
+            if name and name not in outputs and not is_inner_step:
+                graph.output.add(name=name)

@@ -1,33 +1,41 @@
-"""The private parts of Keras that we rely on."""
+"""The private parts of Keras that we rely on. Each raises IncompatibleFramework if it has moved."""
 
-import importlib
+from types import ModuleType
 from typing import Any
 
 import keras
 
+from . import internals
+
+
+def _private(owner: Any, name: str) -> Any:
+    return internals.attribute("keras", owner, name)
+
 
 def all_layers(model: Any) -> list[Any]:
-    return list(model._flatten_layers())
+    """Return a layer and all the layers inside it, at any depth."""
+    return list(_private(model, "_flatten_layers")())
 
 
 def input_structure(model: Any) -> Any:
     """Return the nested symbolic inputs of a Functional or built Sequential model, else None."""
-    graph = model._functional if isinstance(model, keras.Sequential) else model
+    graph = model
+    if isinstance(model, keras.Sequential):
+        graph = _private(model, "_functional")
     if not isinstance(graph, keras.Function):
         return None
-    structure = graph._inputs_struct
-    return structure[0] if isinstance(structure, list) and len(structure) == 1 else structure
+
+    # Unlike the public `inputs`, this keeps the keys of a dict.
+    structure = _private(graph, "_inputs_struct")
+    if isinstance(structure, list) and len(structure) == 1:
+        return structure[0]
+    return structure
 
 
 def build_shapes(model: Any) -> dict[str, Any]:
     """Return the shapes that a subclassed model was built with, by the name of their parameter."""
-    shapes = model._build_shapes_dict or {}
+    shapes = _private(model, "_build_shapes_dict") or {}
     return {key.removesuffix("_shape"): shape for key, shape in shapes.items()}
-
-
-def onnx_exporter() -> Any:
-    """Return the module behind `model.export(format="onnx")`; it traces in `get_concrete_fn`."""
-    return importlib.import_module("keras.src.export.onnx")
 
 
 def tensor_name(tensor: Any) -> str:
@@ -36,9 +44,22 @@ def tensor_name(tensor: Any) -> str:
     Anything else, such as a tf.TensorSpec, gives its own name or "".
     """
     history = getattr(tensor, "_keras_history", None)
-    return getattr(history.operation if history else tensor, "name", None) or ""
+    if history:
+        return str(_private(history, "operation").name)
+    if isinstance(tensor, keras.KerasTensor):
+        # Either no layer made this tensor, or Keras keeps the history elsewhere now, and the
+        # file's names would change in silence. A tensor that a layer did make tells which.
+        _private(keras.Input((1,), name="probe"), "_keras_history")
+    return getattr(tensor, "name", None) or ""
 
 
 def data_layer() -> Any:
     """Return the base class of the preprocessing layers."""
-    return importlib.import_module("keras.src.layers.preprocessing.data_layer").DataLayer
+    return internals.member("keras.src.layers.preprocessing.data_layer", "DataLayer")
+
+
+def onnx_exporter() -> ModuleType:
+    """Return the module behind `model.export(format="onnx")`; it traces in `get_concrete_fn`."""
+    exporter = internals.module("keras.src.export.onnx")
+    _private(exporter, "get_concrete_fn")
+    return exporter

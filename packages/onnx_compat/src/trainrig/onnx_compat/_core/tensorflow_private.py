@@ -1,23 +1,30 @@
-"""The private parts of TensorFlow that we rely on."""
+"""The private parts of TensorFlow that we rely on. Each raises IncompatibleFramework if moved."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.eager import context, execute
 
 from .._errors import NodeError
+from . import internals
 
-eager_mode = context.eager_mode
+_CONTEXT = "tensorflow.python.eager.context"
+_EXECUTE = "tensorflow.python.eager.execute"
+
+
+def eager_mode() -> Any:
+    """Return a context in which ops run at once. Unlike tf.init_scope, it can leave a tf.Graph."""
+    return internals.member(_CONTEXT, "eager_mode")()
 
 
 def is_stateful(op: Any) -> bool:
+    """Tell whether an op has side effects, or may give another result for the same inputs."""
     return bool(op.op_def.is_stateful)
 
 
 def called_graph(op: Any, function: Any) -> Any:
     """Return the graph of a function that one of the op's attributes names."""
-    found = op.graph._get_function(function.name)
+    found = internals.attribute("tensorflow", op.graph, "_get_function")(function.name)
     if not hasattr(found, "graph"):
         raise NodeError(op.name, op.type, "calls a TensorFlow 1 function, which has no ONNX form")
     return found.graph
@@ -25,19 +32,23 @@ def called_graph(op: Any, function: Any) -> Any:
 
 def run_eagerly(op: Any, inputs: Sequence[Any]) -> list[Any]:
     """Run a graph op on eager tensors."""
+    # TensorFlow takes the attributes as one flat tuple: name, value, name, value and so on.
     attributes: list[Any] = []
     for attribute in op.op_def.attr:
-        attributes += [attribute.name, _plain(op.get_attr(attribute.name))]
-    return list(
-        execute.quick_execute(
-            op.type.encode(), len(op.outputs), list(inputs), tuple(attributes), context.context()
-        )
-    )
+        attributes += [attribute.name, _eager_form(op.get_attr(attribute.name))]
+
+    execute = internals.member(_EXECUTE, "quick_execute")
+    context = internals.member(_CONTEXT, "context")()
+    results = execute(op.type.encode(), len(op.outputs), list(inputs), tuple(attributes), context)
+    return list(results)
 
 
-def _plain(value: Any) -> Any:
+def _eager_form(value: Any) -> Any:
+    """Convert an attribute from the form that graph ops give to the one that eager ops take."""
     if isinstance(value, list):
-        return [_plain(item) for item in value]
+        return list(map(_eager_form, value))
     if isinstance(value, tf.DType):
         return value.as_datatype_enum
-    return tf.TensorShape(value) if hasattr(value, "unknown_rank") else value
+    if hasattr(value, "unknown_rank"):  # A TensorShapeProto.
+        return tf.TensorShape(value)
+    return value

@@ -14,42 +14,52 @@ from .._core.swap import intercepted
 
 @contextlib.contextmanager
 def as_when_called() -> Iterator[None]:
+    """Apply the overrides to what this thread traces. Hold `swap.LOCK`."""
     with (
-        intercepted(keras_private.data_layer(), "__call__", _preprocess),
-        intercepted(keras.layers.TimeDistributed, "call", _time_distributed),
+        intercepted(keras_private.data_layer(), "__call__", _call_preprocessing),
+        intercepted(keras.layers.TimeDistributed, "call", _call_time_distributed),
     ):
         yield
 
 
-def _preprocess(_: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
-    """In a graph, Keras casts the inputs to float, so Resizing no longer rounds uint8 images."""
+def _call_preprocessing(plain: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a preprocessing layer as any other, leaving out what Keras adds for tf.data.
+
+    In a graph, Keras casts the inputs to float, so Resizing no longer rounds uint8 images.
+    """
     return keras.Layer.__call__(layer, *args, **kwargs)
 
 
-def _time_distributed(
+def _call_time_distributed(
     plain: Callable[..., Any], layer: Any, inputs: Any, training: Any = None, mask: Any = None
 ) -> Any:
-    """Treat the steps as a larger batch.
+    """Treat the steps as a larger batch: (batch, time, ...) becomes (batch * time, ...) and back.
 
     Keras copies the inner layer for each step; and in 3.16, if their number is dynamic, it takes
     the batch size for it.
     """
     inner = layer.layer
     # A custom layer might mix the rows of a batch, so it is left to Keras where Keras is right.
-    is_custom = any(
-        not type(part).__module__.startswith("keras.") or isinstance(part, keras.layers.Lambda)
-        for part in keras_private.all_layers(inner)
-    )
-    if inputs.shape[1] is not None and is_custom:
+    has_static_length = inputs.shape[1] is not None
+    if has_static_length and any(map(_runs_user_code, keras_private.all_layers(inner))):
         return plain(layer, inputs, training=training, mask=mask)
 
-    def merged(x: Any) -> Any:
-        return tf.reshape(x, [-1, *keras.ops.shape(x)[2:]])
-
-    options = {"training": training, "mask": None if mask is None else merged(mask)}
+    options = {}
     accepted = inspect.signature(inner.call).parameters
-    options = {
-        key: value for key, value in options.items() if key in accepted and value is not None
-    }
-    outputs = inner.call(merged(inputs), **options)
-    return tf.reshape(outputs, [*keras.ops.shape(inputs)[:2], *keras.ops.shape(outputs)[1:]])
+    if training is not None and "training" in accepted:
+        options["training"] = training
+    if mask is not None and "mask" in accepted:
+        options["mask"] = _merge_batch_and_time(mask)
+
+    outputs = inner.call(_merge_batch_and_time(inputs), **options)
+    batch_and_time = keras.ops.shape(inputs)[:2]
+    return tf.reshape(outputs, [*batch_and_time, *keras.ops.shape(outputs)[1:]])
+
+
+def _runs_user_code(layer: Any) -> bool:
+    package = type(layer).__module__.partition(".")[0]
+    return package != keras.__name__ or isinstance(layer, keras.layers.Lambda)
+
+
+def _merge_batch_and_time(tensor: Any) -> Any:
+    return tf.reshape(tensor, [-1, *keras.ops.shape(tensor)[2:]])

@@ -1,7 +1,7 @@
 """Traces a model for inference, and remembers which layer made which op."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,22 +17,39 @@ from .source import Source
 from .structures import distinct, named_leaves
 
 
-@dataclass
+@dataclass(frozen=True)
 class Trace:
+    """The inference pass of a model as a TensorFlow graph."""
+
     name: str
     function: Any
-    inputs: list[Any]
-    outputs: list[Any]
-    scopes: dict[str, Any]
+    """A concrete function from one tensor per input to a list with one per output."""
+    inputs: tuple[Any, ...]
+    """The specs of the inputs, with the names that the ONNX file is to have."""
+    outputs: tuple[Any, ...]
+    """The same for the outputs."""
+    scopes: Mapping[str, Any]
     """The Keras layer or operation that opened each TensorFlow name scope."""
 
+    @property
+    def input_names(self) -> list[str]:
+        return [spec.name for spec in self.inputs]
+
+    @property
+    def output_names(self) -> list[str]:
+        return [spec.name for spec in self.outputs]
+
     def scope_of(self, node: str) -> str:
-        """Return the innermost layer scope that a node's name starts with, or ""."""
+        """Return the innermost layer scope that a node's name starts with, or "".
+
+        For the node "model/block/dense/MatMul", that would be "model/block/dense".
+        """
         while node and node not in self.scopes:
             node = node.rpartition("/")[0]
         return node
 
     def layer_of(self, node: str) -> Any:
+        """Return the innermost layer that made the node of this name, or None."""
         return self.scopes.get(self.scope_of(node))
 
     @contextlib.contextmanager
@@ -51,12 +68,16 @@ class Trace:
 
 
 def describe(layer: Any) -> str:
+    """Refer to a layer in a message, as in "layer 'head' (Dense)"."""
     return f"layer {layer.name!r} ({type(layer).__name__})"
 
 
 @contextlib.contextmanager
 def observing_layers(around: Callable[[Any, Any, Callable[[], Any]], Any]) -> Iterator[None]:
-    """Run this thread's calls of Keras layers and operations as `around(layer, inputs, call)`."""
+    """Run this thread's calls of Keras layers and operations as `around(layer, inputs, call)`.
+
+    `around` must return the result of `call()`, which runs the layer on those inputs.
+    """
 
     def observed(plain: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         return around(layer, (args, kwargs), lambda: plain(layer, *args, **kwargs))
@@ -66,68 +87,117 @@ def observing_layers(around: Callable[[Any, Any, Callable[[], Any]], Any]) -> It
 
 
 def trace(source: Source, opset: int | None = None) -> Trace:
-    scopes: dict[str, Any] = {}
-    keys: list[str] = []
-    failed: list[Any] = []
+    """Trace a model, or raise an ExportError that names the layer which cannot be traced.
 
-    def scoped(layer: Any, _: Any, call: Callable[[], Any]) -> Any:
-        # Layers have opened a scope by now, but the operations of a Functional model have none.
-        is_layer = isinstance(layer, keras.Layer)
-        with contextlib.nullcontext() if is_layer else tf.name_scope(type(layer).__name__):
-            scopes.setdefault(tf.get_current_name_scope(), layer)
-            try:
-                return call()
-            except Exception:
-                failed.append(layer)
-                raise
-
-    def flat(*tensors: Any) -> list[Any]:
-        leaves = list(named_leaves(source.call(*tensors)))
-        if any(isinstance(y, tf.SparseTensor | tf.RaggedTensor) for _, y in leaves):
-            raise ExportError(
-                f"{source.name!r} has a sparse or ragged output; ONNX needs dense ones"
-            )
-        keys[:] = [key for key, _ in leaves]
-        return [tf.convert_to_tensor(y) for _, y in leaves]
-
-    specs = [
-        tf.TensorSpec(spec.shape, spec.dtype, f"arg{i}") for i, spec in enumerate(source.inputs)
-    ]
-    try:
-        # A tf.function is its own reference, so it is traced as it is.
-        adjusted = as_when_called() if source.layers else contextlib.nullcontext()
-        with observing_layers(scoped), marking_recurrences(opset), adjusted:
-            function = tf.function(flat, autograph=False).get_concrete_function(*specs)
-    except ExportError:
-        raise
-    except Exception as error:  # The model's own code may raise anything.
-        where = describe(failed[0]) if failed else repr(source.name)
-        shapes = ", ".join(str(spec.shape) for spec in specs)
-        raise ExportError(
-            f"cannot trace {where} for inputs of shape {shapes}; if it needs static sizes, give "
-            f"them in input_signature. {type(error).__name__}: {summary(error)}",
-            layer=failed[0].name if failed else None,
-        ) from error
-    if not keys:
+    `opset` only matters if it is older than those that `export` writes; see `marking_recurrences`.
+    """
+    tracer = _Tracer(source)
+    function = tracer.run(opset)
+    if not tracer.output_keys:
         raise ExportError(f"{source.name!r} returns no tensor")
-    defaults = source.output_names
-    if len(defaults) != len(keys):
-        defaults = [f"output_{i}" for i in range(len(keys))]
-    names = [key or default for key, default in zip(keys, defaults, strict=True)]
-    names = distinct(names, [spec.name for spec in source.inputs])
-    outputs = [
-        tf.TensorSpec(y.shape, y.dtype, name)
-        for y, name in zip(function.outputs, names, strict=False)
-    ]
-    traced = Trace(source.name, function, source.inputs, outputs, scopes)
-    for spec, tensor in zip(source.inputs, function.inputs, strict=False):
+
+    # The lists of a concrete function go on with what it captured, hence strict=False.
+    outputs = []
+    names = _output_names(source, tracer.output_keys)
+    for tensor, name in zip(function.outputs, names, strict=False):
+        outputs.append(tf.TensorSpec(tensor.shape, tensor.dtype, name))
+
+    traced = Trace(source.name, function, source.inputs, tuple(outputs), tracer.scopes)
+    for spec, tensor in zip(traced.inputs, function.inputs, strict=False):
         _check_dtype(traced, "input", spec, tensor)
-    for spec, tensor in zip(outputs, function.outputs, strict=False):
+    for spec, tensor in zip(traced.outputs, function.outputs, strict=False):
         _check_dtype(traced, "output", spec, tensor)
     return traced
 
 
+class _Tracer:
+    """Runs a model under tf.function once, and notes what the graph will not show."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.scopes: dict[str, Any] = {}
+        # For each output, its path in a dict, or "" if it is in none.
+        self.output_keys: list[str] = []
+        # The innermost layer that raised, if one did.
+        self.failed_layer: Any = None
+
+    def run(self, opset: int | None) -> Any:
+        """Return the concrete function."""
+        # TensorFlow allows fewer characters in a name than ONNX does, so these stand in.
+        specs = []
+        for position, spec in enumerate(self.source.inputs):
+            specs.append(tf.TensorSpec(spec.shape, spec.dtype, f"arg{position}"))
+
+        # A plain function, since TensorFlow names the graph after it.
+        def flat(*tensors: Any) -> list[Any]:
+            return self._flatten_outputs(self.source.call(*tensors))
+
+        try:
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(observing_layers(self._record_scope))
+                stack.enter_context(marking_recurrences(opset))
+                # A tf.function is its own reference, so it is traced as it is.
+                if self.source.layers:
+                    stack.enter_context(as_when_called())
+                return tf.function(flat, autograph=False).get_concrete_function(*specs)
+        except ExportError:
+            raise
+        except Exception as error:  # The model's own code may raise anything.
+            raise self._restated(error) from error
+
+    def _record_scope(self, layer: Any, inputs: Any, call: Callable[[], Any]) -> Any:
+        with contextlib.ExitStack() as stack:
+            # A layer has opened its scope by now. An operation of a Functional model has none.
+            if not isinstance(layer, keras.Layer):
+                stack.enter_context(tf.name_scope(type(layer).__name__))
+            self.scopes.setdefault(tf.get_current_name_scope(), layer)
+            try:
+                return call()
+            except Exception:
+                if self.failed_layer is None:
+                    self.failed_layer = layer
+                raise
+
+    def _flatten_outputs(self, results: Any) -> list[Any]:
+        self.output_keys = []
+        tensors = []
+        for key, result in named_leaves(results):
+            if isinstance(result, tf.SparseTensor | tf.RaggedTensor):
+                raise ExportError(
+                    f"{self.source.name!r} has a sparse or ragged output; ONNX needs dense ones"
+                )
+            self.output_keys.append(key)
+            tensors.append(tf.convert_to_tensor(result))
+        return tensors
+
+    def _restated(self, error: Exception) -> ExportError:
+        layer = self.failed_layer
+        where = repr(self.source.name) if layer is None else describe(layer)
+        shapes = ", ".join(str(spec.shape) for spec in self.source.inputs)
+        return ExportError(
+            f"cannot trace {where} for inputs of shape {shapes}; if it needs static sizes, give "
+            f"them in input_signature. {type(error).__name__}: {summary(error)}",
+            layer=getattr(layer, "name", None),
+        )
+
+
+def _output_names(source: Source, keys: Sequence[str]) -> list[str]:
+    """Name each output by its dict key, else by its last layer, else by its position."""
+    has_layer_names = len(source.output_names) == len(keys)
+    names = []
+    for position, key in enumerate(keys):
+        if key:
+            names.append(key)
+        elif has_layer_names:
+            names.append(source.output_names[position])
+        else:
+            names.append(f"output_{position}")
+    # In ONNX, inputs and outputs share one namespace.
+    return distinct(names, taken=[spec.name for spec in source.inputs])
+
+
 def _check_dtype(traced: Trace, role: str, spec: Any, tensor: Any) -> None:
+    """Refuse an input or output of a dtype that is fine inside a model, but not at its edge."""
     if spec.dtype == tf.bfloat16:
         advice = "use float32 there, as with keras.layers.Activation('linear', dtype='float32')"
     elif spec.dtype.is_complex:
@@ -135,8 +205,9 @@ def _check_dtype(traced: Trace, role: str, spec: Any, tensor: Any) -> None:
     else:
         return
     layer = traced.layer_of(origin(tensor).op.name)
+    where = repr(traced.name) if layer is None else describe(layer)
     raise ExportError(
-        f"cannot export {repr(traced.name) if layer is None else describe(layer)}: the {role} "
-        f"{spec.name!r} is {spec.dtype.name}, which onnxruntime cannot give to NumPy; {advice}",
+        f"cannot export {where}: the {role} {spec.name!r} is {spec.dtype.name}, which onnxruntime "
+        f"cannot give to NumPy; {advice}",
         layer=getattr(layer, "name", None),
     )

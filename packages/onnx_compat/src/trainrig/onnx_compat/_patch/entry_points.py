@@ -1,6 +1,7 @@
 """Replacements for tf2onnx's `from_function` and `from_keras`, and for the tracing in Keras's
 `model.export(format="onnx")`. They keep those interfaces, and freeze as `export` does."""
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Sequence
@@ -65,10 +66,11 @@ def _from_function(function: Any, input_signature: Any, **options: Any) -> Any:
 def _from_keras(model: Any, input_signature: Any = None, **options: Any) -> Any:
     source = resolve(model, None, input_signature)
     given = tf.nest.flatten(input_signature) if input_signature is not None else source.inputs
-    source.inputs = [
+    specs = [
         tf.TensorSpec.from_spec(spec, getattr(named, "name", None))
         for spec, named in zip(source.inputs, given, strict=True)
     ]
+    source = dataclasses.replace(source, inputs=tuple(specs))
     traced = trace(source, options.get("opset"))
     inputs, outputs = ([spec.name for spec in specs] for specs in (traced.inputs, traced.outputs))
     for key in ("inputs_as_nchw", "outputs_as_nchw"):

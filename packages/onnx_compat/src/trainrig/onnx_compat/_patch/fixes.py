@@ -24,7 +24,7 @@ from .._convert.folding import fold_constants
 from .._convert.handlers import HANDLERS, with_handlers
 from .._convert.tf2onnx_private import keeping_lossy_casts, run_pass
 from .._core import keras_private
-from .._core.swap import swapped
+from .._core.swap import assigned, swapped
 from . import entry_points, external
 
 _KERAS2ONNX = "tf2onnx.keras2onnx_api"
@@ -124,7 +124,7 @@ def _onnx_mapping() -> Iterator[None]:
     """Import the one module that wants `onnx.mapping`, lending it a stand-in meanwhile."""
     helper = onnx.helper
     dtypes = {t: helper.tensor_dtype_to_np_dtype(t) for t in helper.get_all_tensor_dtypes()}
-    with swapped(onnx, "mapping", types.SimpleNamespace(TENSOR_TYPE_TO_NP_TYPE=dtypes)):
+    with assigned(onnx, "mapping", types.SimpleNamespace(TENSOR_TYPE_TO_NP_TYPE=dtypes)):
         importlib.import_module(_KERAS2ONNX)
     try:
         yield
