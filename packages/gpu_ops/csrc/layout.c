@@ -1,3 +1,4 @@
+/* Orders, merges and walks the axes of strided arrays. */
 #include "layout.h"
 
 #include <stdlib.h>
@@ -5,23 +6,32 @@
 
 void layout_order(const Job *job, int order[MAX_RANK]) {
     const int64_t *stride = job->out.stride;
+    /* An insertion sort: there are few axes, and they are usually in order already. */
     for (int axis = 0; axis < job->rank; axis++) {
         int at = axis;
-        for (; at > 0 && llabs(stride[order[at - 1]]) < llabs(stride[axis]); at--)
+        while (at > 0 && llabs(stride[order[at - 1]]) < llabs(stride[axis])) {
             order[at] = order[at - 1];
+            at--;
+        }
         order[at] = axis;
     }
 }
 
 void layout_init(Layout *layout, const Job *job, const int *order, const int64_t *stride) {
-    int last = -1;
+    /* What remains if the array has only one element. */
     layout->size[0] = 1;
     layout->stride[0] = 0;
+
+    int last = -1;
     for (int i = 0; i < job->rank; i++) {
-        int64_t size = job->shape[order[i]], step = stride[order[i]];
+        const int64_t size = job->shape[order[i]];
+        const int64_t step = stride[order[i]];
         if (size == 1) continue;
-        if (last >= 0 && layout->stride[last] == size * step) layout->size[last] *= size;
-        else layout->size[++last] = size;
+        if (last >= 0 && layout->stride[last] == size * step) {
+            layout->size[last] *= size; /* one step along the outer axis is all of this one */
+        } else {
+            layout->size[++last] = size;
+        }
         layout->stride[last] = step;
     }
     layout->rank = MAX(last + 1, 1);
@@ -37,38 +47,59 @@ int64_t layout_distance(const Layout *layout, int64_t index) {
 }
 
 /* Inlined once per item size, which makes each memcpy a single move. */
-static inline __attribute__((always_inline)) void copy_items(
-    size_t size, char *restrict row, int64_t stride, char *restrict packed, int64_t count,
-    bool scatter) {
-    if (scatter)
+INLINE void copy_items(size_t size, char *restrict row, int64_t stride, char *restrict packed,
+                       int64_t count, Direction direction) {
+    if (direction == SCATTER) {
         for (int64_t i = 0; i < count; i++) memcpy(row + i * stride, packed + i * size, size);
-    else if (stride == 0) /* a broadcast, such as the gradient of a sum, vectorises */
+    } else if (stride == 0) {
+        /* A broadcast, such as the gradient of a sum. In a loop of its own, it vectorises. */
         for (int64_t i = 0; i < count; i++) memcpy(packed + i * size, row, size);
-    else
+    } else {
         for (int64_t i = 0; i < count; i++) memcpy(packed + i * size, row + i * stride, size);
+    }
 }
 
+/* Copies `count` elements that lie `stride` bytes apart. */
+INLINE void copy_row(char *row, int64_t stride, char *packed, int64_t count, int item_size,
+                     Direction direction) {
+    if (stride == item_size) {
+        const bool scatter = direction == SCATTER;
+        memcpy(scatter ? row : packed, scatter ? packed : row, (size_t)(count * item_size));
+    } else if (item_size == 2) {
+        copy_items(2, row, stride, packed, count, direction);
+    } else if (item_size == 4) {
+        copy_items(4, row, stride, packed, count, direction);
+    } else {
+        copy_items(8, row, stride, packed, count, direction);
+    }
+}
+
+/* Goes row by row, where a row is the innermost axis. Along the next axis out, rows are evenly
+ * spaced, so only the first of `height` rows needs the divisions of layout_distance. */
 void layout_copy(const Layout *layout, char *array, char *packed, int64_t start, int64_t count,
-                 int item_size, bool scatter) {
+                 int item_size, Direction direction) {
     const int last = layout->rank - 1;
-    const int64_t width = layout->size[last], stride = layout->stride[last];
+    const int64_t width = layout->size[last];
+    const int64_t stride = layout->stride[last];
     const int64_t height = last ? layout->size[last - 1] : 1;
-    int64_t rows_left = 0, next_row = 0; /* spares most rows the divisions of layout_distance */
-    for (int64_t column = start % width; count > 0; column = 0, rows_left--) {
-        if (!rows_left) {
+
+    int64_t column = start % width; /* only the first row can begin in its middle */
+    int64_t next_row = 0;           /* in bytes from `array` */
+    int64_t evenly_spaced_rows = 0; /* how many are left, from `next_row` on */
+    while (count > 0) {
+        if (evenly_spaced_rows == 0) {
             next_row = layout_distance(layout, start - column);
-            rows_left = height - start / width % height;
+            evenly_spaced_rows = height - start / width % height;
         }
         char *row = array + next_row + column * stride;
-        int64_t run = MIN(count, width - column);
+        const int64_t run = MIN(count, width - column);
         next_row += last ? layout->stride[last - 1] : 0;
-        if (stride == item_size)
-            memcpy(scatter ? row : packed, scatter ? packed : row, (size_t)(run * item_size));
-        else if (item_size == 2) copy_items(2, row, stride, packed, run, scatter);
-        else if (item_size == 4) copy_items(4, row, stride, packed, run, scatter);
-        else copy_items(8, row, stride, packed, run, scatter);
+        copy_row(row, stride, packed, run, item_size, direction);
+
         packed += run * item_size;
         start += run;
         count -= run;
+        column = 0;
+        evenly_spaced_rows--;
     }
 }

@@ -7,6 +7,7 @@
 
 #define MAX_THREADS 64
 
+/* `thread` is below the number of threads, and no two that run at once have the same. */
 typedef void Task(void *context, int thread, int64_t index);
 
 /* Borrows a loaded OpenMP runtime, given its GOMP_parallel and omp_get_thread_num. A pool of our

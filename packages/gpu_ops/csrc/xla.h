@@ -13,14 +13,58 @@
 #define XLA_METADATA_EXTENSION 1
 #define XLA_RESOURCE_EXHAUSTED 8
 
-typedef struct { size_t size; void *extension; } XlaHeader;
-typedef struct { XlaHeader header; int major, minor; } XlaVersion;
-typedef struct { size_t size; XlaVersion version; uint32_t traits; } XlaMetadata;
-typedef struct { size_t size; int type; void *next; XlaMetadata *metadata; } XlaExtension;
-typedef struct { XlaHeader header; const char *message; int code; } XlaError;
-typedef struct { XlaHeader header; int dtype; void *data; int64_t rank, *shape; } XlaBuffer;
-typedef struct { XlaHeader header; int64_t count; int *types; XlaBuffer **items; } XlaBuffers;
+/* How most of XLA's structs begin: their own size, and a list of extensions. */
+typedef struct {
+    size_t size;
+    void *extension;
+} XlaHeader;
 
+/* XLA_FFI_Api_Version */
+typedef struct {
+    XlaHeader header;
+    int major, minor;
+} XlaVersion;
+
+/* XLA_FFI_Metadata */
+typedef struct {
+    size_t size;
+    XlaVersion version;
+    uint32_t traits;
+} XlaMetadata;
+
+/* XLA_FFI_Metadata_Extension */
+typedef struct {
+    size_t size;
+    int type;
+    void *next;
+    XlaMetadata *metadata;
+} XlaExtension;
+
+/* XLA_FFI_Error_Create_Args */
+typedef struct {
+    XlaHeader header;
+    const char *message;
+    int code;
+} XlaError;
+
+/* XLA_FFI_Buffer */
+typedef struct {
+    XlaHeader header;
+    int dtype;
+    void *data;
+    int64_t rank;
+    int64_t *shape;
+} XlaBuffer;
+
+/* XLA_FFI_Args and XLA_FFI_Rets */
+typedef struct {
+    XlaHeader header;
+    int64_t count;
+    int *types;
+    XlaBuffer **items;
+} XlaBuffers;
+
+/* XLA_FFI_Api */
 typedef struct {
     XlaHeader header;
     XlaVersion version;
@@ -28,6 +72,7 @@ typedef struct {
     void *(*create_error)(XlaError *);
 } XlaApi;
 
+/* XLA_FFI_CallFrame */
 typedef struct {
     XlaHeader header;
     const XlaApi *api;
@@ -39,6 +84,7 @@ typedef struct {
 /* The instruction set and thread count belong to the process, not to a compiled program. */
 void xla_configure(const Isa *isa, int threads);
 
+/* The handler. Returns NULL, or an error that XLA made. */
 void *xla_dropout(XlaCall *call);
 
 #endif

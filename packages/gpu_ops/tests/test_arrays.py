@@ -36,6 +36,7 @@ def test_dropped_inf_and_nan_are_positive_zero(cpu_kernel, dtype):
 
 @pytest.mark.parametrize("name", ["dropout", "dropout2d"])
 @pytest.mark.parametrize("shape", [(9, 70, 97, 101), (130, 900, 7, 7)])
+@pytest.mark.slow
 def test_threads_and_streaming_stores_change_nothing(monkeypatch, name, shape):
     x = np.random.default_rng(0).random(shape, np.float32)
     units = shape[: reference.FUNCTIONS[name][0]]
@@ -64,6 +65,7 @@ def test_calls_from_several_threads_do_not_disturb_each_other():
         )
 
 
+@pytest.mark.slow
 def test_more_than_2_to_the_31_elements():
     count = 2**31 + 1000
     out = np.empty(count, np.float16)

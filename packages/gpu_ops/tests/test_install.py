@@ -1,13 +1,19 @@
 """What importing does, and how the package behaves when a part of it is missing."""
 
+import contextlib
 import os
+import pickle
 import subprocess
 import sys
 import textwrap
+import tomllib
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 from trainrig import gpu_ops
+from trainrig.gpu_ops import _cpu, _job, _rule, graph
 
 
 def python(code, *, without=(), **env):
@@ -71,3 +77,39 @@ def test_threads_work_after_a_fork():
         print(os.waitstatus_to_exitcode(os.wait()[1]))
     """
     assert python(code, OMP_NUM_THREADS="4").stdout == "7\n"
+
+
+def test_the_version_is_the_distributions():
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text("utf-8"))
+    assert gpu_ops.__version__ == project["project"]["version"]
+
+
+def test_dir_shows_the_public_names():
+    assert dir(gpu_ops) == sorted([*gpu_ops.__all__, "__version__"])
+    assert dir(graph) == sorted(graph.__all__)
+
+
+def test_an_error_reaches_another_process_whole():
+    with pytest.raises(ValueError, match="between 0 and 1") as caught:
+        gpu_ops.keep_mask(4, 2.0, seed=0)
+    code = f"import pickle; print(repr(pickle.loads({pickle.dumps(caught.value)})))"
+    assert python(code).stdout == f"{caught.value!r}\n"
+
+
+@pytest.mark.parametrize(
+    ("options", "accepted"),
+    [
+        ({"new_output": False, "is_torch": False, "threads": 1}, True),
+        ({"".join(["thr", "eads"]): 1, "is_torch": False, "new_output": False}, True),
+        ({"threads": 1, "is_torch": False, "fresh": False}, False),
+        ({"threads": 1, "is_torch": False}, False),
+        ({}, False),
+    ],
+)
+def test_the_c_extension_takes_just_its_own_keywords_in_any_order(options, accepted):
+    x = np.ones(4, np.float32)
+    job = _job.describe(_rule.DTYPES.index("float32"), x.shape, axes=(0,), p=0.5)
+    operand = (x.ctypes.data, x.strides)
+    with contextlib.nullcontext() if accepted else pytest.raises(TypeError, match="keywords"):
+        _cpu.run(job, 0, 0, (operand, operand, None, None), **options)
+    assert x.tolist() == ([2, 0, 2, 2] if accepted else [1, 1, 1, 1])

@@ -2,6 +2,19 @@
 
 The same masks come from `trainrig.gpu_ops.torch`, `trainrig.gpu_ops.jax` and, in Hetu's graph
 interface, `trainrig.gpu_ops.graph`.
+
+How a call flows:
+
+1. A *front end* (`_arrays`, `torch/`, `jax/`, `graph`) checks the arguments with `_checks`.
+2. It reduces the call to a `_job.Job`, a seed, an offset and the addresses of its arrays.
+3. A *kernel* computes `residual + dropout(x + bias)` on those. `_cpu` picks the C extension
+   (`csrc/`) or `_numpy_kernel`; `_cuda` launches `kernels/dropout.cu` as `_cuda_plan` says.
+
+Every kernel follows `_rule`, whose terms the whole package uses:
+
+- A *unit* is what is kept or dropped as a whole: an element, a channel or a sample.
+- The *offset* is the number of an array's first unit. The others follow in row-major order.
+- A *block* is eight consecutive units, which one run of the Philox generator decides.
 """
 
 from ._arrays import (
@@ -15,6 +28,8 @@ from ._arrays import (
     kernel,
 )
 
+__version__ = "0.1.0"
+
 __all__ = [
     "drop_path",
     "dropout",
@@ -25,3 +40,7 @@ __all__ = [
     "keep_mask",
     "kernel",
 ]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,29 +1,34 @@
+"""The C extension, which csrc/module.c defines."""
+
+from ._job import Job, Operands
+
 def kernels() -> tuple[str, ...]:
     """Return the instruction sets that this CPU can run, best first."""
 
 def run(
     kernel: int,
-    threads: int,
-    is_torch: bool,
-    fresh: bool,
-    dtype: int,
-    shape: tuple[int, ...],
-    unit_strides: tuple[int, ...],
-    threshold: int,
-    scale: float,
+    job: Job,
     seed: int,
     offset: int,
-    out: tuple[int, tuple[int, ...]],
-    x: tuple[int, tuple[int, ...]],
-    bias: tuple[int, tuple[int, ...]] | None,
-    residual: tuple[int, tuple[int, ...]] | None,
+    operands: Operands,
     /,
+    *,
+    threads: int,
+    is_torch: bool,
+    new_output: bool,
 ) -> None:
     """Write residual + dropout(x + bias) to `out`, without the GIL.
 
-    Each array is an address and strides, which are trusted. Strides count bytes, or elements with
-    `is_torch`, which also runs on the shared OpenMP pool. `fresh` says that `out` is newly
-    allocated. `seed` and `offset` are taken modulo 2**64.
+    Addresses and strides are trusted.
+
+    Args:
+        kernel: A position in `kernels()`.
+        seed, offset: Taken modulo 2**64.
+        operands: out, x, bias and residual.
+        threads: The most to use. A small job takes fewer.
+        is_torch: Strides count elements instead of bytes, and the threads are those of the OpenMP
+            runtime given to `share_openmp`, if any.
+        new_output: `out` is dense and has never been written, so huge pages will help it.
     """
 
 def share_openmp(parallel: int, thread_number: int, /) -> None:

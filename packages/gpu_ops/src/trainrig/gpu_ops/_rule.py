@@ -1,107 +1,70 @@
-"""The mask rule's arithmetic, and the checks of its arguments that every front end shares."""
+"""The mask rule: which units a seed keeps. It never changes, since users store their seeds.
 
-import functools
-import math
-import operator
-from collections.abc import Sequence
-from typing import Any
+The seed is the key of Philox4x32-10, and a block's number is the counter. The 128 bits that come
+out are eight 16-bit *fields*, one for each unit of the block. A unit is dropped if its field is
+below the threshold.
+
+Say p is 0.5, so the threshold is 0x8000. With seed 0, the first word of block 0 is 0x6627E8D5.
+Unit 0 takes its low half, 0xE8D5, and is kept. Unit 1 takes 0x6627, and is dropped.
+"""
 
 # A kernel knows a dtype by its position here.
 DTYPES = ("float16", "bfloat16", "float32", "float64")
 ITEM_SIZES = (2, 2, 4, 8)
+
+# Seeds and unit numbers are below this.
 LIMIT = 2**64
 
-_CHANNEL_LAYOUTS = {1: "(N, C, L)", 2: "(N, C, H, W)", 3: "(N, C, D, H, W)"}
+UNITS_PER_BLOCK = 8
+FIELD_VALUES = 2**16
 
-# An array as a kernel sees it: its first element's address and its strides.
-Operand = tuple[int, tuple[int, ...]]
+# From Salmon et al., "Parallel random numbers: as easy as 1, 2, 3" (2011). kernels/philox.h has
+# the same numbers for C and CUDA.
+PHILOX_ROUNDS = 10
+PHILOX_MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
+PHILOX_KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
 
 
 def threshold(p: float) -> int:
-    """Return the 16-bit value below which a unit is dropped."""
-    return round(p * 65536)
+    """Return the value of a field below which a unit is dropped.
+
+    >>> threshold(0.5), threshold(1.0), threshold(1e-6)
+    (32768, 65536, 0)
+    """
+    return round(p * FIELD_VALUES)
 
 
 def scale(p: float) -> float:
-    """Return the factor for kept values. At p = 1 there are none, and any finite factor will do."""
-    return 1 / (1 - p) if p < 1 else 0.0
+    """Return the factor for kept values, which preserves the mean.
+
+    >>> scale(0.75)
+    4.0
+    """
+    if p < 1:
+        return 1 / (1 - p)
+    return 0.0  # nothing is kept, so any finite factor will do
 
 
-@functools.lru_cache(maxsize=1024)
 def unit_strides(shape: tuple[int, ...], axes: tuple[int, ...]) -> tuple[int, ...]:
     """Return each axis's step in the unit number, when units are row-major over `axes`.
+
+    For the channels of an NHWC array, a step in H or W stays within one unit:
 
     >>> unit_strides((2, 5, 5, 3), axes=(0, 3))
     (3, 0, 0, 1)
     """
-    strides, step = [0] * len(shape), 1
+    strides = [0] * len(shape)
+    step = 1
     for axis in reversed(axes):
         strides[axis] = step
         step *= shape[axis]
     return tuple(strides)
 
 
-def check_probability(p: Any, name: str = "p") -> float:
-    if type(p) is not float:
-        if not hasattr(p, "__float__") or getattr(p, "ndim", 0) != 0:
-            raise TypeError(f"{name} must be a number between 0 and 1, got {type(p).__name__}")
-        p = float(p)
-    if not 0.0 <= p <= 1.0:
-        raise ValueError(f"{name} is a probability and must be between 0 and 1, got {p}")
-    return float(p)
+def ceil_div(count: int, group: int) -> int:
+    """Return how many groups it takes to hold `count` things.
 
-
-def check_uint64(value: Any, name: str) -> int:
-    if type(value) is not int:
-        try:
-            value = operator.index(value)
-        except TypeError:
-            raise TypeError(
-                f"{name} must be an integer from 0 to 2**64 - 1, got {type(value).__name__}"
-            ) from None
-    # Shifted, because a compiler that tracks `value` as an int64 cannot compare it with 2**64.
-    if value < 0 or value >> 32 >= 2**32:
-        raise ValueError(f"{name} must be an integer from 0 to 2**64 - 1, got {value}")
-    return int(value)
-
-
-def check_offset(offset: Any, shape: Sequence[int], axes: Sequence[int]) -> int:
-    start = check_uint64(offset, "offset")
-    if start >> 32 >= 2**31 and start + (units := math.prod([shape[a] for a in axes])) > LIMIT:
-        raise ValueError(f"offset {start} plus {units} units is past 2**64; use a smaller offset")
-    return start
-
-
-def dtype_error(dtype: object) -> TypeError:
-    return TypeError(
-        f"expected float16, bfloat16, float32 or float64 values, got {dtype}; "
-        "convert the input to one of them"
-    )
-
-
-def check_channel_rank(shape: Sequence[int], spatial: int) -> None:
-    """Refuse an input to `dropout1d`, `dropout2d` or `dropout3d` that has the wrong rank."""
-    if len(shape) == spatial + 2:
-        return
-    fixes = ["for one sample, pass x[None]"] if len(shape) == spatial + 1 else []
-    if layout := _CHANNEL_LAYOUTS.get(len(shape) - 2):
-        fixes.append(f"for {layout}, use dropout{len(shape) - 2}d")
-    fixes.append("to drop single elements, use dropout")
-    raise ValueError(
-        f"dropout{spatial}d expected {_CHANNEL_LAYOUTS[spatial]}, got shape {tuple(shape)}; "
-        + "; ".join(fixes)
-    )
-
-
-def check_has_samples(shape: Sequence[int]) -> None:
-    if not len(shape):
-        raise ValueError("drop_path expected (N, ...), got a scalar; for one sample, pass x[None]")
-
-
-def check_broadcasts(name: str, shape: Sequence[int], target: Sequence[int]) -> None:
-    extra = len(target) - len(shape)
-    if extra < 0 or any(size != 1 and size != target[extra + i] for i, size in enumerate(shape)):
-        raise ValueError(
-            f"{name} of shape {tuple(shape)} does not broadcast to x's shape {tuple(target)}; "
-            "its sizes must match x's last ones, or be 1"
-        )
+    >>> ceil_div(17, UNITS_PER_BLOCK)
+    3
+    """
+    return (count + group - 1) // group

@@ -1,5 +1,9 @@
 """Hetu's graph interface to `dropout2d`, on NumPy and CuPy arrays.
 
+A node holds no values. Its caller gives `compute` the inputs and an array for the output, and
+`gradient` builds further nodes. The forward node remembers its latest seed, from which each of its
+gradient nodes draws the same mask again:
+
 >>> node = dropout2d_op(placeholder_op("x"), keep_prob=0.5)
 >>> (gradient,) = node.gradient(placeholder_op("dy"))
 >>> ones = np.ones((2, 8, 3, 3))
@@ -11,13 +15,12 @@ True
 """
 
 import abc
-import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from . import _cuda, _rule
+from . import _checks, _cuda, _rule
 from ._arrays import dropout2d
 
 __all__ = [
@@ -29,6 +32,10 @@ __all__ = [
     "dropout2d_op",
     "placeholder_op",
 ]
+
+
+def __dir__() -> list[str]:
+    return list(__all__)
 
 
 class Op(abc.ABC):
@@ -47,7 +54,10 @@ class Op(abc.ABC):
         stream_handle: Any = None,
         inference: bool = False,
     ) -> None:
-        """Write the node's value to `output_val`, on the CUDA stream `stream_handle` if given."""
+        """Write the node's value to `output_val`, on the CUDA stream `stream_handle` if given.
+
+        `input_vals` has a value for each of `inputs`. With `inference`, nothing is dropped.
+        """
 
     @abc.abstractmethod
     def gradient(self, output_grad: "Op") -> list["Op"]:
@@ -84,14 +94,17 @@ class PlaceholderOp(Op):
 class _MaskedOp(Op):
     """Applies a forward node's mask. That is linear, so it is also its own gradient."""
 
+    # The node that draws the seed: this one, or the one that it is a gradient of, of any order.
+    # Pickled graphs store the attribute under this name.
     _forward: "Dropout2dOp"
 
     def __init__(self, node_in: Op, keep_prob: float, ctx: object) -> None:
         super().__init__([node_in], ctx)
-        self.keep_prob = _rule.check_probability(keep_prob, "keep_prob")
+        self.keep_prob = _checks.probability(keep_prob, "keep_prob")
 
     @abc.abstractmethod
-    def _apply(self, x: Any, out: Any) -> None: ...
+    def _apply(self, x: Any, out: Any) -> None:
+        """Write `x` to `out` with the mask applied, as in training."""
 
     def compute(
         self,
@@ -103,9 +116,12 @@ class _MaskedOp(Op):
         x = self._only(input_vals)
         if output_val is None:
             raise TypeError("output_val is None; pass the array that compute should write to")
-        on_cpu = stream_handle is None or isinstance(x, np.ndarray)
-        with contextlib.nullcontext() if on_cpu else _cuda.on_stream(stream_handle):
+        if isinstance(x, np.ndarray):
+            stream_handle = None  # a stream means nothing on the CPU
+
+        with _cuda.on_stream(stream_handle):
             if inference:
+                # Dropping nothing is a copy, with the same checks of `output_val` as in training.
                 dropout2d(x, 0.0, seed=0, out=output_val)
             else:
                 self._apply(x, output_val)
@@ -115,14 +131,18 @@ class _MaskedOp(Op):
 
     def infer_shape(self, input_shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
         shape = tuple(self._only(input_shapes))
-        _rule.check_channel_rank(shape, 2)
+        _checks.channel_rank(shape, spatial=2)
         return shape
 
     def _only(self, inputs: Sequence[Any]) -> Any:
-        if not isinstance(inputs, list | tuple) or len(inputs) != 1:
-            got = len(inputs) if isinstance(inputs, list | tuple) else type(inputs).__name__
-            raise ValueError(f"{self.name} has one input, got {got}; pass a list of one item")
-        return inputs[0]
+        """Return the one item of a list. A bare array would pass for a list of its samples."""
+        if not isinstance(inputs, list | tuple):
+            got = type(inputs).__name__
+        elif len(inputs) != 1:
+            got = str(len(inputs))
+        else:
+            return inputs[0]
+        raise ValueError(f"{self.name} has one input, got {got}; pass a list of one item")
 
 
 class Dropout2dOp(_MaskedOp):
@@ -140,6 +160,7 @@ class Dropout2dOp(_MaskedOp):
     def _apply(self, x: Any, out: Any) -> None:
         seed = int(np.random.randint(_rule.LIMIT, dtype=np.uint64))
         dropout2d(x, 1 - self.keep_prob, seed=seed, out=out)
+        # Only now, so that a refused call leaves the gradient nodes with the last real mask.
         self.seed = seed
 
 

@@ -1,4 +1,14 @@
-"""Dropout for JAX whose transpose replays a seed instead of reading a stored mask."""
+"""Dropout for JAX whose transpose replays a seed instead of reading a stored mask.
+
+`_functions` check the arguments, and `_keys` packs the seed and the offset into a *key*: four
+uint32 words, since JAX has no 64-bit integers by default. The array and the key go to one primitive
+(`_primitive`). It is linear in the array, so its derivatives of any order are the same primitive
+with the same key.
+
+When JAX compiles it for a single CPU device, the primitive becomes a call of the C kernel.
+Everywhere else it becomes plain JAX operations (`_pure`). `_private` holds all that we use of JAX's
+unstable API.
+"""
 
 try:
     import jax as _jax  # noqa: F401
@@ -10,3 +20,7 @@ except ModuleNotFoundError as _error:
 from ._functions import drop_path, dropout, dropout1d, dropout2d, dropout3d, dropout_add
 
 __all__ = ["drop_path", "dropout", "dropout1d", "dropout2d", "dropout3d", "dropout_add"]
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

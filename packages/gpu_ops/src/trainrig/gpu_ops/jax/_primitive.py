@@ -1,10 +1,15 @@
 """The dropout primitive: the C kernel on one CPU device, and plain JAX elsewhere.
 
 Its operands are `x` and a uint32 `key`, whose last axis holds the seed and the offset, low halves
-first. Any other axes of the key are x's leading ones. The units are row-major over `axes`, and
-`aligned` promises an offset that is a multiple of 8.
+first. Any other axes of the key are x's leading ones: `vmap` over seeds adds them, and each index
+along them has a mask of its own. The parameters are:
+
+- `p`, the probability of dropping;
+- `axes`, over which the units are row-major;
+- `aligned`, a promise that the offset is a multiple of 8.
 """
 
+import functools
 import struct
 from typing import Any
 
@@ -15,30 +20,34 @@ import numpy as np
 from .. import _cpu, _rule
 from . import _private, _pure
 
+# The name under which XLA knows the C kernel. Compiled programs store it, so a change in what
+# `_call_c_kernel` passes needs a new one.
 _TARGET = "trainrig_dropout_v1"
-_MAX_RANK = 64
+
+# MAX_RANK in csrc/job.h.
+_MAX_C_RANK = 64
 
 
 def bind(x: jax.Array, key: jax.Array, **params: Any) -> jax.Array:
-    out: jax.Array = _primitive.bind(_private.vary_like(x, key), key, **params)
+    """Apply the primitive."""
+    out: jax.Array = _primitive().bind(_private.vary_like(x, key), key, **params)
     return out
+
+
+@functools.cache
+def _primitive() -> Any:
+    """Define the primitive at its first use, so that a change in JAX cannot break the import."""
+    return _private.linear_primitive("seeded_dropout", eager=_eager, batch=_batch, lower=_lower)
 
 
 _compiled = jax.jit(bind, static_argnames=("p", "axes", "aligned"))
 
 
 def _eager(x: jax.Array, key: jax.Array, **params: Any) -> Any:
+    """Run the primitive outside `jit`, by compiling it alone."""
     # Under jax.disable_jit, the compiled function would only call this one again.
-    with jax.disable_jit(False):
+    with jax.disable_jit(disable=False):
         return _compiled(x, key, **params)
-
-
-def kernel(x: jax.Array) -> str:
-    if isinstance(x, jax.core.Tracer):
-        raise TypeError("a traced array has no device yet; call kernel outside jit")
-    devices = x.devices()
-    native = _cpu.name != "numpy" and [device.platform for device in devices] == ["cpu"]
-    return _cpu.name if native else "jax"
 
 
 def _batch(
@@ -50,15 +59,24 @@ def _batch(
     axes: tuple[int, ...],
     **params: Any,
 ) -> tuple[jax.Array, int]:
-    # With one key for all examples, the new axis goes after the key's and does not move the unit.
-    place = key.ndim - 1 if key_axis is None else 0
-    if key_axis is not None:
+    """Apply the primitive under `vmap`, and return the result with its batch axis.
+
+    `x_axis` and `key_axis` are the operands' batch axes. One of them may be None.
+    """
+    if key_axis is None:
+        # All examples share a mask. Their axis goes after those that x has in common with the key,
+        # and as it is not among `axes`, a step along it does not move the unit.
+        batch_axis = key.ndim - 1
+    else:
+        batch_axis = 0
         key = jnp.moveaxis(key, key_axis, 0)
+
     if x_axis is None:
         x = jnp.broadcast_to(x, (key.shape[0], *x.shape))
     else:
-        x = jnp.moveaxis(x, x_axis, place)
-    return bind(x, key, axes=tuple(axis + 1 for axis in axes), **params), place
+        x = jnp.moveaxis(x, x_axis, batch_axis)
+    shifted_axes = tuple(axis + 1 for axis in axes)
+    return bind(x, key, axes=shifted_axes, **params), batch_axis
 
 
 def _lower(
@@ -71,12 +89,20 @@ def _lower(
     axes: tuple[int, ...],
     aligned: bool,
 ) -> jax.Array:
-    on_cpu = platform == "cpu"
-    if on_cpu:
-        _cpu.warn_if_fallback()
+    """Choose a kernel, once the compiler knows the platform and the devices."""
+    if platform != "cpu":
+        return _pure.dropout(x, key, p=p, axes=axes, aligned=aligned, unroll=True)
+
+    _cpu.warn_if_fallback()
     # XLA cannot split a foreign call, and would gather a sharded array onto every device for it.
-    if not on_cpu or partitioned or _cpu.name == "numpy" or x.ndim > _MAX_RANK:
-        return _pure.dropout(x, key, p=p, axes=axes, aligned=aligned, unroll=not on_cpu)
+    if _cpu.is_native() and not partitioned and x.ndim <= _MAX_C_RANK:
+        return _call_c_kernel(x, key, p=p, axes=axes)
+    # XLA's CPU compiler is far slower with Philox's rounds unrolled.
+    return _pure.dropout(x, key, p=p, axes=axes, aligned=aligned, unroll=False)
+
+
+def _call_c_kernel(x: jax.Array, key: jax.Array, *, p: float, axes: tuple[int, ...]) -> jax.Array:
+    # csrc/xla.c reads this third operand as its `Settings`, followed by the unit strides.
     settings = struct.pack(
         f"qqd{x.ndim}q",
         _rule.DTYPES.index(x.dtype.name),
@@ -84,20 +110,10 @@ def _lower(
         _rule.scale(p),
         *_rule.unit_strides(x.shape, axes),
     )
-    call = jax.ffi.ffi_call(_TARGET, x)
+    call = jax.ffi.ffi_call(_TARGET, result_shape_dtypes=x)
     out: jax.Array = call(x, key, np.frombuffer(settings, np.uint8))
     return out
 
 
-_primitive = _private.linear_primitive(
-    "seeded_dropout",
-    eager=_eager,
-    batch=_batch,
-    lower=_lower,
-)
-
-if _cpu.name != "numpy":
-    from .. import _native
-
-    _handler = _native.xla_handler(_cpu.native_kernels.index(_cpu.name), _cpu.threads())
-    jax.ffi.register_ffi_target(_TARGET, _handler, platform="cpu")
+if _cpu.is_native():
+    jax.ffi.register_ffi_target(_TARGET, _cpu.xla_handler(), platform="cpu")

@@ -1,7 +1,10 @@
-/* The mask rule's random numbers, shared by the CPU and CUDA kernels. Needs no other header. */
+/* The mask rule's random numbers, shared by the CPU and CUDA kernels. _rule.py states the rule.
+ *
+ * This needs no other header, since NVRTC has none. */
 #ifndef TRAINRIG_PHILOX_H
 #define TRAINRIG_PHILOX_H
 
+/* PHILOX_HIGH is the high 32 bits of a product. */
 #ifdef __CUDACC__
 #define PHILOX_FUNCTION static __device__ __forceinline__
 #define PHILOX_HIGH(a, b) __umulhi(a, b)
@@ -9,6 +12,9 @@
 #define PHILOX_FUNCTION static inline
 #define PHILOX_HIGH(a, b) (unsigned)((unsigned long long)(a) * (b) >> 32)
 #endif
+
+/* One run of Philox gives 128 bits, and each unit takes a field of 16. */
+#define UNITS_PER_BLOCK 8
 
 #define PHILOX_ROUNDS 10
 #define PHILOX_MULTIPLIER_0 0xD2511F53u
@@ -36,8 +42,10 @@ PHILOX_FUNCTION unsigned philox_keep(unsigned long long seed, unsigned long long
     unsigned keep = 0;
     philox(words, (unsigned)seed, (unsigned)(seed >> 32));
     for (int w = 0; w < 4; w++) {
-        keep |= (unsigned)((words[w] & 0xFFFFu) >= threshold) << (2 * w);
-        keep |= (unsigned)((words[w] >> 16) >= threshold) << (2 * w + 1);
+        unsigned low_field = words[w] & 0xFFFFu;
+        keep |= (unsigned)(low_field >= threshold) << (2 * w);
+        unsigned high_field = words[w] >> 16;
+        keep |= (unsigned)(high_field >= threshold) << (2 * w + 1);
     }
     return keep;
 }

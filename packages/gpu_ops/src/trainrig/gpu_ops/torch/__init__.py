@@ -1,4 +1,18 @@
-"""Dropout for PyTorch whose backward pass replays a seed instead of reading a stored mask."""
+"""Dropout for PyTorch whose backward pass replays a seed instead of reading a stored mask.
+
+`_modules` call `_functions`, which check the arguments. `_eager.apply` then takes one of two ways:
+
+- The *direct* way is for plain tensors that nothing is watching. It skips torch's dispatcher, which
+  would cost more than the kernel does on a small tensor.
+- The *traced* way (`_traced`) is for compilers, tracers, transforms and tensor subclasses. It calls
+  the operator `trainrig::dropout` (`_op`), which they can record.
+
+Both end in `_launch`, which hands the tensors' memory to a kernel. `_seeds` draws a seed where the
+caller gave none, and `_private` holds all that we use of torch's private API.
+
+Saved models, FX graphs and exported programs name `_modules`, `_functions` and the `trainrig::*`
+operators, so those keep their names.
+"""
 
 try:
     import torch as _torch  # noqa: F401
@@ -24,3 +38,7 @@ __all__ = [
     "dropout_add",
     "swap",
 ]
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,4 +1,9 @@
-"""The functions, with the arguments and accepted shapes of `torch.nn.functional`'s."""
+"""The functions, with the arguments and accepted shapes of `torch.nn.functional`'s.
+
+Like torch's own, each first offers the call to `__torch_function__`. That lets a tensor subclass
+keep its type, and `torch.fx` record the call as one node. It then says which axes number its units,
+and `drop` does the rest.
+"""
 
 import warnings
 from collections.abc import Callable
@@ -7,11 +12,12 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
-from .. import _memory, _rule
+from .. import _checks, _memory
 from . import _seeds
 from ._eager import apply
 from ._launch import DTYPES
 
+# An integer below 2**64, a tensor of one int64, or None for torch's generator to draw one.
 Seed = int | Tensor | None
 
 
@@ -50,7 +56,7 @@ def dropout1d(
     """As `dropout`, for whole channels of (N, C, L) or (C, L); `offset` counts channels."""
     if has_torch_function_unary(x):
         return _overridden(dropout1d, x, p, training, inplace, seed=seed, offset=offset)
-    return drop(x, _channel_axes(x, 1), p, training, inplace, seed, offset)
+    return drop(x, _channel_axes(x, spatial=1), p, training, inplace, seed, offset)
 
 
 def dropout2d(
@@ -68,7 +74,7 @@ def dropout2d(
     """
     if has_torch_function_unary(x):
         return _overridden(dropout2d, x, p, training, inplace, seed=seed, offset=offset)
-    return drop(x, _channel_axes(x, 2), p, training, inplace, seed, offset)
+    return drop(x, _channel_axes(x, spatial=2), p, training, inplace, seed, offset)
 
 
 def dropout3d(
@@ -83,7 +89,7 @@ def dropout3d(
     """As `dropout`, for whole channels of (N, C, D, H, W) or (C, D, H, W)."""
     if has_torch_function_unary(x):
         return _overridden(dropout3d, x, p, training, inplace, seed=seed, offset=offset)
-    return drop(x, _channel_axes(x, 3), p, training, inplace, seed, offset)
+    return drop(x, _channel_axes(x, spatial=3), p, training, inplace, seed, offset)
 
 
 def drop_path(
@@ -98,8 +104,8 @@ def drop_path(
     """As `dropout`, for whole samples of (N, ...); `offset` counts samples."""
     if has_torch_function_unary(x):
         return _overridden(drop_path, x, p, training, inplace, seed=seed, offset=offset)
-    _rank(x)
-    _rule.check_has_samples(x.shape)
+    _rank(x)  # refuses what is not a tensor
+    _checks.has_samples(x.shape)
     return drop(x, (0,), p, training, inplace, seed, offset)
 
 
@@ -125,29 +131,21 @@ def dropout_add(
     if has_torch_function_unary(x):
         arguments = (x, residual, p, training, inplace)
         return _overridden(dropout_add, *arguments, bias=bias, seed=seed, offset=offset)
-    axes, fused = tuple(range(_rank(x))), True
-    _rank(residual, "residual")
-    for name, other in (("residual", residual), ("bias", bias)):
-        if other is not None:
-            _rank(other, name)
-            _rule.check_broadcasts(name, other.shape, x.shape)
-            if other.device != x.device:
-                raise ValueError(f"{name} is on {other.device} but x is on {x.device}; move one")
-            if other.dtype not in DTYPES:
-                raise _rule.dtype_error(f"a {name} of {other.dtype}")
-            fused = fused and other.dtype == x.dtype and not has_torch_function_unary(other)
-    if fused and training and _rule.check_probability(p):
+    axes = tuple(range(_rank(x)))
+    can_fuse = _check_addend(residual, "residual", x)
+    if bias is not None:
+        can_fuse &= _check_addend(bias, "bias", x)
+    if can_fuse and training and _checks.probability(p) > 0:
         return drop(x, axes, p, training, inplace, seed, offset, bias, residual)
+
+    # Either nothing is dropped, or torch's own additions must promote a dtype or keep a subclass.
     if x.dtype not in DTYPES:
-        raise _rule.dtype_error(x.dtype)
-    out = residual + dropout(x if bias is None else x + bias, p, training, seed=seed, offset=offset)
-    return x.copy_(out) if inplace else out
-
-
-def warn(message: str) -> None:
-    # A warning would break torch.compile's graph.
-    if not torch.compiler.is_compiling():
-        warnings.warn(message, stacklevel=4)
+        raise _checks.dtype_error(x.dtype)
+    biased = x if bias is None else x + bias
+    out = residual + dropout(biased, p, training, seed=seed, offset=offset)
+    if inplace:
+        return x.copy_(out)
+    return out
 
 
 def drop(
@@ -161,33 +159,47 @@ def drop(
     bias: Tensor | None = None,
     residual: Tensor | None = None,
 ) -> Tensor:
-    """Check the arguments, and drop units that are row-major over `axes`."""
-    # On small tensors a call of a check costs as much as the kernel, so the usual case makes none.
+    """Check the arguments, and drop units that are row-major over `axes`.
+
+    `p`, `seed` and `offset` are checked in evaluation too, so that a mistake shows in either mode.
+    """
+    # On small tensors a call of a check costs as much as the kernel, so the usual case makes none:
+    # a float `p`, an offset of 0 and no seed. A compiler's symbolic integer has no value to check.
     if type(p) is not float or not 0.0 <= p <= 1.0:
-        p = _rule.check_probability(p)
-    if (type(offset) is not int or offset) and not isinstance(offset, torch.SymInt):
-        offset = _rule.check_offset(offset, x.shape, axes)
+        p = _checks.probability(p)
+    if (type(offset) is not int or offset != 0) and not isinstance(offset, torch.SymInt):
+        offset = _checks.offset(offset, x.shape, axes)
     if seed is not None and not isinstance(seed, torch.SymInt):
         if isinstance(seed, Tensor):
             _seeds.check_tensor(seed)
         else:
-            seed = _rule.check_uint64(seed, "seed")
+            seed = _checks.uint64(seed, "seed")
+
     if not training or not p:
         return x
     if x.dtype not in DTYPES:
-        raise _rule.dtype_error(x.dtype)
-    eager_write = inplace and not torch.compiler.is_compiling()
-    if eager_write and not x.is_contiguous() and _memory.overlaps_itself(x.shape, x.stride(), 1):
-        raise ValueError("several elements of x share memory, as after expand; pass inplace=False")
+        raise _checks.dtype_error(x.dtype)
+    # Compiled code writes with `copy_`, which makes this check itself.
+    if inplace and not torch.compiler.is_compiling() and not x.is_contiguous():
+        _check_distinct_elements(x)
     return apply(x, bias, residual, p, seed, offset, axes, inplace)
 
 
+def warn(message: str) -> None:
+    """Warn on behalf of the function that called our caller."""
+    # A warning would break torch.compile's graph.
+    if not torch.compiler.is_compiling():
+        warnings.warn(message, stacklevel=4)
+
+
 def _overridden(function: Callable[..., Tensor], *args: object, **kwargs: object) -> Tensor:
+    """Hand the call to the `__torch_function__` of its first argument, or of an active mode."""
     result: Tensor = handle_torch_function(function, args[:1], *args, **kwargs)
     return result
 
 
 def _rank(x: Tensor, name: str = "x") -> int:
+    """Return the number of axes of a tensor, and refuse anything else."""
     if not isinstance(x, Tensor):
         raise TypeError(
             f"{name} must be a torch.Tensor, got {type(x).__name__}; for NumPy and CuPy arrays, "
@@ -196,14 +208,33 @@ def _rank(x: Tensor, name: str = "x") -> int:
     return x.dim()
 
 
-def _channel_axes(x: Tensor, spatial: int) -> tuple[int, ...]:
-    """Return the axes of `x` that number its channels."""
+def _channel_axes(x: Tensor, *, spatial: int) -> tuple[int, ...]:
+    """Return the axes of `x` that number its channels: (N, C), or (C,) without a batch axis."""
     rank = _rank(x)
     if rank == spatial + 2:
         return 0, 1
     if rank != spatial + 1:
-        _rule.check_channel_rank(x.shape, spatial)
-    if spatial != 2:
-        return (0,)
-    warn("dropout2d reads a 3-D input as (N, C, L), as torch does; for one image, pass x[None]")
-    return 0, 1
+        _checks.channel_rank(x.shape, spatial=spatial)  # raises, with advice for this rank
+
+    # One axis is missing. torch takes it for the batch, except in dropout2d.
+    if spatial == 2:
+        warn("dropout2d reads a 3-D input as (N, C, L), as torch does; for one image, pass x[None]")
+        return 0, 1
+    return (0,)
+
+
+def _check_addend(addend: Tensor, name: str, x: Tensor) -> bool:
+    """Refuse a bias or residual that does not suit `x`. Return whether the kernel can add it."""
+    _rank(addend, name)
+    _checks.broadcasts(name, addend.shape, x.shape)
+    if addend.device != x.device:
+        raise ValueError(f"{name} is on {addend.device} but x is on {x.device}; move one")
+    if addend.dtype not in DTYPES:
+        raise _checks.dtype_error(f"a {name} of {addend.dtype}")
+    return addend.dtype == x.dtype and not has_torch_function_unary(addend)
+
+
+def _check_distinct_elements(x: Tensor) -> None:
+    # torch's strides count elements, so in their terms an element has size 1.
+    if _memory.overlaps_itself(x.shape, x.stride(), item_size=1):
+        raise ValueError("several elements of x share memory, as after expand; pass inplace=False")

@@ -1,63 +1,87 @@
 """Hands plain tensors to the CPU or CUDA kernel, with no copy."""
 
-import functools
-
 import torch
 from torch import Tensor
 
-from .. import _cpu, _cuda, _rule
+from .. import _cpu, _cuda, _job, _rule
 from . import _private
 
+# Each dtype that the kernels take, and the number by which they know it.
 DTYPES = {getattr(torch, name): index for index, name in enumerate(_rule.DTYPES)}
 
-if _cpu.native_kernels and (_entry_points := _private.openmp_entry_points()):
-    from .. import _native
-
-    _native.share_openmp(*_entry_points)
-
-
-@functools.lru_cache(maxsize=1024)
-def _job(
-    dtype: torch.dtype, shape: torch.Size, axes: tuple[int, ...], p: float
-) -> tuple[int, tuple[int, ...], tuple[int, ...], int, float]:
-    return DTYPES[dtype], shape, _rule.unit_strides(shape, axes), _rule.threshold(p), _rule.scale(p)
-
-
-def readable_seed(seed: Tensor, x: Tensor) -> int | Tensor:
-    """Return the tensor if it is on x's GPU, where the kernel reads it, and otherwise its value."""
-    return seed if x.is_cuda and seed.device == x.device else int(seed)
+# All that decides a mask: p, the seed, the offset, and the axes over which units are row-major.
+# It is built at every call, where a named tuple would cost too much.
+Mask = tuple[float, int | Tensor, int, tuple[int, ...]]
 
 
 def launch(
-    x: Tensor,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    p: float,
-    seed: int | Tensor,
-    offset: int,
-    axes: tuple[int, ...],
-    inplace: bool = False,
+    x: Tensor, bias: Tensor | None, residual: Tensor | None, mask: Mask, *, inplace: bool = False
 ) -> Tensor:
-    """Return residual + dropout(x + bias), where the units are row-major over `axes`.
+    """Return residual + dropout(x + bias), unseen by autograd and with nothing checked.
 
-    A `seed` tensor is on x's GPU; see `readable_seed`.
+    A seed that is a tensor has to be on x's GPU; see `readable_seed`.
     """
-    out = x if inplace else torch.empty_like(x)
+    p, seed, offset, axes = mask
     shape = x.shape
-    job = _job(x.dtype, shape, axes, p)
-    source = x.data_ptr(), x.stride()
-    target = source if inplace else (out.data_ptr(), out.stride())
-    added = None if bias is None else (bias.data_ptr(), bias.expand(shape).stride())
-    kept = None if residual is None else (residual.data_ptr(), residual.expand(shape).stride())
-    arrays = target, source, added, kept
+    job = _job.describe(DTYPES[x.dtype], shape, axes, p)
+
+    out = x
+    out_operand = x_operand = x.data_ptr(), x.stride()
+    if not inplace:
+        out = torch.empty_like(x)
+        out_operand = out.data_ptr(), out.stride()
+    bias_operand = residual_operand = None
+    if bias is not None:
+        bias_operand = bias.data_ptr(), bias.expand(shape).stride()
+    if residual is not None:
+        residual_operand = residual.data_ptr(), residual.expand(shape).stride()
+    operands = out_operand, x_operand, bias_operand, residual_operand
+
     if x.is_cpu:
-        _cpu.run(torch.get_num_threads(), True, not inplace, *job, seed, offset, *arrays)
-        return out
-    device, size = x.get_device(), x.element_size()
-    pointer, value = (0, seed) if isinstance(seed, int) else (seed.data_ptr(), 0)
+        threads = torch.get_num_threads()
+        _cpu.run(
+            job, seed, offset, operands, threads=threads, is_torch=True, new_output=not inplace
+        )
+    else:
+        _run_on_cuda(x, job, seed, offset, operands)
+    return out
+
+
+def readable_seed(seed: Tensor, x: Tensor) -> int | Tensor:
+    """Return the tensor if it is on x's GPU, where the kernel reads it, and otherwise its value.
+
+    To fetch a value from the GPU would wait for the device, and would freeze it into a CUDA graph.
+    """
+    if x.is_cuda and seed.device == x.device:
+        return seed
+    return int(seed)
+
+
+def _run_on_cuda(
+    x: Tensor, job: _job.Job, seed: int | Tensor, offset: int, operands: _job.Operands
+) -> None:
+    """Queue the kernel on x's device, on the stream that is torch's current one there."""
+    if isinstance(seed, int):
+        seed_value, seed_pointer = seed, 0
+    else:
+        seed_value, seed_pointer = 0, seed.data_ptr()
+    device = x.get_device()
     # Returning to the previous device through CuPy would create a context on it, which takes
     # hundreds of megabytes of a GPU that the program may never use. torch's guard creates none.
     with torch.cuda.device(device):
-        stream = _private.current_stream(device)
-        _cuda.run(device, stream, pointer, size, *job, value, offset, *arrays)
-    return out
+        _cuda.run(
+            job,
+            seed_value,
+            offset,
+            operands,
+            device=device,
+            stream=_private.current_stream(device),
+            seed_pointer=seed_pointer,
+            stride_bytes=x.element_size(),
+        )
+
+
+# The C kernel runs on torch's OpenMP pool, with which threads of its own would compete.
+_openmp = _private.openmp_entry_points()
+if _openmp is not None:
+    _cpu.share_openmp(*_openmp)

@@ -1,95 +1,200 @@
-"""Everything that relies on PyTorch's private API. tests/test_torch_private.py watches it."""
+"""Everything that relies on PyTorch's private API.
+
+Each name is looked up only when it is needed. So one that has moved stops only what uses it, with
+an error that names torch's version. The `try` blocks cost a call nothing, unlike a decorator.
+"""
 
 import contextlib
 import ctypes
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import torch.autograd.forward_ad
-import torch.fx.traceback
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import CheckpointPolicy
+
+from .._frameworks import moved_error
 
 _C: Any = torch._C
 
+# What an error says cannot run.
+_EAGER = "eager dropout"
+_GRADIENTS = "eager dropout with gradients"
+_TRACED = "traced, compiled or transformed dropout"
+_TRANSFORMS = "dropout under torch.func"
+_CUDA = "dropout on CUDA"
+_COMPILED_SEEDS = "dropout with a drawn seed under torch.compile"
 
-def _keys_other_than(*names: str) -> int:
-    allowed = 0
-    for name in names:
-        allowed |= _C.DispatchKeySet(_C._dispatch_key_parse(name)).raw_repr()
-    return ~allowed
-
-
-_UNUSUAL_TENSOR = _keys_other_than(
-    "ADInplaceOrView", "CPU", "AutogradCPU", "AutocastCPU", "CUDA", "AutogradCUDA", "AutocastCUDA"
+# The dispatch keys of plain memory, and of a thread on which no tracer, transform or mode is
+# active. These list what is harmless, so a key that a later torch adds takes the dispatcher's way.
+_PLAIN_TENSOR_KEYS = (
+    "ADInplaceOrView",
+    "CPU",
+    "AutogradCPU",
+    "AutocastCPU",
+    "CUDA",
+    "AutogradCUDA",
+    "AutocastCUDA",
 )
-_UNUSUAL_THREAD = _keys_other_than("ADInplaceOrView", "BackendSelect")
+_PLAIN_THREAD_KEYS = ("ADInplaceOrView", "BackendSelect")
+
+# The bits of all other keys, as (a tensor's, a thread's). The first eager call works them out.
+_unusual_keys: tuple[int, int] | None = None
+
+# The entry of an FX node's `meta` from which torch.compile's partitioner reads a policy.
+_POLICY_ENTRY = "recompute"
 
 
 def can_bypass_dispatcher(tensor: torch.Tensor) -> bool:
     """Return whether the tensor is plain memory, with no tracer, transform or mode looking on."""
-    return not (
-        _C._dispatch_keys(tensor).raw_repr() & _UNUSUAL_TENSOR
-        or _C._dispatch_tls_local_include_set().raw_repr() & _UNUSUAL_THREAD
-        or in_forward_mode()
-    )
+    global _unusual_keys
+    try:
+        if _unusual_keys is None:
+            _unusual_keys = _all_keys_but(_PLAIN_TENSOR_KEYS), _all_keys_but(_PLAIN_THREAD_KEYS)
+        unusual_for_tensor, unusual_for_thread = _unusual_keys
+        return not (
+            _C._dispatch_keys(tensor).raw_repr() & unusual_for_tensor
+            or _C._dispatch_tls_local_include_set().raw_repr() & unusual_for_thread
+            # Forward mode has no key. This is `in_forward_mode()`, without the cost of a call.
+            or forward_ad._current_level >= 0
+        )
+    except AttributeError as error:
+        raise moved_error(torch, _EAGER, error) from error
+
+
+def _all_keys_but(names: tuple[str, ...]) -> int:
+    bits = 0
+    for name in names:
+        try:
+            key = _C._dispatch_key_parse(name)
+        except RuntimeError as error:
+            raise moved_error(torch, _EAGER, f"there is no dispatch key {name}") from error
+        bits |= _C.DispatchKeySet(key).raw_repr()
+    return ~bits
 
 
 def in_forward_mode() -> bool:
-    return torch.autograd.forward_ad._current_level >= 0
+    """Return whether tensors may carry tangents, as under `jvp` or `forward_ad.dual_level`."""
+    try:
+        return forward_ad._current_level >= 0
+    except AttributeError as error:
+        raise moved_error(torch, _TRACED, error) from error
 
 
 def in_transform() -> bool:
     """Return whether the call is under one of `torch.func`'s transforms."""
-    return bool(_C._are_functorch_transforms_active())
+    try:
+        return bool(_C._are_functorch_transforms_active())
+    except AttributeError as error:
+        raise moved_error(torch, _TRACED, error) from error
 
 
 def in_functionalize() -> bool:
-    stack = _C._functorch.get_interpreter_stack() or ()
-    return any(level.key() == _C._functorch.TransformType.Functionalize for level in stack)
+    """Return whether `torch.func.functionalize` is among the active transforms."""
+    try:
+        functionalize = _C._functorch.TransformType.Functionalize
+        transforms = _C._functorch.get_interpreter_stack() or ()
+        return any(transform.key() == functionalize for transform in transforms)
+    except AttributeError as error:
+        raise moved_error(torch, _TRANSFORMS, error) from error
 
 
-def bare_apply(function: Any) -> Callable[..., torch.Tensor]:
+@functools.cache
+def bare_apply(function: type) -> Callable[..., torch.Tensor]:
     """Return `function.apply` without the Python layer that serves `torch.func`."""
-    apply: Callable[..., torch.Tensor] = _C._FunctionBase.__dict__["apply"].__get__(None, function)
+    try:
+        native_apply = _C._FunctionBase.__dict__["apply"]
+    except (AttributeError, KeyError) as error:
+        raise moved_error(torch, _GRADIENTS, "there is no _FunctionBase.apply") from error
+    apply: Callable[..., torch.Tensor] = native_apply.__get__(None, function)
     return apply
 
 
 def current_stream(device: int) -> int:
     """Return the raw handle, without the cost of making a `torch.cuda.Stream`."""
-    return int(_C._cuda_getCurrentRawStream(device))
+    try:
+        return int(_C._cuda_getCurrentRawStream(device))
+    except AttributeError as error:
+        raise moved_error(torch, _CUDA, error) from error
 
 
 def tracing_a_backward_pass() -> bool:
-    """Return whether `torch.compile` is tracing a graph that it will split in two."""
-    from torch.fx.experimental.proxy_tensor import get_proxy_mode  # slow to import
+    """Return whether `torch.compile` is tracing a graph that it will split in two.
 
-    mode = get_proxy_mode()
-    inputs = mode.tracer.graph.find_nodes(op="placeholder") if mode else ()
-    return any(node.name.startswith("tangents") for node in inputs)
+    Such a graph has inputs for the outputs' gradients, which torch calls tangents and knows by
+    their names. This asks the partitioner's own test, and so follows any change in those names.
+    """
+    try:
+        # Both are slow to import.
+        from torch._functorch import partitioners
+        from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+        is_tangent = partitioners._is_tangent  # type: ignore[attr-defined]
+        mode = get_proxy_mode()
+        if mode is None:
+            return False
+        return any(map(is_tangent, mode.tracer.graph.find_nodes(op="placeholder")))
+    except (AttributeError, ImportError) as error:
+        raise moved_error(torch, _COMPILED_SEEDS, error) from error
 
 
 @contextlib.contextmanager
 def recompute_policy(policy: CheckpointPolicy) -> Iterator[None]:
     """Tag the operations traced in the block for `torch.compile`'s partitioner."""
+    _check_that_policies_arrive()
+    with _tagged(policy):
+        yield
+
+
+@contextlib.contextmanager
+def _tagged(policy: CheckpointPolicy) -> Iterator[None]:
+    # A tracer copies entries of this dictionary into each node that it makes.
     meta = torch.fx.traceback.get_current_meta()
-    before = meta.get("recompute")
-    meta["recompute"] = policy
+    before = meta.get(_POLICY_ENTRY)
+    meta[_POLICY_ENTRY] = policy
     try:
         yield
     finally:
         if before is None:
-            del meta["recompute"]
+            del meta[_POLICY_ENTRY]
         else:
-            meta["recompute"] = before
+            meta[_POLICY_ENTRY] = before
+
+
+@functools.cache
+def _check_that_policies_arrive() -> None:
+    """Trace one tagged node, and see whether the partitioner reads the tag.
+
+    If torch renamed the entry, nothing would raise. The tags would be ignored, and under a low
+    memory budget the backward pass would draw another mask.
+    """
+    try:
+        from torch._functorch.partitioners import must_recompute
+
+        tracer = torch.fx.proxy.GraphAppendingTracer(torch.fx.Graph())
+        with torch.fx.traceback.preserve_node_meta(), _tagged(CheckpointPolicy.PREFER_RECOMPUTE):
+            node = tracer.create_node("call_function", torch.rand, args=(1,), kwargs={})
+        arrived = must_recompute(node)
+    except (AttributeError, ImportError) as error:
+        raise moved_error(torch, _COMPILED_SEEDS, error) from error
+    if not arrived:
+        problem = f"the partitioner no longer gets a node's meta[{_POLICY_ENTRY!r}]"
+        raise moved_error(torch, _COMPILED_SEEDS, problem)
 
 
 def openmp_entry_points() -> tuple[int, int] | None:
-    """Return GOMP_parallel and omp_get_thread_num of the runtime that torch links, if any."""
+    """Return the addresses of GOMP_parallel and omp_get_thread_num in torch's OpenMP runtime.
+
+    Some builds of torch link no runtime that has them. The result is then None.
+    """
+    # A search in torch's extension module also covers the libraries that it links.
     library = ctypes.CDLL(_C.__file__)
     try:
-        functions = library.GOMP_parallel, library.omp_get_thread_num
+        return _address(library.GOMP_parallel), _address(library.omp_get_thread_num)
     except AttributeError:
         return None
-    parallel, thread_number = (ctypes.cast(f, ctypes.c_void_p).value or 0 for f in functions)
-    return parallel, thread_number
+
+
+def _address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0

@@ -1,4 +1,14 @@
-"""Seeds, drawn from torch's generators so that torch.manual_seed and checkpointing replay them."""
+"""Seeds, drawn from torch's generators so that torch.manual_seed and checkpointing replay them.
+
+In eager mode a seed is a Python integer. Under a tracer it is a tensor, since an integer would be
+frozen into the graph and give every call one mask. Two operators draw it for `torch.compile`:
+
+- `trainrig::random_seed` is the draw itself, which the compiler cannot see into.
+- `trainrig::saved_seed` expands into that draw, with tags that have the backward pass get the
+  same seed as the forward pass.
+
+Exported programs store both names.
+"""
 
 import threading
 from collections.abc import Callable
@@ -9,19 +19,22 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from . import _private
 
+# Drawn seeds are below this, the largest int64. Another bound would change the masks that follow
+# from each `torch.manual_seed`.
 _BOUND = 2**63 - 1
 
 
-class _Slot(threading.local):
+class _Scratch(threading.local):
     """A tensor to draw into, which takes half the time of making one. Each thread has its own."""
 
     tensor: Tensor | None = None
 
 
-_slot = _Slot()
+_scratch = _Scratch()
 
 
 def check_tensor(seed: Tensor) -> Tensor:
+    """Return a tensor that was given as a seed, or refuse it."""
     if seed.dtype != torch.int64 or seed.numel() != 1:
         raise TypeError(
             f"a seed tensor must hold one int64, got {seed.dtype} of shape {tuple(seed.shape)}; "
@@ -37,44 +50,61 @@ def draw_eagerly(x: Tensor) -> int | Tensor:
     """
     if x.is_cuda and torch.cuda.is_current_stream_capturing():
         return _random_seed(x)
-    if _slot.tensor is None:
-        with torch.inference_mode(False):
-            _slot.tensor = torch.empty((), dtype=torch.int64, device="cpu")
-    return _slot.tensor.random_(_BOUND).item()  # type: ignore[return-value]
+    tensor = _scratch.tensor
+    if tensor is None:
+        # A tensor made in inference mode could not be written to outside it.
+        with torch.inference_mode(mode=False):
+            tensor = _scratch.tensor = torch.empty((), dtype=torch.int64, device="cpu")
+    return tensor.random_(_BOUND).item()  # type: ignore[return-value]
 
 
 def draw_traced(x: Tensor) -> Tensor:
     """Draw with operations that tracers record and that obey vmap's `randomness`."""
-    if torch.compiler.is_compiling() and not _private.in_transform():
-        # torch.compile merges equal calls of an operator, but never two calls of `empty`.
+    if torch.compiler.is_compiling():
+        if _private.in_transform():  # vmap knows that `randint` is random, but not our operators
+            return _random_seed(x)
+        # torch.compile merges equal calls of an operator, but never two calls of `empty`. So two
+        # layers on one input still get a seed each.
         seed: Tensor = torch.ops.trainrig.saved_seed(torch.empty((), device=x.device))
         return seed
-    if torch.compiler.is_compiling() or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+
+    # Any other tracer or mode gets the number that `draw_eagerly` would have drawn.
+    if x.is_cuda and torch.cuda.is_current_stream_capturing():
         return _random_seed(x)
     return torch.randint(_BOUND, (), device="cpu")
 
 
 def _random_seed(like: Tensor) -> Tensor:
+    """Draw from the generator of the device that `like` is on."""
     return torch.randint(_BOUND, (), device=like.device)
 
 
 def _saved_seed(like: Tensor) -> Tensor:
+    """Draw a seed that a compiled backward pass cannot get wrong.
+
+    Under a low `activation_memory_budget`, torch 2.13 repeats random operations in the backward
+    pass with new numbers. The gradient would then follow another mask than the output did.
+    """
     draw: Callable[[Tensor], Tensor] = torch.ops.trainrig.random_seed
     if not _private.tracing_a_backward_pass():  # any other graph refuses the tags
         return draw(like)
-    # Under a low activation_memory_budget, torch 2.13 repeats random operations in the backward
-    # pass with new numbers. Above a budget of 0 the second tag has it save the seed. At 0 it saves
-    # nothing, and the first tag has it restore the generator before it draws again.
+
+    # At a budget of 0 torch saves nothing. This tag has it restore the generator's state before it
+    # draws again.
     with _private.recompute_policy(CheckpointPolicy.PREFER_RECOMPUTE):
         seed = draw(like)
+    # Above a budget of 0, this tag has it save the seed.
     with _private.recompute_policy(CheckpointPolicy.MUST_SAVE):
         # Two steps that undo each other give the tag a node to sit on.
         return seed.bitwise_not().bitwise_not()
 
 
 _library = torch.library.Library("trainrig", "FRAGMENT")
+
+# "Explicit" keeps an operator whole in a compiled graph, and "implicit" has it traced through.
 _library.define("random_seed(Tensor like) -> Tensor", tags=[torch.Tag.nondeterministic_seeded])
 _library.impl("random_seed", _random_seed, "CompositeExplicitAutograd")
+torch.library.register_fake("trainrig::random_seed", _random_seed, lib=_library)
+
 _library.define("saved_seed(Tensor like) -> Tensor", tags=[torch.Tag.nondeterministic_seeded])
 _library.impl("saved_seed", _saved_seed, "CompositeImplicitAutograd")
-torch.library.register_fake("trainrig::random_seed", _random_seed, lib=_library)

@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -29,6 +30,7 @@ def step(wrap, rank, ranks):
     return out.detach(), [parameter.grad for parameter in model.parameters()]
 
 
+@pytest.mark.slow
 def test_two_ddp_ranks_with_offsets_equal_the_whole(tmp_path):
     workers = [subprocess.Popen([sys.executable, __file__, rank, tmp_path]) for rank in "01"]
     try:

@@ -9,7 +9,9 @@ from torch.utils.checkpoint import checkpoint
 from trainrig import gpu_ops
 from trainrig.gpu_ops import torch as ours
 
-from .test_torch import randn
+from .tensors import randn
+
+BACKENDS = [pytest.param("inductor", marks=pytest.mark.slow), "aot_eager"]
 
 
 @pytest.fixture(autouse=True)
@@ -33,6 +35,7 @@ def with_gradients(function, *inputs):
     return out, *torch.autograd.grad(out.square().sum(), wanted)
 
 
+@pytest.mark.slow
 def test_inductor_equals_eager(device):
     # In float64, where the order of a sum, which follows the CPU's vector width, cannot matter.
     x, bias = (randn(*shape, device=device, dtype=torch.float64) for shape in ((4, 8, 3, 5), (5,)))
@@ -42,6 +45,7 @@ def test_inductor_equals_eager(device):
     torch.testing.assert_close(got, with_gradients(everything, *inputs))
 
 
+@pytest.mark.slow
 def test_changing_seeds_and_sizes_do_not_keep_recompiling(device):
     compiled = torch.compile(everything, fullgraph=True, backend="aot_eager")
     with torch._dynamo.config.patch(recompile_limit=2):
@@ -59,8 +63,8 @@ def two_masks(x):
 @pytest.mark.parametrize(
     ("budget", "backend", "checkpointed"),
     [
-        (0.0, "inductor", False),
-        (1.0, "inductor", False),
+        pytest.param(0.0, "inductor", False, marks=pytest.mark.slow),
+        pytest.param(1.0, "inductor", False, marks=pytest.mark.slow),
         (0.0, "aot_eager", True),
         (0.001, "aot_eager", False),
         (0.5, "aot_eager", False),
@@ -84,7 +88,7 @@ def test_compiled_backward_has_the_forward_mask(device, budget, backend, checkpo
     assert masks[:2] == masks[4:]
 
 
-@pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_compiled_module_saves_only_the_seed(device, backend):
     sizes, compiled = [], torch.compile(ours.Dropout2d(), fullgraph=True, backend=backend)
     with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.nbytes), lambda t: t):
@@ -109,6 +113,7 @@ def test_a_recomputed_input_dropout_keeps_its_mask():
     assert torch.equal(weight.grad, out)
 
 
+@pytest.mark.slow
 def test_reentrant_checkpoint_of_a_compiled_block():
     x = torch.ones(256, requires_grad=True)
     a, b = checkpoint(torch.compile(two_masks, fullgraph=True), x, use_reentrant=True)
@@ -116,7 +121,7 @@ def test_reentrant_checkpoint_of_a_compiled_block():
     assert torch.equal(x.grad, 2 * (a + 3 * b))
 
 
-@pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_a_compiled_seed_that_changes_before_the_backward_pass_is_an_error(backend):
     def step(x, seed, advance):
         out = ours.dropout(x, seed=seed)
@@ -152,6 +157,8 @@ def test_fx_keeps_the_mode_switchable(training):
     assert not torch.equal(traced.train()(x), x)
 
 
+# opcheck clones its inputs, and torch 2.16 then warns of its own look at their `grad`.
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
 def test_opcheck(device):
     x = randn(2, 3, 4, 5, device=device)
     seed, last = torch.tensor(3, device=device), x.detach().to(memory_format=torch.channels_last)
@@ -171,6 +178,12 @@ def test_the_operator_checks_what_the_kernel_trusts():
         torch.ops.trainrig.dropout(x, None, None, torch.tensor(1).int(), 0, 0, 0.5, [0, 1])
     with pytest.raises(ValueError, match="distinct axes"):
         torch.ops.trainrig.dropout(x, None, None, None, 0, 0, 0.5, [0, 0])
+
+
+def test_the_operator_reads_a_negative_seed_and_offset_as_unsigned(cpu_kernel):
+    x = torch.ones(64)
+    got = torch.ops.trainrig.dropout(x, None, None, None, -1, -100, 0.5, [0])
+    assert torch.equal(got, ours.dropout(x, seed=2**64 - 1, offset=2**64 - 100))
 
 
 def loss(x, seed=3):
@@ -229,7 +242,12 @@ def test_vmap_over_seeds_and_its_randomness_flag(device):
     [
         lambda model, x: torch.fx.symbolic_trace(model),
         lambda model, x: torch.export.export(model, (x,)).module(),
-        lambda model, x: torch.jit.trace(model, x, check_trace=False),
+        pytest.param(
+            lambda model, x: torch.jit.trace(model, x, check_trace=False),
+            marks=pytest.mark.skipif(
+                not hasattr(torch.jit, "trace"), reason="this torch has removed torch.jit.trace"
+            ),
+        ),
     ],
 )
 def test_tracers_record_a_fresh_mask_for_each_call(trace):

@@ -7,12 +7,16 @@ import sys
 import sysconfig
 from pathlib import Path
 
+import pytest
+
 from trainrig import gpu_ops
 from trainrig.gpu_ops import _cuda
 
-from .test_cuda_build import KERNELS
+from ..cuda_kernel.test_build import KERNELS
 
-PACKAGE = Path(__file__).parents[1]
+pytestmark = pytest.mark.slow
+
+PACKAGE = Path(__file__).parents[2]
 FLAGS = [
     *("-O1", "-fPIC", "-ffp-contract=off", f"-I{gpu_ops.__path__[0]}/kernels"),
     *("-fsanitize=address,undefined", "-fno-sanitize-recover=all"),
@@ -25,14 +29,14 @@ def run_checks(name, library):
         for runtime in ("libasan.so", "libstdc++.so")
     ]
     env = {**os.environ, "LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
-    command = [sys.executable, "-m", "tests.under_sanitizers", name, library]
+    command = [sys.executable, "-m", "tests.sanitizers.under_sanitizers", name, library]
     return subprocess.run(command, cwd=PACKAGE, env=env, text=True, capture_output=True)
 
 
 def test_cuda_source_on_the_host(tmp_path):
     library = tmp_path / "cuda.so"
     (tmp_path / "kernels.cu").write_text(_cuda.source(*KERNELS))
-    inputs = [f"-I{tmp_path}", PACKAGE / "tests/cuda_on_host.cpp"]
+    inputs = [f"-I{tmp_path}", Path(__file__).with_name("cuda_on_host.cpp")]
     subprocess.run(["g++", "-std=c++17", "-shared", *FLAGS, *inputs, "-o", library], check=True)
     result = run_checks("cuda", library)
     assert result.returncode == 0, result.stderr

@@ -11,7 +11,7 @@ import numpy as np
 from trainrig import gpu_ops
 from trainrig.gpu_ops import _cpu, _cuda, _cuda_plan
 
-from . import layouts, reference
+from .. import layouts, reference
 
 
 def check_all(cases):
@@ -39,16 +39,17 @@ class HostGpu:
         self.library.launch.restype = ctypes.c_bool
         self.last_blocks, self.seed_pointer = None, 0
         _cuda.launch = self.launch
-        _cpu.run = lambda threads, is_torch, fresh, *job: _cuda.run(
-            0, None, self.seed_pointer, 1, *job
-        )
+        _cpu.run = self.run
+
+    def run(self, *call, **cpu_options):
+        _cuda.run(*call, device=0, seed_pointer=self.seed_pointer)
 
     def launch(self, device, stream, kernel, grid, params):
         self.kernels[kernel] += 1
         first = grid - self.last_blocks if self.last_blocks else 0
         size = ctypes.c_size_t(len(params))
         assert self.library.launch(
-            self.library[kernel], params, size, grid, _cuda_plan.BLOCK, first
+            self.library[kernel], params, size, grid, _cuda_plan.THREADS_PER_BLOCK, first
         )
 
 

@@ -17,7 +17,7 @@ import pytest
 from cupy_backends.cuda.api import driver, runtime
 
 from trainrig import gpu_ops
-from trainrig.gpu_ops import _cuda, graph
+from trainrig.gpu_ops import _cuda, _job, _rule, graph
 
 Launch = collections.namedtuple("Launch", "kernel grid block device stream params")
 PARAMS_SIZE = 488
@@ -112,10 +112,11 @@ def check_an_array_on_another_device(cupy):
 def check_streams(cupy):
     x = cupy.empty((4, 16, 16, 8), np.float32).transpose(0, 3, 1, 2)
     node = graph.dropout2d_op(graph.placeholder_op("x"), 0.5)
-    arrays = *[(x.data.ptr, x.strides)] * 2, None, None
+    job = _job.describe(_rule.DTYPES.index("float32"), x.shape, axes=(0, 1), p=0.5)
+    operands = *[(x.data.ptr, x.strides)] * 2, None, None
     with cupy.cuda.Stream.from_external(Stream(100)):
         for stream in (None, 0, 200):  # CuPy's current one, then torch's default and another
-            _cuda.run(0, stream, 0, 1, 2, x.shape, (8, 1, 0, 0), 1, 1.0, 0, 0, *arrays)
+            _cuda.run(job, 0, 0, operands, device=0, stream=stream)
         for stream in (Stream(300), cupy.cuda.Stream.from_external(Stream(400)), None):
             node.compute([x], x, stream)
     assert [launch.stream for launch in gpu.launches] == [100, 0, 200, 300, 400, 100]

@@ -10,7 +10,7 @@ from trainrig.gpu_ops import _cpu, _cuda
 from trainrig.gpu_ops import torch as ours
 from trainrig.gpu_ops.torch import _private
 
-from .test_torch import randn
+from .tensors import randn
 
 
 @contextlib.contextmanager
@@ -24,13 +24,12 @@ def on_a_pretended_gpu(capturing=False):
         yield
         guarded.pop()
 
-    def run(device, stream, pointer, stride_bytes, *job):
+    def run(job, seed, offset, operands, *, device, stream, seed_pointer, stride_bytes):
         assert (device, stream, guarded) == (3, 103, [3])
-        *mask, seed, offset = job[:-4]
-        seed = ctypes.c_uint64.from_address(pointer).value if pointer else seed
-        arrays = [a and (a[0], tuple(stride_bytes * stride for stride in a[1])) for a in job[-4:]]
-        _cpu.run(1, False, False, *mask, seed, offset, *arrays)
-        pointers.append(pointer)
+        seed = ctypes.c_uint64.from_address(seed_pointer).value if seed_pointer else seed
+        arrays = [a and (a[0], tuple(stride_bytes * stride for stride in a[1])) for a in operands]
+        _cpu.run(job, seed, offset, tuple(arrays), threads=1, is_torch=False, new_output=False)
+        pointers.append(seed_pointer)
 
     with pytest.MonkeyPatch.context() as patch:
         for name, value in (("is_cpu", False), ("is_cuda", True), ("get_device", lambda _: 3)):

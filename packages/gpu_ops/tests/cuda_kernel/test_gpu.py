@@ -8,7 +8,7 @@ from trainrig import gpu_ops
 from trainrig.gpu_ops import graph
 from trainrig.gpu_ops import torch as ours
 
-from . import layouts, reference
+from .. import layouts, reference
 
 pytestmark = pytest.mark.usefixtures("gpu")
 

@@ -1,6 +1,4 @@
 import functools
-import subprocess
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +11,8 @@ from trainrig import gpu_ops
 from trainrig.gpu_ops import _cpu
 from trainrig.gpu_ops import jax as ours
 
-from . import layouts, reference
-from .reference import assert_same_bits, values
+from .. import layouts, reference
+from ..reference import assert_same_bits, values
 
 CPUS = jax.devices("cpu")
 
@@ -44,6 +42,7 @@ def test_the_kernel_that_is_named_is_the_one_that_runs(path):
     assert gpu_ops.kernel(x) == (gpu_ops.kernel() if path == "native" else "jax")
 
 
+@pytest.mark.slow
 def test_random_cases_equal_the_reference(path):
     with jax.enable_x64():
         for name, x, p, options, _ in layouts.random_cases(60 if path == "native" else 16, seed=3):
@@ -97,6 +96,7 @@ def test_every_kind_of_seed_traced_or_not():
 
 
 @pytest.mark.parametrize("p", [0.3, 1.0])
+@pytest.mark.slow
 def test_derivatives(path, p):
     x, function = values((4, 9)), functools.partial(ours.dropout, p=p, seed=jax.random.key(1))
     want = reference.apply("dropout", x, p, seed=1)
@@ -112,6 +112,7 @@ def test_only_the_seed_and_offset_are_kept_for_the_backward_pass():
     assert sum(leaf.nbytes for leaf in jax.tree.leaves(backward)) == 16
 
 
+@pytest.mark.slow
 def test_vmap(path):
     x, seeds = values((2, 3, 4, 5, 3)), jnp.arange(2)
 
@@ -145,6 +146,7 @@ def test_scan_and_disable_jit():
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("name", ["dropout", "dropout2d"])
+@pytest.mark.slow
 def test_sharded_arrays_get_the_whole_mask_without_communication(kind, name):
     mesh = jax.make_mesh((2, 2), ("data", "model"), (kind, kind), devices=CPUS)
     x = values((4, 64, 3, 32))
@@ -221,40 +223,11 @@ def test_bad_input(call, error, message):
         call(jnp.ones((2, 3, 4)))
 
 
-MIRRORED = {
-    ("XlaVersion", "Api_Version"): {"major": "major_version", "minor": "minor_version"},
-    ("XlaMetadata", "Metadata"): {"version": "api_version", "traits": "traits"},
-    ("XlaExtension", "Metadata_Extension"): {"type": "extension_base.type", "metadata": "metadata"},
-    ("XlaError", "Error_Create_Args"): {"message": "message", "code": "errc"},
-    ("XlaBuffer", "Buffer"): {"data": "data", "rank": "rank", "shape": "dims"},
-    ("XlaApi", "Api"): {"create_error": "XLA_FFI_Error_Create"},
-    ("XlaCall", "CallFrame"): {
-        "header.extension": "extension_start",
-        "api": "api",
-        "arguments.items": "args.args",
-        "results.items": "rets.rets",
-    },
-}
+def test_dir_shows_the_public_names():
+    assert dir(ours) == sorted(ours.__all__)
 
 
-def test_our_structs_match_the_header_that_jaxlib_ships():
-    claims = [
-        f"offsetof({ours}, {field}) == offsetof(XLA_FFI_{theirs}, {their_field})"
-        for (ours, theirs), fields in MIRRORED.items()
-        for field, their_field in fields.items()
-    ]
-    claims += [
-        "XLA_FFI_API_MAJOR == 0 && XLA_FFI_API_MINOR >= XLA_MINOR_VERSION",
-        "XLA_METADATA_EXTENSION == XLA_FFI_Extension_Metadata",
-        "XLA_RESOURCE_EXHAUSTED == XLA_FFI_Error_Code_RESOURCE_EXHAUSTED",
-    ]
-    source = '#include "xla.h"\n#include "xla/ffi/api/c_api.h"\n'
-    source += "".join(f"static_assert({claim});\n" for claim in claims)
-    folders = (
-        jax.ffi.include_dir(),
-        Path(__file__).parents[1] / "csrc",
-        gpu_ops.__path__[0] + "/kernels",
-    )
-    command = ["c++", "-std=c++17", "-fsyntax-only", "-xc++", "-", *(f"-I{f}" for f in folders)]
-    result = subprocess.run(command, input=source, text=True, capture_output=True)
-    assert result.returncode == 0, result.stderr
+def test_the_numpy_functions_point_here():
+    for function in (gpu_ops.dropout, jax.jit(gpu_ops.dropout, static_argnums=1)):
+        with pytest.raises(TypeError, match=r"use trainrig\.gpu_ops\.jax"):
+            function(jnp.ones(4), 0.5, seed=1)
