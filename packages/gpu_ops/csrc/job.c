@@ -55,7 +55,8 @@ typedef struct {
 static const char *read_span(const Plan *plan, const Array *array, char *scratch, int64_t start,
                              int64_t count) {
     if (array->dense) return array->data + start * plan->item_size;
-    layout_copy(&array->layout, array->data, scratch, start, count, plan->item_size, GATHER);
+    layout_copy(&array->layout, array->data, scratch, start, count, plan->item_size,
+                /*scatter=*/false);
     return scratch;
 }
 
@@ -82,8 +83,8 @@ static void run_span(const Plan *plan, const uint64_t *keep, int64_t start, int6
         drop(out, x, keep, /*stream=*/NULL, count, job->scale, plan->uncached);
     }
     if (!plan->out.dense) {
-        const Array *target = &plan->out;
-        layout_copy(&target->layout, target->data, value, start, count, plan->item_size, SCATTER);
+        layout_copy(&plan->out.layout, plan->out.data, value, start, count, plan->item_size,
+                    /*scatter=*/true);
     }
 }
 

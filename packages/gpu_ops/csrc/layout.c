@@ -48,8 +48,8 @@ int64_t layout_distance(const Layout *layout, int64_t index) {
 
 /* Inlined once per item size, which makes each memcpy a single move. */
 INLINE void copy_items(size_t size, char *restrict row, int64_t stride, char *restrict packed,
-                       int64_t count, Direction direction) {
-    if (direction == SCATTER) {
+                       int64_t count, bool scatter) {
+    if (scatter) {
         for (int64_t i = 0; i < count; i++) memcpy(row + i * stride, packed + i * size, size);
     } else if (stride == 0) {
         /* A broadcast, such as the gradient of a sum. In a loop of its own, it vectorises. */
@@ -59,34 +59,19 @@ INLINE void copy_items(size_t size, char *restrict row, int64_t stride, char *re
     }
 }
 
-/* Copies `count` elements that lie `stride` bytes apart. */
-INLINE void copy_row(char *row, int64_t stride, char *packed, int64_t count, int item_size,
-                     Direction direction) {
-    if (stride == item_size) {
-        const bool scatter = direction == SCATTER;
-        memcpy(scatter ? row : packed, scatter ? packed : row, (size_t)(count * item_size));
-    } else if (item_size == 2) {
-        copy_items(2, row, stride, packed, count, direction);
-    } else if (item_size == 4) {
-        copy_items(4, row, stride, packed, count, direction);
-    } else {
-        copy_items(8, row, stride, packed, count, direction);
-    }
-}
-
 /* Goes row by row, where a row is the innermost axis. Along the next axis out, rows are evenly
  * spaced, so only the first of `height` rows needs the divisions of layout_distance. */
 void layout_copy(const Layout *layout, char *array, char *packed, int64_t start, int64_t count,
-                 int item_size, Direction direction) {
+                 int item_size, bool scatter) {
     const int last = layout->rank - 1;
     const int64_t width = layout->size[last];
     const int64_t stride = layout->stride[last];
     const int64_t height = last ? layout->size[last - 1] : 1;
 
-    int64_t column = start % width; /* only the first row can begin in its middle */
     int64_t next_row = 0;           /* in bytes from `array` */
     int64_t evenly_spaced_rows = 0; /* how many are left, from `next_row` on */
-    while (count > 0) {
+    /* Only the first row can begin in its middle. */
+    for (int64_t column = start % width; count > 0; column = 0, evenly_spaced_rows--) {
         if (evenly_spaced_rows == 0) {
             next_row = layout_distance(layout, start - column);
             evenly_spaced_rows = height - start / width % height;
@@ -94,12 +79,18 @@ void layout_copy(const Layout *layout, char *array, char *packed, int64_t start,
         char *row = array + next_row + column * stride;
         const int64_t run = MIN(count, width - column);
         next_row += last ? layout->stride[last - 1] : 0;
-        copy_row(row, stride, packed, run, item_size, direction);
 
+        if (stride == item_size) {
+            memcpy(scatter ? row : packed, scatter ? packed : row, (size_t)(run * item_size));
+        } else if (item_size == 2) {
+            copy_items(2, row, stride, packed, run, scatter);
+        } else if (item_size == 4) {
+            copy_items(4, row, stride, packed, run, scatter);
+        } else {
+            copy_items(8, row, stride, packed, run, scatter);
+        }
         packed += run * item_size;
         start += run;
         count -= run;
-        column = 0;
-        evenly_spaced_rows--;
     }
 }

@@ -14,11 +14,6 @@ typedef struct {
     int64_t size[MAX_RANK], stride[MAX_RANK];
 } Layout;
 
-typedef enum {
-    GATHER,  /* from the array to the packed buffer */
-    SCATTER, /* from the packed buffer to the array */
-} Direction;
-
 /* Sorts the job's axes by their stride in `out`, largest first. */
 void layout_order(const Job *job, int order[MAX_RANK]);
 
@@ -28,9 +23,9 @@ void layout_init(Layout *layout, const Job *job, const int *order, const int64_t
 /* How far element `index` is from the first, in the terms of the strides. */
 int64_t layout_distance(const Layout *layout, int64_t index);
 
-/* Copies elements [start, start + count) between an array and `packed`, where they lie side by
- * side. */
+/* Copies elements [start, start + count) of an array to `packed`, where they lie side by side. With
+ * `scatter`, copies them the other way. */
 void layout_copy(const Layout *layout, char *array, char *packed, int64_t start, int64_t count,
-                 int item_size, Direction direction);
+                 int item_size, bool scatter);
 
 #endif

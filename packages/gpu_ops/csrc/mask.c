@@ -80,8 +80,8 @@ INLINE void place_square(uint64_t *bits, int64_t to, int64_t width, const uint64
     }
     for (int r = 0; r < height; r++, to += width) {
         const uint64_t word = square[r] & low_bits(columns);
-        bits[word_of(to)] |= word << bit_of(to);
-        if (bit_of(to)) bits[word_of(to) + 1] |= word >> (WORD_BITS - bit_of(to));
+        bits[WORD_OF(to)] |= word << BIT_OF(to);
+        if (BIT_OF(to)) bits[WORD_OF(to) + 1] |= word >> (WORD_BITS - BIT_OF(to));
     }
 }
 
@@ -137,12 +137,12 @@ static void fill_shuffled(const Mask *mask, uint64_t *bits, int64_t at, uint64_t
     int64_t group_start = draw_units(mask->job, drawn, unit, count);
 
     /* The word being built stays in a register until it is full. */
-    uint64_t word = bits[word_of(at)] & low_bits(bit_of(at));
+    uint64_t word = bits[WORD_OF(at)] & low_bits(BIT_OF(at));
     for (const int64_t end = at + count; at < end; group_start += group) {
         for (int64_t i = 0; i < group; i++) {
             const int64_t from = group_start + mask->shuffle[i];
-            const uint64_t bit = (drawn[word_of(from)] >> bit_of(from)) & 1;
-            word |= bit << bit_of(at);
+            const uint64_t bit = (drawn[WORD_OF(from)] >> BIT_OF(from)) & 1;
+            word |= bit << BIT_OF(at);
             at++;
             if (at % WORD_BITS == 0) {
                 bits[at / WORD_BITS - 1] = word;
@@ -150,7 +150,7 @@ static void fill_shuffled(const Mask *mask, uint64_t *bits, int64_t at, uint64_t
             }
         }
     }
-    bits[word_of(at)] = word;
+    bits[WORD_OF(at)] = word;
 }
 
 INLINE void fill_leaf(const Mask *mask, uint64_t *bits, int64_t at, uint64_t unit, int64_t start,

@@ -138,14 +138,13 @@ DEVICE typename T::Stored drop(const Params &p, typename T::Stored x, bool keep)
 
 // Bit j tells whether unit + j is kept, for j below `count`, which is 8 at most.
 DEVICE unsigned keep_bits(const Params &p, u64 seed, i64 unit, int count) {
+    // `index >> 3` is the first unit's block, and `index & 7` its place in that block.
     u64 index = p.offset + unit;
-    u64 block = index >> 3;
-    unsigned keep = philox_keep(seed, block, p.threshold);
+    unsigned keep = philox_keep(seed, index >> 3, p.threshold);
     // Eight units from unit 3 on, say, are the last five of one block and three of the next.
-    int in_block = (int)(index & 7);
-    if (in_block + count > UNITS_PER_BLOCK)
-        keep |= philox_keep(seed, block + 1, p.threshold) << UNITS_PER_BLOCK;
-    return (keep >> in_block) & ((1u << count) - 1);
+    if ((int)(index & 7) + count > UNITS_PER_BLOCK)
+        keep |= philox_keep(seed, (index >> 3) + 1, p.threshold) << UNITS_PER_BLOCK;
+    return (keep >> (index & 7)) & ((1u << count) - 1);
 }
 
 // One element, given its byte distance in each array. A dropped one is not read.

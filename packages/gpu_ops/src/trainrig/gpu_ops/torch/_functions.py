@@ -186,7 +186,7 @@ def drop(
 
 
 def warn(message: str) -> None:
-    """Warn on behalf of the function that called our caller."""
+    """Warn from a helper of a public function, pointing at the line that called that function."""
     # A warning would break torch.compile's graph.
     if not torch.compiler.is_compiling():
         warnings.warn(message, stacklevel=4)
