@@ -34,7 +34,7 @@ class ModulePerHook:
 
 def manager():
     value = torch.ones(1)
-    for count, target in (1, 10), (10, 30):
+    for count, target in (1, 7), (10, 20):
         variants = {}
         for kind in HookManager, ModulePerHook:
             hooks = kind()

@@ -4,6 +4,10 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+# From torch 2.16 these two are no longer public, though the modules that they make live on.
+script = getattr(torch.jit, "script", None) or torch.jit._script.script
+trace = getattr(torch.jit, "trace", None) or torch.jit._trace.trace
+
 
 class Fn(nn.Module):
     def __init__(self, fn):

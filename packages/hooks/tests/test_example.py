@@ -2,7 +2,10 @@ import runpy
 import sys
 from pathlib import Path
 
+import pytest
 
+
+@pytest.mark.slow
 def test_digits(capsys, monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "argv", ["digits.py", "--out", str(tmp_path)])
     runpy.run_path(str(Path(__file__).parents[1] / "examples/digits.py"), run_name="__main__")

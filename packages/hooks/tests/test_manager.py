@@ -36,6 +36,14 @@ def test_handles_and_ids():
     assert (manager.hooks, manager.history_counter) == ({}, 2)
 
 
+def test_close_is_remove():
+    manager = HookManager()
+    first, second = manager.register_hook(print), manager.register_hook(print)
+    first.close()
+    first.close()
+    assert list(manager.hooks) == [second.hook_id]
+
+
 def test_changes_to_the_hooks_dict_take_effect():
     manager, calls = HookManager(), []
     manager(0)

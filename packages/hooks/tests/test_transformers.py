@@ -14,6 +14,8 @@ from trainrig.hooks import NonFiniteError, attach, capture, compare, edit, find_
 
 from .helpers import assert_identical, gradients, hook_count
 
+pytestmark = pytest.mark.slow
+
 PRETRAINED = os.environ.get("TRAINRIG_PRETRAINED") == "1"
 
 

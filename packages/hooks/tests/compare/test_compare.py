@@ -7,7 +7,7 @@ from torch import nn
 
 from trainrig.hooks import compare
 
-from ..helpers import Fn, Wired, assert_identical, hook_count, mlp, sequential
+from ..helpers import Fn, Wired, assert_identical, hook_count, mlp, script, sequential
 
 
 def deep():
@@ -115,7 +115,7 @@ def test_modules_called_a_different_number_of_times_are_not_paired():
     assert (result.culprit, result.skipped) == (None, ["fc"])
 
 
-@pytest.mark.parametrize("wrap", [torch.jit.script, lambda m: torch.compile(m, backend="eager")])
+@pytest.mark.parametrize("wrap", [script, lambda m: torch.compile(m, backend="eager")])
 def test_scripted_and_compiled_candidates(wrap):
     reference = mlp()
     assert compare(reference, wrap(copy.deepcopy(reference)), torch.randn(3, 4)).culprit is None

@@ -12,7 +12,7 @@ from torch import nn
 
 from trainrig.hooks import UnfiredHookWarning, attach, capture, edit, watch
 
-from ..helpers import assert_identical, gradients, hook_count, mlp, sequential
+from ..helpers import assert_identical, gradients, hook_count, mlp, script, sequential
 
 TOOLS = {
     "attach": lambda model: attach(model, "*", lambda name, value: None, on="grad"),
@@ -48,6 +48,17 @@ def test_remove_is_idempotent_final_and_frees_the_tool(tool):
     del handle
     gc.collect()
     assert alive() is None
+
+
+@each_tool
+def test_close_is_remove(tool):
+    model = mlp()
+    handle = tool(model)
+    with pytest.warns(UnfiredHookWarning) as caught:
+        handle.close()
+    assert (hook_count(model), caught[0].filename) == (0, __file__)
+    handle.close()
+    handle.remove()
 
 
 @each_tool
@@ -123,7 +134,7 @@ def test_hook_that_never_fires_is_reported():
 
 
 def test_torchscript_is_reported():
-    model = sequential(plain=nn.Tanh(), scripted=torch.jit.script(mlp()))
+    model = sequential(plain=nn.Tanh(), scripted=script(mlp()))
     with pytest.warns(UnfiredHookWarning, match=r"scripted\.fc1"), capture(model, "*") as run:
         model(torch.ones(4))
     assert len(run.outputs["plain"]) == 1

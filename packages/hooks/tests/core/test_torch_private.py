@@ -4,6 +4,7 @@ import importlib
 import inspect
 import subprocess
 import sys
+import threading
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from trainrig.hooks._core import torch_private
-from trainrig.hooks._find_nan.locations import frames
+from trainrig.hooks._core.stack import backward_calls, frames
 
 
 @pytest.mark.parametrize(("home", "name", "attribute"), torch_private.WRAPPERS)
@@ -28,7 +29,7 @@ def test_autograd_engine():
 
     def hook(gradient):
         seen.extend([torch_private.backward_id() != -1, torch_private.running_node().name()])
-        seen.append(any(map(torch_private.starts_backward, frames())))
+        seen.append(bool(backward_calls(threading.get_ident())))
         torch_private.after_backward(lambda: seen.append("end"))
 
     y.register_hook(hook)
@@ -40,7 +41,7 @@ def test_autograd_engine():
 def test_ends_of_a_backward_pass():
     x = torch.ones((), requires_grad=True)
     y, seen = x * 2, []
-    calls = lambda: filter(torch_private.starts_backward, frames())  # noqa: E731
+    calls = lambda: backward_calls(threading.get_ident())  # noqa: E731
     y.register_hook(lambda _: seen.extend(map(torch_private.backward_ends, calls())))
     y.backward(retain_graph=True)
     torch.autograd.grad(y, x)
@@ -52,9 +53,13 @@ def test_checkpoints(reentrant):
     seen = []
 
     def body(x):
-        found = [callable(getattr(*place)) for place in torch_private.checkpoints(frames())]
+        places = [
+            *torch_private.reentrant_checkpoints(frames()),
+            *torch_private.non_reentrant_checkpoints(torch_private.pack_hooks()),
+        ]
+        found = [callable(getattr(*place)) for place in places]
         seen.extend([torch_private.may_be_checkpointed(), found])
-        assert any(map(torch_private.applies_function, frames())) == reentrant
+        assert torch_private.inside_custom_function() == reentrant
         return x * 2
 
     checkpoint(body, torch.ones(1, requires_grad=True), use_reentrant=reentrant)
@@ -93,6 +98,7 @@ def test_tracing_for_autograd():
     assert (seen[0], seen[-1]) == (False, True)
 
 
+@pytest.mark.slow
 def test_import_loads_neither_the_compiler_nor_matplotlib():
     code = "import sys, trainrig.hooks; print({'torch._dynamo', 'matplotlib'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

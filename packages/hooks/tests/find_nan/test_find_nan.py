@@ -10,7 +10,7 @@ from torch import nn
 from trainrig.hooks import compare, find_nan, watch
 
 from .. import faults
-from ..helpers import Fn, Wired, assert_identical, hook_count, mlp, sequential
+from ..helpers import Fn, Wired, assert_identical, hook_count, mlp, script, sequential
 
 
 @pytest.mark.parametrize("name", faults.FAULTS)
@@ -317,7 +317,7 @@ def test_sparse_and_complex_tensors():
     assert find_nan(model, lambda: (model(index) * 0).sqrt().sum().backward()).op == "sqrt"
 
 
-@pytest.mark.parametrize("wrap", [torch.jit.script, lambda m: torch.compile(m, backend="eager")])
+@pytest.mark.parametrize("wrap", [script, lambda m: torch.compile(m, backend="eager")])
 def test_scripted_and_compiled_models(wrap):
     model = wrap(mlp())
     x = torch.randn(4)

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from trainrig.hooks import NonFiniteError, watch
 
 from .. import faults
-from ..helpers import Fn, Wired, assert_identical, checkpointed, gradients, mlp, sequential
+from ..helpers import Fn, Wired, assert_identical, checkpointed, gradients, mlp, sequential, trace
 
 
 def steep(x):
@@ -138,6 +138,7 @@ def skip_connection():
     return Wired(lambda self, x: self.up(*self.down(x)), down=down, up=up)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", [None, "aot_eager"])
 @pytest.mark.parametrize(
     ("build", "module"),
@@ -156,6 +157,7 @@ def test_a_healthy_branch_is_not_named_for_its_neighbour(build, module, backend)
     assert caught(watcher) == (module, "backward")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fn", "phase"), [(torch.log, "forward"), (steep, "backward")])
 def test_compiled_sizes_that_depend_on_the_data(fn, phase):
     def wiring(self, x, chosen):
@@ -179,6 +181,7 @@ def test_parent_that_writes_to_its_childs_output(backend):
     assert caught(watcher) == ("act", "forward")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["backward", "loss with finite gradients", "weight"])
 def test_compiled_function_around_the_model(case):
     build, loss, module, phase = CASES[case]
@@ -309,7 +312,7 @@ def test_exported_and_traced_graphs_hold_nothing_of_the_watch():
     model, x = mlp(), torch.ones(4)
     with watch(model):
         model(x)
-        graphs = torch.export.export(model, (x,)).graph, torch.jit.trace(model, x).inlined_graph
+        graphs = torch.export.export(model, (x,)).graph, trace(model, x).inlined_graph
     assert not any("max" in str(graph) for graph in graphs)
 
 
@@ -329,6 +332,7 @@ def test_nothing_reads_the_device_before_check():
     assert len(syncs) == 1
 
 
+@pytest.mark.slow
 def test_first_fault_outlasts_many_steps_in_fixed_memory():
     model, x = mlp(), torch.ones(4, requires_grad=True)
 
@@ -408,6 +412,7 @@ def test_one_compiled_function_for_many_blocks_stays_under_the_limit_of_graphs()
     assert counter.graphs == 3
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
 @pytest.mark.parametrize(("fn", "phase"), [(torch.log, "forward"), (steep, "backward")])
 def test_graph_break(fn, phase):
@@ -422,6 +427,7 @@ def test_graph_break(fn, phase):
     assert caught(watcher) == ("block.branch.bad", phase)
 
 
+@pytest.mark.slow
 def test_inductor():
     model = checkpointed(mlp(Fn(torch.sqrt)), reentrant=False)
     with watch(model) as watcher, torch.no_grad():

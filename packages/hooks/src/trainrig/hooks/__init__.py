@@ -1,8 +1,14 @@
-"""PyTorch hooks that are right, and that name the op behind a NaN."""
+"""PyTorch hooks that are right, and that name the op behind a NaN.
+
+- `find_nan` names the op and line at the root of a NaN or Inf.
+- `watch` stays on during training, and names the first module that goes bad.
+- `compare` finds the layer in which two versions of a model differ.
+- `capture`, `attach` and `edit` keep, observe and replace outputs, inputs and gradients.
+- `HookManager` is a list of callbacks.
+"""
 
 from . import _old_paths
-from ._compare.comparison import Comparison
-from ._compare.run import compare
+from ._compare.run import Comparison, compare
 from ._core.attachment import Attachment, UnfiredHookWarning
 from ._find_nan.finding import Finding, Link
 from ._find_nan.run import find_nan
@@ -13,6 +19,8 @@ from ._observe.calls import Inputs
 from ._observe.capture import Capture, capture
 from ._watch.verdict import NonFiniteError
 from ._watch.watcher import Watch, watch
+
+__version__ = "0.1.0"
 
 __all__ = [
     "Attachment",
@@ -34,5 +42,10 @@ __all__ = [
     "find_nan",
     "watch",
 ]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
 
 _old_paths.install()

@@ -8,45 +8,13 @@ from torch import nn
 
 Hook = Callable[[nn.Module, tuple[Any, ...], Any], object]
 
-# Programs keep one manager per weight, so all share these two. Having no lock of its own also
-# lets a manager be copied and pickled.
+# Programs keep one manager per weight, so all share one lock and one module to pass to the hooks.
+# Having no lock of its own also lets a manager be copied and pickled.
 _LOCK = threading.RLock()
 _MODULE = nn.Identity()
+
+# Marks an argument that was not passed, since None is a value like any other.
 _ABSENT: Any = object()
-
-
-def _changing(method: Callable[..., Any]) -> Any:
-    def change(self: "_Hooks", *args: Any, **kwargs: Any) -> Any:
-        with _LOCK:
-            try:
-                return method(self, *args, **kwargs)
-            finally:
-                self.snapshot = None
-
-    return change
-
-
-class _Hooks(dict[int, Hook]):
-    """A dict that keeps a tuple of its values; making one per call would cost a third more."""
-
-    __slots__ = ("snapshot",)
-
-    def __init__(self) -> None:
-        self.snapshot: tuple[Hook, ...] | None = ()
-
-    def refresh(self) -> tuple[Hook, ...]:
-        with _LOCK:
-            self.snapshot = snapshot = tuple(self.values())
-        return snapshot
-
-    __setitem__ = _changing(dict.__setitem__)
-    __delitem__ = _changing(dict.__delitem__)
-    __ior__ = _changing(dict.__ior__)
-    clear = _changing(dict.clear)
-    pop = _changing(dict.pop)
-    popitem = _changing(dict.popitem)
-    setdefault = _changing(dict.setdefault)
-    update = _changing(dict.update)
 
 
 class HookManager:
@@ -65,7 +33,7 @@ class HookManager:
     """
 
     def __init__(self) -> None:
-        self.hooks = _Hooks()
+        self.hooks: dict[int, Hook] = {}
         self.history_counter = 0
 
     def register_hook(self, fn: Hook) -> "HookHandle":
@@ -85,13 +53,14 @@ class HookManager:
             args, value = (), x
         else:
             raise TypeError("expected exactly one value: call manager(value) or manager(x=value)")
-        hooks = self.hooks.snapshot
-        for hook in self.hooks.refresh() if hooks is None else hooks:
+        # Over a copy, since a hook or another thread may change the dict meanwhile. Making a list
+        # is atomic. Making a tuple can start a garbage collection, during which other threads run.
+        for hook in [*self.hooks.values()]:
             hook(_MODULE, args, value)
 
 
 class HookHandle:
-    """One registration with a `HookManager`. It ends at `remove()`, or with a `with` block."""
+    """One hook in a `HookManager`. It ends at `close()`, `remove()` or a `with` block's end."""
 
     def __init__(self, manager: HookManager, hook_id: int) -> None:
         self.manager = manager
@@ -101,8 +70,22 @@ class HookHandle:
         """Unregister the hook. A second call does nothing."""
         self.manager.hooks.pop(self.hook_id, None)
 
+    def close(self) -> None:
+        """The same as `remove()`."""
+        self.remove()
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.remove()
+
+
+class _Hooks(dict[int, Hook]):
+    """The class of `HookManager.hooks` in pickles of release 0.1.0, which look for it here."""
+
+    def __setstate__(self, state: object) -> None:
+        """Drop the stored state, which was only a copy of the values."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (), None, None, iter(self.items())

@@ -17,14 +17,20 @@ _MOVED_MODULES = {
     "_attachment": "_core.attachment",
     "_calls": "_observe.calls",
     "_capture": "_observe.capture",
-    "_comparison": "_compare.comparison",
+    "_comparison": "_compare.run",
     "_events": "_watch.event_log",
     "_finding": "_find_nan.finding",
     "_mailbox": "_watch.compiled",
     "_sampler": "_health.sampler",
 }
 
-_RENAMED_CLASSES: dict[str, str] = {}
+# A class whose attributes were renamed translates them in its own `__setstate__`.
+_RENAMED_CLASSES = {
+    "_ByName": "CallsByName",
+    "_Callback": "Callback",
+    "_Pool": "ResultPool",
+    "Mailbox": "CompiledReport",
+}
 
 
 class _StandIn(ModuleType):

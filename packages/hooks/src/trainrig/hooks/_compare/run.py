@@ -1,49 +1,64 @@
-"""`compare`: each layer's own error, found by feeding it the reference's values."""
+"""`compare`, and the `Comparison` that it returns."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from .._core.attachment import Site, eager, sites_of, takes_hooks
-from .._core.nested import map_tensors
-from .._core.patterns import Pattern, can_run, named_modules, select
-from .comparison import Comparison, Layer
-from .passes import Measure, Record
+from .._core import self_checks
+from .._core.attachment import eager
+from .._core.patterns import Pattern, can_run, label, named_modules, select
+from .measuring import measure
+from .pairing import pair_modules, unpaired_names, with_inputs
+from .tolerances import rounding_tolerances
 
-# Rounding explains an error up to this many times the larger of a layer's measured sensitivity to
-# it and half the dtype's epsilon. Healthy pretrained models in 16 bits reach about half of that.
-_MARGIN = 4
-_FLOOR = 1e-5  # float32 kernels that sum in another order differ by less
-_CEILING = 0.5
-
-
-def _pair(ours: dict[str, nn.Module], theirs: dict[str, nn.Module]) -> list[tuple[Site, Site]]:
-    """Pair the modules that take hooks and have the same set of names in both models."""
-    names = [n for n in ours if n in theirs and takes_hooks(ours[n]) and takes_hooks(theirs[n])]
-    left, right = (
-        {tuple(site.names): site for site in sites_of({name: modules[name] for name in names})}
-        for modules in (ours, theirs)
-    )
-    return [(site, right[key]) for key, site in left.items() if key in right]
+_MOST_ROWS = 10
+_MOST_SKIPPED_SHOWN = 3
+_SMALLEST_DIVISOR = 1e-300  # lets layers be ranked under a tolerance of 0
 
 
-def _home(model: nn.Module) -> Tensor | None:
-    state = (*model.parameters(), *model.buffers())
-    return next((tensor for tensor in state if tensor.is_floating_point()), None)
+class Layer(NamedTuple):
+    """One row of a comparison."""
+
+    module: str
+    own_error: float
+    total_error: float
+    tolerance: float
 
 
-def _inputs_for(model: nn.Module, other: nn.Module, call: Any) -> Any:
-    """Move the inputs that suit the other model to this one's dtype and device."""
-    own, others = _home(model), _home(other)
+class Comparison:
+    """`records` has a dict per layer, in the order they finished. `culprit` is the worst one.
 
-    def move(tensor: Tensor) -> Tensor:
-        if own is None or others is None:
-            return tensor
-        device = own.device if tensor.device == others.device else tensor.device
-        return tensor.to(device, own.dtype if tensor.dtype == others.dtype else tensor.dtype)
+    `skipped` names the modules that could not be paired. Their error counts as their caller's.
+    """
 
-    return map_tensors(move, call)
+    def __init__(self, layers: list[Layer], skipped: list[str]) -> None:
+        self.records: list[dict[str, Any]] = [layer._asdict() for layer in layers]
+        self.skipped = skipped
+        self._ranked = sorted(layers, key=_times_over_tolerance, reverse=True)
+        worst = self._ranked[0]
+        self.culprit = worst.module if worst.own_error > worst.tolerance else None
+
+    def __repr__(self) -> str:
+        shown = self._ranked[:_MOST_ROWS]
+        width = max(len(label(layer.module)) for layer in shown)
+        verdict = "No culprit"
+        if self.culprit is not None:
+            verdict = f"Culprit: {label(self.culprit)}"
+        lines = [
+            f"{verdict} (the worst {len(shown)} of {len(self._ranked)} layers)",
+            f"{'module':<{width}}  own error  tolerance  total error",
+        ]
+        for name, own, total, tolerance in shown:
+            lines.append(f"{label(name):<{width}}  {own:9.1e}  {tolerance:9.1e}  {total:11.1e}")
+        if self.skipped:
+            examples = ", ".join(self.skipped[:_MOST_SKIPPED_SHOWN])
+            lines.append(f"Not paired: {len(self.skipped)}, such as {examples}")
+        return "\n".join(lines)
+
+
+def _times_over_tolerance(layer: Layer) -> float:
+    return layer.own_error / max(layer.tolerance, _SMALLEST_DIVISOR)
 
 
 def compare(
@@ -69,45 +84,30 @@ def compare(
     >>> compare(reference, candidate, torch.randn(4, 8)).culprit
     '1'
     """
-    if tolerance is not None and not tolerance >= 0:
+    if tolerance is not None and not tolerance >= 0:  # written so that NaN is refused too
         raise ValueError(f"expected a tolerance of 0 or more, got {tolerance!r}")
-    ours, theirs = select(reference, pattern), named_modules(candidate)
-    pairs = _pair(ours, theirs)
-    with eager, torch.inference_mode(False), torch.no_grad():
-        call = _inputs_for(reference, candidate, (inputs, kwargs))
-        their_call = _inputs_for(candidate, reference, (inputs, kwargs))
-        record = Record([site for site, _ in pairs])
-        record.run(reference, call)
-        free = Measure([site for _, site in pairs], record)
-        free.run(candidate, their_call)
-        if "" not in free.compared:
-            raise ValueError(
-                "the two models' outputs have no tensor of the same place and shape; wrap one "
-                "of them so that it returns what the other does"
-            )
-        # With another number of calls, the n-th call of each is not the same thing.
-        paired = {n for n in free.compared - free.reshaped if free.calls[n] == record.calls[n]}
-        paired.add("")
-        fed_pairs = [pair for pair in pairs if pair[0].names[0] in paired]
-        dtypes = [dtype for dtype in free.dtypes if dtype.is_floating_point] or [torch.float32]
-        coarsest = max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
-        fed = Measure([site for _, site in fed_pairs], record, coarsest)
-        fed.run(candidate, their_call)
+    reference_modules = select(reference, pattern, "compare")
+    candidate_modules = named_modules(candidate, "compare")
+    self_checks.require("compare", self_checks.buffers, self_checks.views, self_checks.operators)
+    pairs = pair_modules(reference_modules, candidate_modules)
 
+    # The passes notice in-place writes by version counters, which inference tensors lack.
+    with eager, torch.inference_mode(mode=False), torch.no_grad():
+        reference_call = with_inputs(reference, inputs, kwargs, other=candidate)
+        candidate_call = with_inputs(candidate, inputs, kwargs, other=reference)
+        measured = measure(reference_call, candidate_call, pairs)
         if tolerance is None:
-            rounded = Measure([site for site, _ in fed_pairs], record, coarsest, rounded=True)
-            rounded.run(reference, call)
-            least = max(_MARGIN * torch.finfo(coarsest).eps / 2, _FLOOR)
-            allowed = {
-                name: max(least, min(_MARGIN * rounded.errors.get(name, 0), _CEILING))
-                for name in paired
-            }
+            tolerances = rounding_tolerances(reference_call, measured)
         else:
-            allowed = dict.fromkeys(paired, tolerance)
+            tolerances = dict.fromkeys(measured.names, tolerance)
 
-    finished = dict.fromkeys(name for name, _ in record.seen_outputs if name in paired)
-    layers = [Layer(n, fed.errors.get(n, 0), free.errors[n], allowed[n]) for n in finished]
-    wanted = [*ours, *(n for n in theirs if pattern == "*" and can_run(theirs[n]))]
-    ran = {name for run in (record, free) for name, count in run.calls.items() if count}
-    covered = {n for site, _ in pairs if site.names[0] not in ran - paired for n in site.names}
-    return Comparison(layers, [n for n in dict.fromkeys(wanted) if n and n not in covered])
+    layers = []
+    for name in measured.names:
+        own_error = measured.own_errors.get(name, 0)
+        layers.append(Layer(name, own_error, measured.total_errors[name], tolerances[name]))
+
+    # A pattern speaks of the reference. Only "*" also asks for what the candidate alone has.
+    asked_for = list(reference_modules)
+    if pattern == "*":
+        asked_for += [name for name, module in candidate_modules.items() if can_run(module)]
+    return Comparison(layers, unpaired_names(asked_for, pairs, measured.mismatched))

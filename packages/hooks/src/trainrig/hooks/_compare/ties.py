@@ -1,67 +1,100 @@
 """Breaks near ties as the reference did, so that a router is not blamed for rounding.
 
-A choice such as `topk` turns an error in the last bit into another expert, and so into an error of
-any size. A choice between scores that are further apart is left alone, and shows as an error.
+Say two experts score 0.3001 and 0.3002. In bfloat16 those are equal, `topk` may pick the other
+expert, and an error in the last bit becomes one of any size. So such a choice is overruled. A
+choice between scores that are further apart is left alone, and shows as an error.
 """
 
 from collections import Counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._core import torch_private
+from .._core.operators import arguments_by_name
 
-Choices = dict[tuple[str, torch.Size, int], Tensor]  # by op, shape of the scores, and count
-_OPS = frozenset({"topk", "sort", "argmax", "argmin", "max", "min"})
-_TIE = 8  # in epsilons of the row's largest score; a softmax magnifies the rounding of its logits
-_MASK = 9e3  # scores of this size are masks, such as -1e9 or bfloat16's -1e4, and set no scale
+# The ops that choose, each with the dimension that it uses if given none. With None, it then
+# reduces the whole tensor, which is no choice among a row's scores.
+_DEFAULT_DIMS = {"topk": -1, "sort": -1, "argmax": None, "argmin": None, "max": None, "min": None}
+
+# Scores tie within this many epsilons of the row's largest. It is more than one because a softmax
+# magnifies the rounding of its logits.
+_TIE_EPSILONS = 8
+# Scores of this size are masks, such as -1e9 or bfloat16's -1e4, and do not count as the largest.
+_MASK_SIZE = 9e3
 
 
-class Chooser(torch_private.TorchDispatchMode):
-    """Keeps the indices that a pass chooses in `made`, and follows `wanted` in near ties."""
+class ChoiceId(NamedTuple):
+    """Identifies a choice across passes: the `number`-th of this op on scores of this shape."""
 
-    supports_higher_order_operators = True
+    op: str
+    shape: torch.Size
+    number: int
 
-    def __init__(self, wanted: Choices, epsilon: float) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.made: Choices = {}
-        self._wanted, self._epsilon = wanted, epsilon
+
+class TieBreaker:
+    """Keeps the indices that a pass chooses in `choices`. In near ties it uses `follow`'s."""
+
+    def __init__(self, follow: dict[ChoiceId, Tensor], epsilon: float) -> None:
+        self.choices: dict[ChoiceId, Tensor] = {}
+        self._follow = follow
+        self._epsilon = epsilon
         self._counts: Counter[tuple[str, torch.Size]] = Counter()
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if (name := torch_private.op_name(func)) not in _OPS or types:
+    def run_op(self, op: Any, subclasses: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run any op of the pass, and amend its result if it is a choice."""
+        result = op(*args, **kwargs)
+        name = torch_private.op_name(op)
+        if name not in _DEFAULT_DIMS or subclasses:
             return result
-        names = [argument for argument, _ in torch_private.op_arguments(func)]
-        given = dict(zip(names, args, strict=False)) | (kwargs or {})
-        scores, dim = args[0], given.get("dim", -1 if name in ("topk", "sort") else None)
+        given = arguments_by_name(op, args, kwargs)
+        scores, dim = args[0], given.get("dim", _DEFAULT_DIMS[name])
         if dim is None or not (scores.is_floating_point() and scores.dim() and scores.numel()):
             return result
-        *values, indices = result if isinstance(result, tuple) else (result,)
-        key = name, scores.shape, self._counts[name, scores.shape]
-        self._counts[key[:2]] += 1
-        # These are views, so writing to them changes the result.
-        indices, *values = (
-            t if t.dim() == scores.dim() else t.unsqueeze(dim) for t in (indices, *values)
-        )
-        if (wanted := self._wanted.get(key)) is not None and wanted.shape == indices.shape:
-            wanted = wanted.to(indices.device)
-            tied = self._tied(scores, dim, indices, wanted, ordered=given.get("sorted", True))
-            indices.copy_(torch.where(tied, wanted, indices))
-            for chosen in values:
-                chosen.copy_(scores.gather(dim, indices))
-        self.made[key] = indices.clone()
+
+        choice = ChoiceId(name, scores.shape, self._counts[name, scores.shape])
+        self._counts[name, scores.shape] += 1
+        values, indices = _views_of_result(result, scores, dim)
+        theirs = self._follow.get(choice)
+        if theirs is not None and theirs.shape == indices.shape:
+            theirs = theirs.to(indices.device)
+            tied = self._tied(scores, dim, indices, theirs, ordered=given.get("sorted", True))
+            indices.copy_(torch.where(tied, theirs, indices))
+            if values is not None:
+                values.copy_(scores.gather(dim, indices))
+        self.choices[choice] = indices.clone()
         return result
 
     def _tied(
         self, scores: Tensor, dim: int, ours: Tensor, theirs: Tensor, *, ordered: bool
     ) -> Tensor:
         """Mark the rows in which their choice scores the same as ours, to within rounding."""
-        a, b = (scores.gather(dim, indices).float() for indices in (ours, theirs))
+        our_scores = scores.gather(dim, ours).float()
+        their_scores = scores.gather(dim, theirs).float()
         if not ordered:
-            a, b = a.sort(dim).values, b.sort(dim).values
+            our_scores = our_scores.sort(dim).values
+            their_scores = their_scores.sort(dim).values
+
         sizes = scores.abs().float()
-        largest = torch.where(sizes < _MASK, sizes, 0).amax(dim, keepdim=True)
-        slack = _TIE * self._epsilon * largest.maximum(a.abs().minimum(b.abs()))
-        return ((a == b) | ((a - b).abs() <= slack)).all(dim, keepdim=True)
+        largest_unmasked = torch.where(sizes < _MASK_SIZE, sizes, 0).amax(dim, keepdim=True)
+        # If both chosen scores are larger still, they are rounded at their own size.
+        scale = largest_unmasked.maximum(our_scores.abs().minimum(their_scores.abs()))
+        near = (our_scores - their_scores).abs() <= _TIE_EPSILONS * self._epsilon * scale
+        equal = our_scores == their_scores  # for two -Inf, whose difference is NaN
+        return (equal | near).all(dim, keepdim=True)
+
+
+def _views_of_result(result: Any, scores: Tensor, dim: int) -> tuple[Tensor | None, Tensor]:
+    """Return the chosen values, if the op gives them, and their indices, with `dim` kept.
+
+    These are views, so writing to them changes the op's result.
+    """
+
+    def with_dim(tensor: Tensor) -> Tensor:
+        return tensor if tensor.dim() == scores.dim() else tensor.unsqueeze(dim)
+
+    if not isinstance(result, tuple):
+        return None, with_dim(result)
+    values, indices = result
+    return with_dim(values), with_dim(indices)

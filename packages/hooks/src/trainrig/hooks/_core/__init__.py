@@ -14,5 +14,5 @@ Terms:
 - A module's *name* is its dotted path in the model, without the prefixes that wrappers such as
   `torch.compile` add. The model itself is named "".
 - A *site* is one hooked module, with all of its names that matched.
-- A tensor's *values* are the floating-point numbers that it holds in this process, as a plain tensor.
+- A tensor's *values* are the floats that it holds in this process, as a plain tensor.
 """

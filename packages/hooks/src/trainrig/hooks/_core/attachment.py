@@ -11,27 +11,36 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from . import torch_private
 from .patterns import label
+
+_MOST_NAMES_IN_WARNING = 8
 
 
 class UnfiredHookWarning(UserWarning):
     """A hook was removed without ever having been called."""
 
 
+UnfiredHookWarning.__module__ = "trainrig.hooks"
+
+
 def inert(*args: object) -> None:
-    """Stand in for a hook in a copied or saved model. Pickles refer to it, so it cannot move."""
+    """Stand in for a hook in a copied or saved model. Saved models refer to it by its path."""
 
 
 class Hook:
     """A module hook that stays with the original when the model is copied or pickled."""
 
     def __reduce__(self) -> tuple[Any, ...]:
+        # Pickle wants a call that makes the copy. This one gives `inert` itself.
         return next, (iter([inert]),)
 
 
 class SharedSetting:
-    """Holds a process-wide setting for as long as any tool needs it, in whatever order they end."""
+    """Holds a process-wide setting for as long as any tool needs it, in whatever order they end.
+
+    A plain context manager would not do. If A starts, B starts, A ends and B ends, then A's end
+    would take the setting from B, and B's end would bring it back for good.
+    """
 
     def __init__(self, setting: Callable[[], contextlib.AbstractContextManager[Any]]) -> None:
         self._setting = setting
@@ -52,6 +61,7 @@ class SharedSetting:
                 self._held.__exit__(None, None, None)
 
 
+# Compiled code would not call a hook that was added after it was traced, so it must run eagerly.
 eager = SharedSetting(lambda: torch.compiler.set_stance("force_eager"))
 
 
@@ -63,26 +73,43 @@ class Site:
     names: list[str]
     fired: bool = False
 
+    @property
+    def name(self) -> str:
+        """The first name, which stands for the module where only one can be given."""
+        return self.names[0]
+
 
 def sites_of(modules: dict[str, nn.Module]) -> list[Site]:
+    """Return one site for each distinct module, in the order of their first names."""
     sites: dict[int, Site] = {}
     for name, module in modules.items():
-        sites.setdefault(id(module), Site(module, [])).names.append(name)
+        if id(module) in sites:
+            sites[id(module)].names.append(name)
+        else:
+            sites[id(module)] = Site(module, [name])
     return list(sites.values())
 
 
 def takes_hooks(module: nn.Module) -> bool:
-    return not isinstance(module, torch_private.RecursiveScriptModule)
+    """Tell whether a hook can be added. Modules from `torch.jit.script` refuse one."""
+    if not isinstance(module, torch.jit.ScriptModule):
+        return True
+    try:
+        module.register_forward_hook(inert).remove()
+    except RuntimeError:
+        return False
+    return True
 
 
 def register(module: nn.Module, hook: Callable[..., Any], *, before: bool) -> RemovableHandle:
     """Add `hook(module, args, kwargs)` before forward, or one with `output` too after it."""
-    add = module.register_forward_pre_hook if before else module.register_forward_hook
-    return add(hook, with_kwargs=True)
+    if before:
+        return module.register_forward_pre_hook(hook, with_kwargs=True)
+    return module.register_forward_hook(hook, with_kwargs=True)
 
 
 class Attachment:
-    """Hooks on a model. They come off at `remove()`, or at the end of a `with` block."""
+    """Hooks on a model. They come off at `close()` or `remove()`, or when a `with` block ends."""
 
     def __init__(self, modules: dict[str, nn.Module]) -> None:
         self._sites = sites_of(modules)
@@ -90,9 +117,32 @@ class Attachment:
         self._setting: SharedSetting | None = None
         self._removed = False
 
+    def remove(self) -> None:
+        """Take the hooks off, and warn of any that never fired. A second call does nothing."""
+        self._finish()
+
+    def close(self) -> None:
+        """The same as `remove()`."""
+        self._finish()
+
+    def __enter__(self) -> Self:
+        if self._removed:
+            raise RuntimeError("these hooks were removed; call the tool again for new ones")
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        if kind is None:
+            self._finish()
+        else:
+            self._detach()  # the exception is reason enough for a hook not to have fired
+
     def _install(self, setting: SharedSetting, add_hooks: Callable[[list[Site]], None]) -> None:
-        """Hold `setting` and hook the sites, or undo it all if that is interrupted."""
-        if not (sites := [site for site in self._sites if takes_hooks(site.module)]):
+        """Hold `setting` and hook the sites, or undo it all if that is interrupted.
+
+        `add_hooks` must put each handle in `self._handles` as soon as it has it.
+        """
+        sites = [site for site in self._sites if takes_hooks(site.module)]
+        if not sites:
             raise TypeError(
                 "cannot hook TorchScript modules; use the model as it was before "
                 "torch.jit.script, or name a plain module around the scripted one"
@@ -106,6 +156,7 @@ class Attachment:
             raise
 
     def _detach(self) -> None:
+        """Take the hooks off and release the setting, without a warning."""
         self._removed = True
         try:
             while self._handles:
@@ -116,34 +167,28 @@ class Attachment:
                 setting.__exit__()
 
     def _unfired(self) -> list[str]:
-        return [name for site in self._sites if not site.fired for name in site.names]
+        """Return the names to warn of at removal."""
+        names = []
+        for site in self._sites:
+            if not site.fired:
+                names += site.names
+        return names
 
     def _finish(self) -> None:
+        """Detach, and warn. The warning points at the caller of the method that called this."""
         if self._removed:
             return
         self._detach()
-        if names := self._unfired():
-            shown = ", ".join(map(label, names[:8]))
-            more = f" and {len(names) - 8} more" if len(names) > 8 else ""
-            warnings.warn(
-                f"hooks never fired on {shown}{more}. Either the module did not run, or it ran "
-                "without hooks: through .forward(), inside TorchScript, or by a parent that reads "
-                "its weights, as MultiheadAttention does with out_proj. Hook the parent instead.",
-                UnfiredHookWarning,
-                stacklevel=3,
-            )
-
-    def remove(self) -> None:
-        """Take the hooks off, and warn of any that never fired. A second call does nothing."""
-        self._finish()
-
-    def __enter__(self) -> Self:
-        if self._removed:
-            raise RuntimeError("these hooks were removed; call the tool again for new ones")
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        if kind is None:
-            self._finish()
-        else:
-            self._detach()
+        names = self._unfired()
+        if not names:
+            return
+        listed = ", ".join(map(label, names[:_MOST_NAMES_IN_WARNING]))
+        if len(names) > _MOST_NAMES_IN_WARNING:
+            listed += f" and {len(names) - _MOST_NAMES_IN_WARNING} more"
+        warnings.warn(
+            f"hooks never fired on {listed}. Either the module did not run, or it ran "
+            "without hooks: through .forward(), inside TorchScript, or by a parent that reads "
+            "its weights, as MultiheadAttention does with out_proj. Hook the parent instead.",
+            UnfiredHookWarning,
+            stacklevel=3,
+        )

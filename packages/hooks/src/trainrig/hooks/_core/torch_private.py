@@ -1,52 +1,84 @@
-"""Every private torch API that the package uses. tests/test_private.py fails when one moves."""
+"""Every private name of torch that the package uses, each behind a documented function.
 
+A name that has moved must not break the import, or a tool that has no use for it. So nothing here
+fails until it is called, and `self_checks` makes those calls for each tool before it starts.
+Functions of torch are recognised on the stack by their code objects, never by their names.
+"""
+
+import functools
 import importlib
+import inspect
 import operator
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.jit._script import RecursiveScriptModule
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.autograd.function import FunctionCtx
 
-__all__ = ["RecursiveScriptModule", "TorchDispatchMode"]
 
-Operator = Any  # what a dispatch mode is handed: an overload such as aten.add.Tensor
+def _builtin(name: str) -> Callable[[], Any]:
+    """Return a function of `torch._C` itself, for hot paths that cannot afford a call around it.
 
-# The number of the running backward pass, or -1 outside one.
-backward_id: Callable[[], int] = torch._C._current_graph_task_id
-# The autograd node that is running, or None.
-running_node: Callable[[], Any] = torch._C._current_autograd_node
+    If torch lacks it, the result raises the AttributeError when it is called.
+    """
+    return getattr(torch._C, name, lambda: getattr(torch._C, name)())
 
-# Modules that only wrap another: where the class lives, its name, and the wrapped attribute.
+
+def _code_of(function: Callable[..., Any]) -> CodeType:
+    code: CodeType = inspect.unwrap(function).__code__
+    return code
+
+
+# Modules
+
+
+class Wrapper(NamedTuple):
+    """A class of torch's that only wraps another module, which it keeps in `attribute`."""
+
+    home: str
+    name: str
+    attribute: str
+
+
 WRAPPERS = [
-    ("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
-    ("torch.nn.parallel", "DistributedDataParallel", "module"),
-    ("torch.nn.parallel", "DataParallel", "module"),
-    ("torch.distributed.fsdp", "FullyShardedDataParallel", "_fsdp_wrapped_module"),
-    (
+    Wrapper("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
+    Wrapper("torch.nn.parallel", "DistributedDataParallel", "module"),
+    Wrapper("torch.nn.parallel", "DataParallel", "module"),
+    Wrapper("torch.distributed.fsdp", "FullyShardedDataParallel", "_fsdp_wrapped_module"),
+    Wrapper(
         "torch.distributed.algorithms._checkpoint.checkpoint_wrapper",
         "ActivationWrapper",
         "_checkpoint_wrapped_module",
     ),
 ]
-_WRAPPED = {name: (home, attribute) for home, name, attribute in WRAPPERS}
 
 
 def wrapped_attribute(kind: type) -> str | None:
     """Return where an instance of this class keeps the module that it wraps, if it is a wrapper."""
-    for base in kind.__mro__:
-        if known := _WRAPPED.get(base.__name__):
-            home, attribute = known
-            if getattr(sys.modules.get(home), base.__name__, None) is base:
-                return attribute
+    for home, name, attribute in WRAPPERS:
+        # A class whose module is not loaded has no instances, so nothing needs importing.
+        if home in sys.modules and issubclass(kind, getattr(sys.modules[home], name, ())):
+            return attribute
     return None
+
+
+def is_moved_wrapper(module: nn.Module) -> bool:
+    """Tell whether `module` looks like one of `WRAPPERS` whose class is not where it was."""
+    if not type(module).__module__.startswith("torch."):
+        return False
+    child_names = children(module)
+    for home, name, attribute in WRAPPERS:
+        if attribute in child_names:
+            try:
+                getattr(importlib.import_module(home), name)
+            except (ImportError, AttributeError):
+                return True
+    return False
 
 
 # A module's children by name; `named_children` would hide a shared one's second name.
@@ -59,29 +91,32 @@ def buffers(module: nn.Module) -> dict[str, Tensor | None]:
 
 
 def keep_order(module: nn.Module, hook_id: int, original_id: int) -> None:
-    """Move a re-registered hook back in front of those that were added after the original."""
+    """Move a hook that stands in for an earlier one to that one's place among the module's hooks.
+
+    Hooks run in the order of their dict, and ids grow with time. So with hooks 3, 5 and 9, where 9
+    stands in for 4, the order becomes 3, 9, 5.
+    """
     for hooks in (module._forward_hooks, module._forward_pre_hooks):
-        if hook_id in hooks:
-            for later in [key for key in hooks if original_id < key != hook_id]:
-                hooks[later] = hooks.pop(later)
+        if hook_id not in hooks:
+            continue
+        for other_id in list(hooks):
+            if other_id > original_id and other_id != hook_id:
+                hooks[other_id] = hooks.pop(other_id)
 
 
-def gradient_hooks(tensor: Tensor) -> dict[Any, Any]:
-    """Return the hooks of a tensor by key. `register_hook` is this, plus a slow handle."""
-    hooks: Any = tensor._backward_hooks
-    if hooks is None:
-        hooks = tensor._backward_hooks = OrderedDict()
-        if (node := tensor.grad_fn) is not None:
-            node._register_hook_dict(tensor)
-    return hooks  # type: ignore[no-any-return]
-
-
-def view_base(tensor: Tensor) -> Tensor | None:
-    return tensor._base
-
+# Tensors
 
 # A count of the in-place writes to a tensor and its views.
 version: Callable[[Tensor], int] = operator.attrgetter("_version")
+# Whether torch.jit.trace is recording.
+tracing: Callable[[], bool] = _builtin("_is_tracing")
+# Whether vmap or torch.func.grad is at work on this call.
+transforming: Callable[[], bool] = _builtin("_are_functorch_transforms_active")
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    """Return the tensor that `tensor` is a view of, if any."""
+    return tensor._base
 
 
 def sparse_values(tensor: Tensor) -> Tensor:
@@ -89,28 +124,240 @@ def sparse_values(tensor: Tensor) -> Tensor:
     return tensor._values()
 
 
+def is_batched(tensor: Tensor) -> bool:
+    """Tell whether `tensor` stands for a batch of gradients, as in a vectorised Jacobian."""
+    functorch = torch._C._functorch
+    return functorch.is_legacy_batchedtensor(tensor) or functorch.is_batchedtensor(tensor)
+
+
+def gradient_hooks(tensor: Tensor) -> dict[Any, Any]:
+    """Return the hooks of a tensor by key. `register_hook` is this, plus a slow handle."""
+    hooks: Any = tensor._backward_hooks
+    if hooks is None:
+        hooks = tensor._backward_hooks = OrderedDict()
+        node = tensor.grad_fn
+        if node is not None:
+            node._register_hook_dict(tensor)
+    return hooks  # type: ignore[no-any-return]
+
+
+# Backward passes
+
+NO_BACKWARD = -1
+# The number of the running backward pass, or NO_BACKWARD.
+backward_id: Callable[[], int] = _builtin("_current_graph_task_id")
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """Run `callback` when the running backward pass ends."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def newest_node_number() -> int:
-    """Return the number of the last autograd node that this thread made."""
-    return int(torch._C._autograd._get_sequence_nr()) - 1
+def backward_entry_code() -> CodeType:
+    """Return the code through which both `backward` and `autograd.grad` start a pass."""
+    return _code_of(torch.autograd.graph._engine_run_backward)
 
 
-def node_number(node: Any) -> int:
+def gradient_seeding_code() -> CodeType:
+    """Return the code that makes a pass's first gradient, by calling `ones_like` on the loss."""
+    return _code_of(torch.autograd._make_grads)
+
+
+class BackwardEnds(NamedTuple):
+    """What a backward pass starts from, and whose gradients `autograd.grad` will return."""
+
+    roots: list[Tensor]
+    requested: list[Tensor]
+
+
+def backward_ends(frame: FrameType) -> BackwardEnds:
+    """Read the ends of a backward pass off its frame of `backward_entry_code`."""
+    call = frame.f_locals
+    _, _, create_graph, inputs, *_ = call["args"]
+    # With create_graph, a gradient is one more value in the forward pass, and may yet be masked.
+    if call["kwargs"]["accumulate_grad"] or create_graph:
+        inputs = ()
+    return BackwardEnds(_untransformed(call["t_outputs"]), _untransformed(inputs))
+
+
+def _untransformed(values: Iterable[object]) -> list[Tensor]:
+    """Keep the tensors, except those that belong to a transform such as `torch.func.grad`."""
+    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
+    return [value for value in values if isinstance(value, Tensor) and not is_wrapped(value)]
+
+
+# Autograd nodes
+
+Node = Any  # one step of a backward pass, such as a tensor's `grad_fn`
+
+# The node that is running, or None.
+running_node: Callable[[], Node] = _builtin("_current_autograd_node")
+
+
+def node_number(node: Node) -> int:
+    """Return the node's number. Each thread numbers its own nodes, in the order it makes them."""
     return int(node._sequence_nr())
 
 
+def newest_node_number() -> int:
+    """Return the number of the last node that this thread made."""
+    return int(torch._C._autograd._get_sequence_nr()) - 1
+
+
+def custom_function_of(node: Node) -> type[torch.autograd.Function] | None:
+    """Return the class whose `apply` made `node`, or None for the node of an ordinary op."""
+    if not isinstance(node, FunctionCtx):
+        return None
+    return node._forward_cls  # type: ignore[attr-defined, no-any-return]
+
+
+def is_view_write(node: Node) -> bool:
+    """Tell whether `node` is the one that autograd wraps around an in-place op on a view."""
+    return isinstance(node, torch._C._functions.CopySlices)  # type: ignore[attr-defined]
+
+
+# Gradient checkpointing
+
+
+class Checkpoint(NamedTuple):
+    """One call of `checkpoint`. To recompute, it will call this `attribute` of `owner`."""
+
+    owner: object
+    attribute: str
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Tell whether saved-tensor hooks enclose this call, as a non-reentrant checkpoint's do."""
+    ignore_tracing = True
+    return torch._C._autograd._top_saved_tensors_default_hooks(ignore_tracing) is not None
+
+
+def inside_custom_function() -> bool:
+    """Tell whether this call is inside a custom Function, such as a reentrant checkpoint.
+
+    Autograd turns forward-mode gradients off there. Inference mode does too, and so also gives
+    True.
+    """
+    return not torch._C._is_fwd_grad_enabled()
+
+
+def may_be_checkpointed() -> bool:
+    """Tell quickly whether a checkpoint of either kind could enclose this call."""
+    return has_saved_tensor_hooks() or inside_custom_function()
+
+
+def pack_hooks() -> list[Callable[..., Any]]:
+    """Return the pack hook of each open `saved_tensors_hooks` block, the outermost first."""
+    # torch shows only the top of this stack, so it is taken apart and put back. It belongs to the
+    # thread. All three names are looked up first, so that a missing one cannot leave it in pieces.
+    autograd = torch._C._autograd
+    top = autograd._top_saved_tensors_default_hooks
+    pop = autograd._pop_saved_tensors_default_hooks
+    push = autograd._push_saved_tensors_default_hooks
+    ignore_tracing = True
+    taken: list[Any] = []
+    try:
+        while (pair := top(ignore_tracing)) is not None:
+            pop()
+            taken.insert(0, pair)
+    finally:
+        for pack, unpack in taken:
+            push(pack, unpack)
+    return [pack for pack, _ in taken]
+
+
+def non_reentrant_checkpoints(hooks: Iterable[Callable[..., Any]]) -> Iterator[Checkpoint]:
+    """Yield the checkpoints that installed some of these `pack_hooks`.
+
+    The hook is a closure over the checkpoint's state. That holds whichever function set it up, and
+    also for `torch.distributed`'s composable checkpoint, which leaves no frame on the stack.
+    """
+    for hook in hooks:
+        state_class = importlib.import_module("torch.utils.checkpoint")._CheckpointFrame
+        for cell in getattr(hook, "__closure__", None) or ():
+            try:
+                contents = cell.cell_contents
+            except ValueError:  # a variable of the user's own hook that has no value yet
+                continue
+            if isinstance(contents, state_class):
+                yield Checkpoint(contents, "recompute_fn")
+
+
+def reentrant_checkpoints(stack: Iterable[FrameType]) -> Iterator[Checkpoint]:
+    """Yield the reentrant checkpoints whose forward pass is running in these frames.
+
+    Such a checkpoint is a custom Function of `(ctx, run_function, ...)` that keeps the function on
+    `ctx`. Going by that shape also finds the copies of it that other libraries have.
+    """
+    seen = set()
+    for frame in stack:
+        arguments = frame.f_code.co_varnames[:2]
+        if arguments[1:] != ("run_function",):
+            continue
+        context = frame.f_locals.get(arguments[0])
+        is_checkpoint = isinstance(context, FunctionCtx) and hasattr(context, "run_function")
+        if is_checkpoint and id(context) not in seen:
+            seen.add(id(context))
+            yield Checkpoint(context, "run_function")
+
+
+def checkpointing_globals() -> dict[str, Any]:
+    """Return the `f_globals` of the frames in which torch recomputes a checkpoint."""
+    checkpoint = importlib.import_module("torch.utils.checkpoint").checkpoint
+    namespace: dict[str, Any] = inspect.unwrap(checkpoint).__globals__
+    return namespace
+
+
+# Operators
+
+Operator = Any  # an overload such as aten.add.Tensor, or a higher-order operator such as cond
+# A function of (operator, tensor subclasses among the arguments, args, kwargs) that runs the op.
+OpHandler = Callable[[Operator, tuple[type, ...], tuple[Any, ...], dict[str, Any]], Any]
+
+
+def intercepting_ops(handler: OpHandler) -> AbstractContextManager[object]:
+    """Return a context in which every op goes through `handler`, in backward passes too."""
+    mode: AbstractContextManager[object] = _intercepting_mode()(handler)
+    return mode
+
+
+@functools.cache
+def _intercepting_mode() -> type:
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class InterceptingMode(TorchDispatchMode):
+        supports_higher_order_operators = True
+
+        def __init__(self, handler: OpHandler) -> None:
+            super().__init__()  # type: ignore[no-untyped-call]
+            self.handler = handler
+
+        def __torch_dispatch__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            return self.handler(func, types, args, kwargs or {})
+
+    return InterceptingMode
+
+
 def op_name(op: Operator) -> str:
+    """Return the bare name, such as "add_". A higher-order operator has only a `name()`."""
     return str(getattr(op, "_opname", None) or op.name())
 
 
-def op_arguments(op: Operator) -> list[tuple[str, bool]]:
-    """Return each argument's name, and whether the op declares that it writes to it."""
+class Argument(NamedTuple):
+    """One parameter of an operator, and whether the operator declares that it writes to it."""
+
+    name: str
+    is_written: bool
+
+
+def op_arguments(op: Operator) -> list[Argument]:
+    """Return the operator's parameters in order. A higher-order operator declares none."""
     schema = getattr(op, "_schema", None)
-    return [(arg.name, arg.is_write) for arg in schema.arguments] if schema else []
+    if not schema:
+        return []
+    return [Argument(argument.name, argument.is_write) for argument in schema.arguments]
 
 
 def dispatches_itself(kind: type) -> bool:
@@ -118,55 +365,12 @@ def dispatches_itself(kind: type) -> bool:
     return getattr(kind, "__torch_dispatch__", None) is not Tensor.__torch_dispatch__
 
 
-def may_be_checkpointed() -> bool:
-    """Tell quickly whether saved-tensor hooks or an autograd Function enclose this call."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return hooks is not None or not torch._C._is_fwd_grad_enabled()
+# The compiler
 
 
-def checkpoints(frames: Iterator[FrameType]) -> Iterator[tuple[Any, str]]:
-    """Yield, for each checkpoint in `frames`, an object and its attribute that recomputes."""
-    for frame in frames:
-        code = frame.f_code
-        if code.co_name == "forward" and code.co_varnames[:2] == ("ctx", "run_function"):
-            if hasattr(context := frame.f_locals["ctx"], "run_function"):
-                yield context, "run_function"
-        elif code.co_name == "checkpoint" and in_module(frame, "torch.utils.checkpoint"):
-            generator = frame.f_locals.get("gen")
-            if generator and (state := generator.gi_frame.f_locals.get("new_frame")):
-                yield state, "recompute_fn"
-
-
-def in_module(frame: FrameType, name: str) -> bool:
-    return frame.f_globals.get("__name__") == name
-
-
-def starts_backward(frame: FrameType) -> bool:
-    return frame.f_code.co_name == "_engine_run_backward"
-
-
-def backward_ends(frame: FrameType) -> tuple[list[Tensor], list[Tensor]]:
-    """For a frame that `starts_backward`: its roots, and the inputs of `torch.autograd.grad`."""
-
-    def plain(values: Any) -> list[Tensor]:
-        wrapped = torch._C._functorch.is_functorch_wrapped_tensor
-        return [value for value in values if isinstance(value, Tensor) and not wrapped(value)]
-
-    call = frame.f_locals
-    _, _, create_graph, inputs, *_ = call["args"]
-    # With create_graph, a gradient is one more value in the forward pass, and may yet be masked.
-    asked = () if call["kwargs"]["accumulate_grad"] or create_graph else inputs
-    return plain(call["t_outputs"]), plain(asked)
-
-
-def seeds_backward(frame: FrameType) -> bool:
-    """Tell whether the frame is making the first gradient, of the loss by itself."""
-    return frame.f_code.co_name == "_make_grads" and in_module(frame, "torch.autograd")
-
-
-def applies_function(frame: FrameType) -> bool:
-    """Tell whether the frame calls the forward or the backward of a custom autograd Function."""
-    return frame.f_code.co_name.startswith("apply") and in_module(frame, "torch.autograd.function")
+def compiler() -> Any:
+    """Return the front end of `torch.compile`. The first call imports it, which takes a second."""
+    return importlib.import_module("torch._dynamo")
 
 
 def never_compile_alone(code: CodeType) -> None:
@@ -177,36 +381,41 @@ def never_compile_alone(code: CodeType) -> None:
 
 
 def compiled_something() -> bool:
-    frames = sys.modules.get("torch._dynamo.convert_frame")
-    return frames is not None and any(code() for code in frames.input_codes.seen)
+    """Tell whether the process holds any code that `torch.compile` has traced."""
+    weak_references = compiler().convert_frame.input_codes.seen
+    return any(reference() for reference in weak_references)
 
 
 def forget_compiled_code() -> None:
     """Make compiled functions trace again, since they do not notice a module's first hook."""
+    reset = compiler().reset_code_caches
     if compiled_something():
-        sys.modules["torch._dynamo"].reset_code_caches()
+        reset()
 
 
 @contextmanager
 def guarding_on_hooks() -> Iterator[None]:
     """Keep a model with hooks from reusing the graph of a twin that has none."""
-    config: Any = importlib.import_module("torch._dynamo.config")
     # By hand, since config.patch leaks a context variable at each use in torch 2.13.
-    before, config.skip_nnmodule_hook_guards = config.skip_nnmodule_hook_guards, False
+    config = compiler().config
+    before = config.skip_nnmodule_hook_guards
+    config.skip_nnmodule_hook_guards = False
     try:
         yield
     finally:
         config.skip_nnmodule_hook_guards = before
 
 
-def is_batched(tensor: Tensor) -> bool:
-    """Tell whether `tensor` stands for a batch of gradients, as in a vectorised Jacobian."""
-    functorch = torch._C._functorch
-    return functorch.is_legacy_batchedtensor(tensor) or functorch.is_batchedtensor(tensor)
+def has_compiler_controls() -> bool:
+    """Tell whether the reset and the setting used above exist, without touching either."""
+    can_reset = callable(compiler().reset_code_caches)
+    return can_reset and isinstance(compiler().config.skip_nnmodule_hook_guards, bool)
 
 
 def is_traced(tensor: Tensor) -> bool:
     """Tell whether `tensor` is the compiler's stand-in while it traces forward and backward."""
+    from torch._subclasses.functional_tensor import FunctionalTensor
+
     return isinstance(tensor, FunctionalTensor)
 
 
@@ -216,9 +425,3 @@ def allow_writes_in_backward(tensor: Tensor) -> None:
 
     for proxy in _get_proxies(tensor):
         proxy.node.meta["saved_tensor_with_no_vc_check"] = True
-
-
-# Whether torch.jit.trace is recording.
-tracing: Callable[[], bool] = torch._C._is_tracing
-# Whether vmap or torch.func.grad is at work on this call.
-transforming: Callable[[], bool] = torch._C._are_functorch_transforms_active

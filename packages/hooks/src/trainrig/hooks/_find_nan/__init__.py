@@ -11,7 +11,7 @@ Terms:
 
 - A *bad* value is NaN, Inf or -Inf.
 - An *origin* is an op that made bad values, or changed their kind, as from Inf to NaN. Its *parent*
-  is the origin of the values that it changed. Following parents gives the *chain*, up to the *root*.
+  is the origin of the values that it changed. Its *chain* runs through its parents to the *root*.
 - A *mask* is a -Inf that the code wrote on purpose, for a softmax to turn into 0.
 - *Harm* is a bad value in the loss, a gradient, a weight, a buffer or the step's result.
 """

@@ -1,7 +1,12 @@
-"""Follows an Inf that has turned finite, as in `1 / inf`, and may yet cause a fault, as `log(0)`.
+"""Follows an Inf that has turned finite, and may yet cause a fault.
 
-Each op downstream also runs on what its inputs would hold had the Inf been a large finite number.
-A later fault goes to the Inf only if that second run is wholly free of it.
+Say `exp` overflows, `1 / inf` gives 0, and `log(0)` fails. `find_nan` blames `exp`: without the
+overflow, `log` would have worked. The division has *absorbed* the Inf, and no bad value links the
+two.
+
+So the division runs a second time, with a large finite number in place of the Inf. Where the
+results differ, the second is kept as the *alternative*, and each op downstream runs on the
+alternatives too. A later fault goes to the Inf only if that second run is wholly free of it.
 """
 
 import contextlib
@@ -13,12 +18,13 @@ from torch import Tensor
 
 from .._core.values import REDUCIBLE, floats
 from .ops import Op
-from .origins import Origin, alongside
+from .origins import Origin, alongside, storage_length
 
-_HEADROOM = 16  # keeps the reciprocal of the stand-in a normal number
+# An Inf is replaced by the dtype's largest value over this, whose reciprocal is a normal number.
+_HEADROOM = 16
 
 
-class _Echo(NamedTuple):
+class _Alternative(NamedTuple):
     """For one storage: which elements would differ, what they would be, and whose doing it is."""
 
     differs: Tensor
@@ -26,30 +32,36 @@ class _Echo(NamedTuple):
     origin: Origin
 
 
-class Echoes:
+class AbsorbedInfs:
+    """The alternatives of all storages that an absorbed Inf has affected."""
+
     def __init__(self) -> None:
-        self._echoes: weakref.WeakKeyDictionary[torch.UntypedStorage, _Echo]
-        self._echoes = weakref.WeakKeyDictionary()
+        self._alternatives: weakref.WeakKeyDictionary[torch.UntypedStorage, _Alternative]
+        self._alternatives = weakref.WeakKeyDictionary()
 
-    def _of(self, values: Tensor | None) -> _Echo | None:
-        echo = None if values is None else self._echoes.get(values.untyped_storage())
-        if values is None or echo is None or echo.values.dtype != values.dtype:
+    def affecting(self, op: Op) -> Origin | None:
+        """Return the origin of the earliest absorbed Inf that has affected what `op` reads."""
+        if not self._alternatives:
             return None
-        return echo if echo.values.nbytes == values.untyped_storage().nbytes() else None
-
-    def origin(self, op: Op) -> Origin | None:
-        """Return the earliest Inf that has left its mark on what `op` reads."""
-        found = (self._of(floats(tensor)) for tensor in op.tensors) if self._echoes else ()
-        origins = [echo.origin for echo in found if echo]
+        origins = []
+        for tensor in op.tensors:
+            alternative = self._alternative_of(floats(tensor))
+            if alternative:
+                origins.append(alternative.origin)
         return min(origins, key=lambda origin: origin.rank, default=None)
 
     def rerun(self, op: Op, infinities: dict[int, Tensor]) -> list[Tensor]:
-        """Return what `op` would give without echoes, and with these Inf elements finite."""
+        """Return the alternative outputs of `op`, or an empty list if they cannot be had.
+
+        `infinities` marks, for inputs by index, further Inf elements that are to be finite.
+        """
 
         def change(index: int, copy: Tensor) -> None:
-            if (values := floats(op.tensors[index])) is not None and (echo := self._of(values)):
-                differs, other = (alongside(values, flat) for flat in (echo.differs, echo.values))
-                copy.copy_(torch.where(differs, other, copy))
+            values = floats(op.tensors[index])
+            alternative = self._alternative_of(values)
+            if values is not None and alternative:
+                differs = alongside(values, alternative.differs)
+                copy.copy_(torch.where(differs, alongside(values, alternative.values), copy))
             if index in infinities:
                 large = copy.sign() * (torch.finfo(copy.dtype).max / _HEADROOM)
                 copy.copy_(torch.where(infinities[index], large, copy))
@@ -61,23 +73,39 @@ class Echoes:
 
     def write(self, values: Tensor, other: Tensor | None, origin: Origin) -> None:
         """Note that `values`, just written, would have been `other`; None if that is not known."""
-        echo, differs = self._of(values), difference(values, other)
+        alternative = self._alternative_of(values)
+        differs = differing_elements(values, other)
         if other is None or differs is None:
-            if echo:
-                alongside(values, echo.differs).fill_(False)
+            if alternative:  # whatever it said of these elements has been overwritten
+                alongside(values, alternative.differs).zero_()
             return
-        if echo is None:
-            size = values.untyped_storage().nbytes() // values.element_size()
-            with torch.inference_mode(False):
-                echo = _Echo(
-                    values.new_zeros(size, dtype=torch.bool), values.new_zeros(size), origin
-                )
-            self._echoes[values.untyped_storage()] = echo
-        alongside(values, echo.differs).copy_(differs)
-        alongside(values, echo.values).copy_(other)
+
+        if alternative is None:
+            length = storage_length(values)
+            with torch.inference_mode(mode=False):
+                nowhere = values.new_zeros(length, dtype=torch.bool)
+                alternative = _Alternative(nowhere, values.new_zeros(length), origin)
+            self._alternatives[values.untyped_storage()] = alternative
+        alongside(values, alternative.differs).copy_(differs)
+        alongside(values, alternative.values).copy_(other)
+
+    def _alternative_of(self, values: Tensor | None) -> _Alternative | None:
+        if values is None:
+            return None
+        storage = values.untyped_storage()
+        alternative = self._alternatives.get(storage)
+        if alternative is None:
+            return None
+        # The storage may since have been resized, or be viewed as another dtype.
+        if (
+            alternative.values.dtype != values.dtype
+            or alternative.values.nbytes != storage.nbytes()
+        ):
+            return None
+        return alternative
 
 
-def difference(values: Tensor, other: Tensor | None) -> Tensor | None:
+def differing_elements(values: Tensor, other: Tensor | None) -> Tensor | None:
     """Mark the elements that are finite in both and unequal, if there are any."""
     if other is None or values.dtype not in REDUCIBLE:
         return None

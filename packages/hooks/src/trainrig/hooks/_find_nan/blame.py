@@ -1,66 +1,105 @@
-"""Which input made each non-finite output element of an op, found by running it again.
+"""Which input made each bad output element of an op, found by running it again.
 
-Asking the op itself needs no table of how each of torch's two thousand ops moves elements.
+Say `a + b` has two NaNs, and so have `a` and `b` one each. With the bad values of `b` replaced by
+0.5, one NaN remains, and that one is `a`'s. One that remains with all of them replaced is the op's
+own. Asking the op itself needs no table of how each of torch's two thousand ops moves elements.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from .._core.values import non_finite
+from .ops import Op
+from .origins import Origin, Suspicion
 
-# Runs the op on copies of its inputs, after `change(index, values)` has been applied to each.
-Rerun = Callable[[Callable[[int, Tensor], object]], list[Tensor]]
-
+# In the ids that `blame` returns, these stand in place of an origin's number.
 OWN = -1  # the op made the value itself
 JOINT = -2  # no origin is enough alone, as when two masks together cover a row
+
+_NO_ORIGIN = 0
 _MOST_ORIGINS = 6  # each costs a run; those beyond it count as JOINT
-_HARMLESS = (0.5, 2.0)  # every op's domain holds one of them
+_HARMLESS_VALUES = (0.5, 2.0)  # every op's domain holds one of them
 
 
 def blame(
-    rerun: Rerun,
-    bad: list[Tensor],
-    inputs: dict[int, Tensor],
-    origins: Sequence[int],
-    masks: set[int],
+    op: Op, bad: list[Tensor], input_ids: dict[int, Tensor], suspects: Sequence[Origin]
 ) -> list[Tensor]:
-    """Return, for each output, the origin of each element: 0 if finite, OWN, JOINT or its number.
+    """Return ids for each output of `op`, in which a bad element may also be OWN or JOINT.
 
-    `bad` marks the outputs' non-finite elements. `inputs` holds, by input index, the origin of each
-    element. `origins` lists them, the most suspect first, and `masks` are those written on purpose.
+    `bad` marks the outputs' bad elements. `input_ids` has the ids of the inputs that hold any, by
+    index. `suspects` are the origins in those, the most suspect first. A RuntimeError means that
+    the op could not be run on changed values.
     """
-
-    def bad_with(origin: int, fill: float = _HARMLESS[0], *, blank: bool = False) -> list[Tensor]:
-        """Keep the values of one origin; heal the other bad ones, or with `blank` all others."""
-
-        def change(index: int, values: Tensor) -> None:
-            if (ids := inputs.get(index)) is not None:
-                kept = (ids == origin) & (ids != 0)
-                healed = ~kept if blank else (ids != 0) & ~kept
-                values.copy_(torch.where(healed, fill, values))
-            elif blank:
-                values.fill_(fill)
-
-        outputs = rerun(change)
-        if [output.shape for output in outputs] != [mask.shape for mask in bad]:
-            raise RuntimeError("the shape of the result depends on the values")
-        return [non_finite(output) for output in outputs]
-
-    own = [a & b for a, b in zip(bad, bad_with(0), strict=True)]
+    trials = _Trials(op, bad, input_ids)
+    own = _both(bad, trials.bad_with_only(_NO_ORIGIN))
     has_own = any(mask.any() for mask in own)
-    rest = origins[0] if len(origins) == 1 else JOINT
-    result = [torch.where(o, OWN, b * rest).int() for o, b in zip(own, bad, strict=True)]
-    for origin in reversed(origins[:_MOST_ORIGINS]):
-        if len(origins) > 1:
-            for ids, alone, b, o in zip(result, bad_with(origin), bad, own, strict=True):
-                ids.masked_fill_(alone & b & ~o, origin)
-        if has_own and origin not in masks:
-            # An element that would have been bad anyway still goes to an earlier fault that
-            # reaches it. Blanking the finite inputs takes the op's own fault out of the picture.
-            for fill in _HARMLESS:
-                runs = bad_with(origin, fill, blank=True), bad_with(0, fill, blank=True)
-                for ids, o, reached, always in zip(result, own, *runs, strict=True):
-                    ids.masked_fill_(o & reached & ~always, origin)
-    return result
+
+    # What is not the op's own goes to the only suspect, or counts as JOINT until shown otherwise.
+    default = suspects[0].number if len(suspects) == 1 else JOINT
+    all_ids, inherited = [], []
+    for is_bad, is_own in zip(bad, own, strict=True):
+        all_ids.append(torch.where(is_own, OWN, is_bad * default).int())
+        inherited.append(is_bad & ~is_own)
+
+    # The most suspect comes last, and so has the last word on an element that several would spoil.
+    for origin in reversed(suspects[:_MOST_ORIGINS]):
+        if len(suspects) > 1:
+            _assign(all_ids, _both(inherited, trials.bad_with_only(origin.number)), origin)
+        # An element that would have been bad anyway still goes to an earlier fault that reaches it.
+        if has_own and origin.suspicion < Suspicion.MASK:
+            for fill in _HARMLESS_VALUES:
+                _assign(all_ids, _both(own, trials.reached_by(origin.number, fill)), origin)
+    return all_ids
+
+
+class _Trials:
+    """Runs an op again on changed inputs. Each method returns a mask for each output."""
+
+    def __init__(self, op: Op, bad: list[Tensor], input_ids: dict[int, Tensor]) -> None:
+        self._op = op
+        self._shapes = [mask.shape for mask in bad]
+        self._input_ids = input_ids
+
+    def bad_with_only(self, origin: int) -> list[Tensor]:
+        """Mark what is still bad once the bad values of all other origins are made harmless."""
+        return self._run(origin, _HARMLESS_VALUES[0], replace_finite=False)
+
+    def reached_by(self, origin: int, fill: float) -> list[Tensor]:
+        """Mark the elements that the values of `origin` flow into.
+
+        All other values become `fill`, the finite ones too, which takes the op's own fault out of
+        the picture. What is bad even without the origin's values, as `acosh(0.5)` is, proves
+        nothing.
+        """
+        with_origin = self._run(origin, fill, replace_finite=True)
+        without = self._run(_NO_ORIGIN, fill, replace_finite=True)
+        return _both(with_origin, [~mask for mask in without])
+
+    def _run(self, kept_origin: int, fill: float, *, replace_finite: bool) -> list[Tensor]:
+        def change(index: int, values: Tensor) -> None:
+            ids = self._input_ids.get(index)
+            if ids is None:
+                if replace_finite:
+                    values.fill_(fill)
+                return
+            is_bad = ids != _NO_ORIGIN
+            replaced = ~(is_bad & (ids == kept_origin))
+            if not replace_finite:
+                replaced &= is_bad
+            values.copy_(torch.where(replaced, fill, values))
+
+        outputs = self._op.rerun(change)
+        if [output.shape for output in outputs] != self._shapes:
+            raise RuntimeError("the shape of the result depends on the values")
+        return list(map(non_finite, outputs))
+
+
+def _both(first: list[Tensor], second: list[Tensor]) -> list[Tensor]:
+    return [a & b for a, b in zip(first, second, strict=True)]
+
+
+def _assign(all_ids: list[Tensor], masks: list[Tensor], origin: Origin) -> None:
+    for ids, mask in zip(all_ids, masks, strict=True):
+        ids.masked_fill_(mask, origin.number)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .._core.patterns import label
-from .locations import Phase
+from .._core.stack import Phase
 from .origins import Origin
 
 
@@ -22,19 +22,21 @@ class Link:
     note: str
 
     def __str__(self) -> str:
-        where = "outside the model" if self.module is None else f"in {label(self.module)}"
-        lines = [
-            f"{self.value} from {self.op} {where} ({self.phase}), "
-            f"{_short(self.filename)}:{self.lineno}",
-            linecache.getline(self.filename, self.lineno).strip(),
-            self.note,
-        ]
-        return "\n    ".join(filter(None, lines))
+        where = "outside the model"
+        if self.module is not None:
+            where = f"in {label(self.module)}"
+        line = f"{_shortened(self.filename)}:{self.lineno}"
+        heading = f"{self.value} from {self.op} {where} ({self.phase}), {line}"
+        source = linecache.getline(self.filename, self.lineno).strip()  # "" if the file is gone
+        return "\n    ".join(filter(None, [heading, source, self.note]))
 
 
 @dataclass(frozen=True, repr=False)
 class Finding:
-    """The root of a failure, the `chain` from it to the NaN, and where that `reached`."""
+    """The root of a failure, the `chain` from it to the NaN, and where that `reached`.
+
+    The first five fields are those of the chain's first link.
+    """
 
     module: str | None
     op: str
@@ -48,18 +50,22 @@ class Finding:
         return "\n-> ".join([*map(str, self.chain), f"reached {self.reached}"])
 
 
-def _short(filename: str) -> str:
-    path = Path(filename)
-    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else filename
-
-
 def finding_from(origin: Origin, reached: str) -> Finding:
-    chain = []
-    for step in origin.chain:
-        at = step.place
-        note = ": ".join(filter(None, [at.detail, step.note]))
-        chain.append(Link(step.value, at.op, at.module, at.phase, at.filename, at.lineno, note))
+    """Return the finding for the values of `origin`, which harmed what `reached` describes."""
+    chain = tuple(map(_link_from, origin.chain))
     root = chain[0]
-    return Finding(
-        root.module, root.op, root.phase, root.filename, root.lineno, tuple(chain), reached
-    )
+    return Finding(root.module, root.op, root.phase, root.filename, root.lineno, chain, reached)
+
+
+def _link_from(origin: Origin) -> Link:
+    at = origin.location
+    note = ": ".join(filter(None, [at.detail, origin.note]))
+    return Link(origin.value, at.op, at.module, at.phase, at.filename, at.lineno, note)
+
+
+def _shortened(filename: str) -> str:
+    """Return the path from the working folder, if the file is inside it."""
+    path = Path(filename)
+    if path.is_relative_to(Path.cwd()):
+        return str(path.relative_to(Path.cwd()))
+    return filename

@@ -1,125 +1,175 @@
-"""Which module and source line an op belongs to, in the forward and the backward pass."""
+"""Which module and source line an op belongs to, in the forward and the backward pass.
+
+A forward op's are on the Python stack. A backward op's stack shows only the call of `backward`, but
+autograd tells which node is running. So the location of each forward op is kept under the number of
+the node that it made.
+"""
 
 import bisect
-import gc
 import re
-import sys
 import threading
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from types import FrameType
-from typing import Literal
 
 import torch
 from torch import nn
 
 from .._core import torch_private
-from .._core.patterns import named_modules
+from .._core.stack import Phase, first_argument, frames, running_object
+from .._core.torch_private import Node
+from .ops import Op
 
-Phase = Literal["forward", "backward"]
+# A line in one of these is never the one to show. Ours is written out, as `__package__` would cover
+# only this folder, and a line of `capture` would then pass for the user's.
+_LIBRARIES = ("torch.", "trainrig.hooks.", "contextlib.")
+_UNKNOWN_LINE = "<unknown>", 0
+
+_NodeKey = tuple[int, int]  # the thread that made a node, and the node's number there
 
 
 @dataclass(frozen=True)
-class Place:
+class Location:
+    """An op, the innermost module that was running, and the innermost line of the user's."""
+
     op: str
     module: str | None
     filename: str
     lineno: int
     phase: Phase = "forward"
-    detail: str = ""
+    detail: str = ""  # for a backward op, which one it was
 
 
-def frames(innermost: FrameType | None = None) -> Iterator[FrameType]:
-    frame: FrameType | None = innermost or sys._getframe(1)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
+class Locator:
+    """Reads locations off the Python stack, and remembers that of each autograd node."""
 
+    def __init__(self, modules: dict[str, nn.Module]) -> None:
+        self._names: dict[int, str] = {}  # by id; of a module with several names, the first
+        for name, module in modules.items():
+            self._names.setdefault(id(module), name)
+        self._thread = threading.get_ident()
+        self._nodes: dict[_NodeKey, Location] = {}
+        # For a node that may be a custom Function's: the result of `_call_sites` at its first op.
+        self._call_sites_by_node: dict[_NodeKey, dict[int, Location]] = {}
+        # The in-place ops on views, in order, each after its node's number.
+        self._view_writes: list[tuple[int, Location]] = []
 
-def backward_calls(thread: int) -> list[FrameType]:
-    """Return the frames in which `thread` started the running backward passes, innermost first."""
-    # On an accelerator, a pass runs in another thread than the one that started it.
-    collecting = gc.isenabled()
-    gc.disable()  # in Python 3.11, a collection inside this call can deadlock
-    try:
-        stack = frames(sys._current_frames().get(thread))
-    finally:
-        if collecting:
-            gc.enable()
-    return list(filter(torch_private.starts_backward, stack))
+    def note(self, op: Op) -> None:
+        """Call this for every op. Autograd has made the op's node, if any, just before."""
+        number = torch_private.newest_node_number()
+        key = threading.get_ident(), number
+        if key in self._nodes:
+            return
+        location = self.locate(op.name)
+        self._nodes[key] = location
+        # A new node with gradients off: this may be the first op in a custom Function's forward.
+        if not torch.is_grad_enabled():
+            self._call_sites_by_node[key] = self._call_sites()
+        if any(torch_private.view_base(target) is not None for target in op.targets):
+            self._view_writes.append((number, location))
+
+    def locate(self, op_name: str) -> Location:
+        """Return the location of the running op; in a backward pass, that of its forward op."""
+        node = torch_private.running_node()
+        if node is None:
+            return self._from_stack(op_name)
+        return self._in_backward(op_name, node)
+
+    def _from_stack(self, op_name: str) -> Location:
+        module = line = None
+        for frame in frames():
+            if line is None and _is_users(frame):
+                line = frame.f_code.co_filename, frame.f_lineno
+            if module is None:
+                module = self._module_running_in(frame)
+            if line is not None and module is not None:
+                break
+        return Location(op_name, module, *(line or _UNKNOWN_LINE))
+
+    def _call_sites(self) -> dict[int, Location]:
+        """Return where each function on the stack was called from, by the id of its code.
+
+        A custom Function's node belongs to the line that called `apply`. From torch 2.14 `apply` is
+        C code and leaves no frame, so we cannot yet tell which frame is the Function's forward. The
+        node will tell us, in the backward pass.
+        """
+        call_sites = {}
+        location = Location("", None, *_UNKNOWN_LINE)
+        for frame in reversed(list(frames())):
+            call_sites[id(frame.f_code)] = location
+            if _is_users(frame):
+                location = replace(
+                    location, filename=frame.f_code.co_filename, lineno=frame.f_lineno
+                )
+            module = self._module_running_in(frame)
+            if module is not None:
+                location = replace(location, module=module)
+        return call_sites
+
+    def _module_running_in(self, frame: FrameType) -> str | None:
+        return self._names.get(id(running_object(frame)))
+
+    def _in_backward(self, op_name: str, node: Node) -> Location:
+        """Locate an op by what lies between it and the start of the backward pass.
+
+        That is a checkpoint's recomputation, a custom Function's backward, a hook on a gradient,
+        or, for the derivative of an ordinary op, nothing.
+        """
+        node_name = node.name().rpartition(":")[2]  # without a C++ namespace
+        forward = self._forward_location(node, node_name)
+        entry = torch_private.backward_entry_code()
+        checkpointing = torch_private.checkpointing_globals()
+
+        users_line = None  # the innermost
+        for frame in frames():
+            if frame.f_code is entry:
+                break
+            if frame.f_globals is checkpointing:  # so this is a forward op
+                location = self._from_stack(op_name)
+                # The checkpointed function may be no module, and its caller has long returned.
+                if location.module is None:
+                    return replace(location, module=forward.module)
+                return location
+            if users_line is None and _is_users(frame):
+                users_line = frame.f_code.co_filename, frame.f_lineno
+            # A custom Function's backward gets the node as its `ctx`.
+            if users_line and first_argument(frame) is node:
+                filename, lineno = users_line
+                detail = f"{op_name} in {node_name} at {filename}:{lineno}"
+                return replace(forward, phase="backward", detail=detail)
+
+        if users_line:
+            detail = "in a hook on a gradient"
+            return Location(op_name, forward.module, *users_line, "backward", detail)
+        return replace(forward, phase="backward", detail=f"{op_name} in {node_name}")
+
+    def _forward_location(self, node: Node, node_name: str) -> Location:
+        """Return the location of the op, or of the call of a custom Function, that made `node`."""
+        number = torch_private.node_number(node)
+        if torch_private.is_view_write(node):
+            # This node is made after the in-place op that it wraps, so that is the last before it.
+            earlier = bisect.bisect(self._view_writes, number, key=lambda write: write[0])
+            if earlier:
+                return self._view_writes[earlier - 1][1]
+        else:
+            # On an accelerator, a recomputation makes its nodes in the backward pass's thread.
+            for thread in self._thread, threading.get_ident():
+                if (thread, number) in self._nodes:
+                    return self._noted_location(node, (thread, number))
+        # A node from before the step has no known line, so the call of backward stands in.
+        return self._from_stack(re.sub(r"Backward\d*$", "", node_name))
+
+    def _noted_location(self, node: Node, key: _NodeKey) -> Location:
+        first_op = self._nodes[key]
+        function = torch_private.custom_function_of(node)
+        if function is None:
+            return first_op
+        # A forward that runs no op was never on the stack. The first op is then one that autograd
+        # ran on its result, and has the caller's line already.
+        forward_code = getattr(function.forward, "__code__", None)
+        call_site = self._call_sites_by_node.get(key, {}).get(id(forward_code), first_op)
+        return replace(call_site, op=function.__name__)
 
 
 def _is_users(frame: FrameType) -> bool:
-    name = f"{frame.f_globals.get('__name__')}."
-    return not name.startswith(("torch.", "trainrig.hooks.", "contextlib."))
-
-
-class Places:
-    """Reads places off the Python stack, and remembers that of each autograd node."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._names = {id(module): name for name, module in reversed(named_modules(model).items())}
-        self._thread = threading.get_ident()
-        self._nodes: dict[tuple[int, int], Place] = {}  # each thread numbers its own nodes
-        self._view_writes: list[tuple[int, Place]] = []
-
-    def _locate(self, op: str, stack: Iterator[FrameType]) -> Place:
-        module = line = None
-        for frame in stack:
-            if line is None and _is_users(frame):
-                line = frame.f_code.co_filename, frame.f_lineno
-            if module is None and frame.f_code.co_varnames[:1] == ("self",):
-                module = self._names.get(id(frame.f_locals.get("self")))
-            if line is not None and module is not None:
-                break
-        return Place(op, module, *(line or ("<unknown>", 0)))
-
-    def note(self, op: str, *, writes_view: bool) -> None:
-        """Call this for every op. Autograd has made the op's node, if any, just before."""
-        key = threading.get_ident(), torch_private.newest_node_number()
-        if key in self._nodes:
-            return
-        place = self.of(op)
-        if not torch.is_grad_enabled():
-            # This is the first op inside a custom Function, whose node belongs to its caller.
-            stack = frames()
-            for frame in stack:
-                if torch_private.applies_function(frame):
-                    place = self._locate(getattr(frame.f_locals.get("cls"), "__name__", op), stack)
-                    break
-        self._nodes[key] = place
-        if writes_view:
-            self._view_writes.append((key[1], place))
-
-    def of(self, op: str) -> Place:
-        """Return the place of the running op; in a backward pass, that of its forward op."""
-        node = torch_private.running_node()
-        if node is None:
-            return self._locate(op, frames())
-        node_name = node.name().rpartition(":")[2]
-        forward = self._forward_place(node_name, torch_private.node_number(node))
-        own = None  # the innermost line outside torch that the backward pass has called
-        for frame in frames():
-            if torch_private.starts_backward(frame):
-                break
-            if torch_private.in_module(frame, "torch.utils.checkpoint"):  # a forward op, recomputed
-                place = self._locate(op, frames())
-                return replace(place, module=forward.module) if place.module is None else place
-            if own and torch_private.applies_function(frame):
-                detail = f"{op} in {node_name} at {own[0]}:{own[1]}"
-                return replace(forward, phase="backward", detail=detail)
-            if not own and _is_users(frame):
-                own = frame.f_code.co_filename, frame.f_lineno
-        if own:
-            return Place(op, forward.module, *own, "backward", "in a hook on a gradient")
-        return replace(forward, phase="backward", detail=f"{op} in {node_name}")
-
-    def _forward_place(self, node_name: str, number: int) -> Place:
-        if node_name == "CopySlices":  # made after the in-place op that it wraps
-            index = bisect.bisect(self._view_writes, number, key=lambda write: write[0])
-            place = self._view_writes[index - 1][1] if index else None
-        else:
-            place = self._nodes.get((self._thread, number))
-            place = place or self._nodes.get((threading.get_ident(), number))
-        # A node from before the step has no known line, so the call of backward stands in.
-        return place or self._locate(re.sub(r"Backward\d*$", "", node_name), frames())
+    module_name = frame.f_globals.get("__name__")
+    return not f"{module_name}.".startswith(_LIBRARIES)

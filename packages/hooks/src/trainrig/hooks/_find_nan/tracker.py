@@ -1,254 +1,349 @@
-"""Follows every non-finite element from the op that made it through the ops that pass it on."""
+"""Follows every bad element from the op that made it through the ops that pass it on."""
 
 import contextlib
-import math
-from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from .._core.patterns import named_modules
-from .._core.values import all_finite, floats, non_finite, widened
-from .absorbed_inf import Echoes, difference
+from .._core.values import all_finite, dtype_name, floats, non_finite, widened
+from . import masks
+from .absorbed_inf import AbsorbedInfs, differing_elements
 from .blame import JOINT, OWN, blame
-from .locations import Place, Places
+from .locations import Location, Locator
 from .ops import Op
-from .origins import Origin, Origins, Suspicion, name_values
+from .origins import MINUS_INF, NAN, Origin, Origins, Suspicion, name_number, name_values
 
 # State that these wrote is meant, like a running minimum that starts at Inf.
 _FILLS = ("full", "full_like", "fill_", "new_full")
-# These may turn an Inf finite before anything else has shown that there is one.
+# These may absorb an Inf in the step's inputs, before any other op has shown that there is one.
 _DIVISIONS = ("div", "div_", "reciprocal", "rsqrt", "pow")
+# Pointwise ops whose result need not be NaN where an input is.
+_SELECTIONS = ("where", "masked_fill")
+_MOST_INPUT_RANGES = 3
+
+# The ids of those of an op's tensors that hold bad values, by their index in `Op.tensors`.
+InputIds = dict[int, Tensor]
+
+
+@dataclass
+class _BadCall:
+    """An op that wrote bad values, and what is known of those that it read."""
+
+    op: Op
+    location: Location
+    suspects: list[Origin]  # the origins in its inputs, the most suspect first
+    causal_masks: list[Origin]  # among those
+    wrapped_numbers: list[Origin]  # among those, the ones that `_is_wrapped_number`
+    absorbed_inf: Origin | None  # that has affected its inputs
+    # By a suspect's number, the origin made for its Infs that this op turned into NaN.
+    turned_nan: dict[int, Origin]
 
 
 class Tracker:
-    def __init__(self, model: nn.Module, places: Places) -> None:
-        self._places = places
-        self._origins = Origins()
-        self._echoes = Echoes()
-        self._met_inf = False
-        self._model = model
+    """Keeps an origin for each bad element. Call `before` and `after` around every op."""
+
+    def __init__(self, model: nn.Module, locator: Locator) -> None:
         # The last bad value that left as a Python number, which may come back as a constant.
         self.escaped: Origin | None = None
+        self._model = model
+        self._locator = locator
+        self._origins = Origins()
+        self._absorbed = AbsorbedInfs()
+        self._met_computed_inf = False  # from then on, any op may be the one that absorbs it
 
-    def _found_bad(self, values: Tensor, bad: Tensor, reader: str) -> int:
-        """Make the origin of bad values that no op made: they were there already."""
-        place = replace(self._places.of(reader), op="input", phase="forward", detail="")
-        what = f"an input of shape {tuple(values.shape)}"
-        for name, module in reversed(named_modules(self._model).items()):
-            weights = [("weight", *item) for item in module.named_parameters(name, recurse=False)]
-            buffers = [("buffer", *item) for item in module.named_buffers(name, recurse=False)]
-            for kind, full_name, tensor in weights + buffers:
-                owned = None if nn.parameter.is_lazy(tensor) else floats(tensor)
-                if owned is not None and owned.untyped_storage() is values.untyped_storage():
-                    place, what = replace(place, op=kind, module=name), f"the {kind} {full_name}"
-        value = name_values(widened(values)[bad])
-        suspicion = Suspicion.FAULT
-        if value == "-Inf":
-            additive_mask = place.op != "weight" and not widened(values)[~bad].any()
-            suspicion = Suspicion.MASK if additive_mask else Suspicion.MINUS_INF
-        note = f"{_count(bad)} in {what}, read by {reader}"
-        return self._origins.add(place, value, suspicion, note)
-
-    def _ids(self, tensor: Tensor, reader: str) -> Tensor | None:
-        """Return the origin number of each element, or None if all are finite."""
-        values = floats(tensor)
-        if values is None or all_finite(values):
-            return None
-        ids, unknown = self._origins.read(values)
-        if unknown.any():
-            ids.masked_fill_(unknown, self._found_bad(values, unknown, reader))
-            self._origins.write(values, ids)
-        return ids
+    # Questions about tensors
 
     def origins(self, tensors: list[Tensor], reader: str) -> list[Origin]:
-        """Return the origins of the bad values in `tensors`, the most suspect first."""
-        found = (self._ids(tensor, reader) for tensor in tensors)
-        return self._origins.among(*(ids for ids in found if ids is not None))
+        """Return the origins of the bad values in `tensors`, the most suspect first.
+
+        Values that no op of the run made get an origin now, which says that `reader` read them.
+        """
+        return self._origins.among(*self._ids_by_index(tensors, reader).values())
 
     def written_bad(self, tensor: Tensor) -> bool:
         """Tell whether `tensor` holds bad values that an op of this run made or brought there."""
         values = floats(tensor)
         if values is None or all_finite(values):
             return False
-        origins = self._origins.among(self._origins.read(values)[0])
-        return any(
-            origin.parent or origin.place.op not in ("weight", "buffer")
-            for origin in origins
-            if origin.suspicion != Suspicion.UNINITIALISED and origin.place.op not in _FILLS
-        )
+        ids, _ = self._origins.read(values)
+        for origin in self._origins.among(ids):
+            op_name = origin.location.op
+            is_meant = origin.suspicion == Suspicion.UNINITIALISED or op_name in _FILLS
+            was_there = origin.parent is None and op_name in ("weight", "buffer")
+            if not (is_meant or was_there):
+                return True
+        return False
 
-    def _inputs(self, op: Op) -> dict[int, Tensor]:
-        """Return the origin numbers of those of `op.tensors` that hold bad values, by index."""
-        if op.name == "tensor":
-            return {}
-        found = {index: self._ids(tensor, op.name) for index, tensor in enumerate(op.tensors)}
-        return {index: ids for index, ids in found.items() if ids is not None}
+    def _ids_by_index(self, tensors: list[Tensor], reader: str) -> InputIds:
+        found = {}
+        for index, tensor in enumerate(tensors):
+            values = floats(tensor)
+            if values is None or all_finite(values):
+                continue
+            ids, unknown = self._origins.read(values)
+            if unknown.any():
+                ids.masked_fill_(unknown, self._add_preexisting(values, unknown, reader).number)
+                self._origins.write(values, ids)
+            found[index] = ids
+        return found
 
-    def before(self, op: Op) -> dict[int, Tensor] | None:
-        """Read now what `op` will overwrite. The result is for `after`."""
+    def _add_preexisting(self, values: Tensor, bad: Tensor, reader: str) -> Origin:
+        """Make the origin of bad values that no op made, in an input, a weight or a buffer."""
+        location = replace(self._locator.locate(reader), op="input", phase="forward", detail="")
+        what = f"an input of shape {tuple(values.shape)}"
+        owner = _owner_of(values, self._model)
+        if owner:
+            kind, module_name, tensor_name = owner
+            location = replace(location, op=kind, module=module_name)
+            what = f"the {kind} {tensor_name}"
+
+        numbers = widened(values)
+        value = name_values(numbers[bad])
+        suspicion = Suspicion.FAULT
+        if value == MINUS_INF:
+            is_additive_mask = location.op != "weight" and not numbers[~bad].any()
+            suspicion = Suspicion.MASK if is_additive_mask else Suspicion.MINUS_INF
+        note = f"{_count(bad)} in {what}, read by {reader}"
+        return self._origins.add(location, value, suspicion, note=note)
+
+    # Following an op
+
+    def before(self, op: Op) -> InputIds | None:
+        """Read now what `op` will overwrite, if anything. The result is for `after`."""
         if not op.written:
             return None
-        if (inputs := self._inputs(op)) or self._echoes.origin(op):
+        input_ids = self._input_ids(op)
+        if input_ids or self._absorbed.affecting(op):
             op.keep_overwritten()
-        return inputs
+        return input_ids
 
-    def after(self, op: Op, inputs: dict[int, Tensor] | None, outputs: list[Tensor]) -> None:
-        """Follow the bad values, and the echoes of earlier ones, into what `op` wrote."""
+    def after(self, op: Op, input_ids: InputIds | None, outputs: list[Tensor]) -> None:
+        """Follow the bad values, and the effects of absorbed ones, into what `op` wrote."""
         if not outputs:
             return
-        finite, echo = all(map(all_finite, outputs)), self._echoes.origin(op)
-        if finite and not (echo or self._met_inf or op.name in _DIVISIONS):
+        finite = all(map(all_finite, outputs))
+        absorbed_inf = self._absorbed.affecting(op)
+        # Most ops leave here, without their inputs having been looked at.
+        may_absorb = self._met_computed_inf or op.name in _DIVISIONS
+        if finite and not absorbed_inf and not may_absorb:
             return
-        inputs = self._inputs(op) if inputs is None else inputs
-        suspects = self._origins.among(*inputs.values())
-        # nan_to_num is how code says that it expects an Inf.
-        overflows = [] if "nan_to_num" in op.name else list(filter(_is_computed_inf, suspects))
-        others: Sequence[Tensor | None] = [None] * len(outputs)
-        if echo or overflows:
-            numbers = torch.tensor([origin.number for origin in overflows], dtype=torch.int32)
-            infinities = {i: torch.isin(ids, numbers.to(ids.device)) for i, ids in inputs.items()}
-            again = self._echoes.rerun(op, infinities)
-            if [values.shape for values in again] == [values.shape for values in outputs]:
-                others = again
+
+        if input_ids is None:
+            input_ids = self._input_ids(op)
+        suspects = self._origins.among(*input_ids.values())
+        overflows = []
+        if "nan_to_num" not in op.name:  # which is how code says that it expects an Inf
+            overflows = list(filter(_is_computed_inf, suspects))
+        alternatives: list[Tensor | None] = [None] * len(outputs)
+        if absorbed_inf or overflows:
+            alternatives = self._alternative_outputs(op, outputs, input_ids, overflows)
+
         if not finite:
-            self._record(op, inputs, suspects, outputs, others, echo)
-        for values, other in zip(outputs, others, strict=True):
-            if not echo and (differs := difference(values, other)) is not None:
-                echo = self._turned_finite(op, values[differs], overflows[0])
-            if echo:
-                self._echoes.write(values, other, echo)
+            call = self._describe(op, input_ids, suspects, absorbed_inf)
+            all_ids = self._blame(call, outputs, input_ids)
+            for values, ids, alternative in zip(outputs, all_ids, alternatives, strict=True):
+                self._record_output(call, values, ids, alternative)
 
-    def _record(
-        self,
-        op: Op,
-        inputs: dict[int, Tensor],
-        suspects: list[Origin],
-        outputs: list[Tensor],
-        others: Sequence[Tensor | None],
-        echo: Origin | None,
-    ) -> None:
-        """Give an origin to each bad element. `others` are the outputs as without the `echo`."""
+        for values, alternative in zip(outputs, alternatives, strict=True):
+            if not absorbed_inf:
+                differs = differing_elements(values, alternative)
+                if differs is None:
+                    continue
+                absorbed_inf = self._add_absorbed(op, values[differs], overflows[0])
+            self._absorbed.write(values, alternative, absorbed_inf)
+
+    def _input_ids(self, op: Op) -> InputIds:
+        if op.name == "tensor":  # its input is its result, which comes from Python
+            return {}
+        return self._ids_by_index(op.tensors, op.name)
+
+    def _alternative_outputs(
+        self, op: Op, outputs: list[Tensor], input_ids: InputIds, overflows: list[Origin]
+    ) -> list[Tensor | None]:
+        """Return what each output would be if no computed Inf had been infinite, where known."""
+        numbers = torch.tensor([origin.number for origin in overflows], dtype=torch.int32)
+        infinities = {}
+        for index, ids in input_ids.items():
+            infinities[index] = torch.isin(ids, numbers.to(ids.device))
+        again = self._absorbed.rerun(op, infinities)
+        if [values.shape for values in again] != [values.shape for values in outputs]:
+            return [None] * len(outputs)
+        return list(again)
+
+    def _describe(
+        self, op: Op, input_ids: InputIds, suspects: list[Origin], absorbed_inf: Origin | None
+    ) -> _BadCall:
+        location = self._locator.locate(op.name)
+        causal_masks = []
+        if len(suspects) > 1:  # a mask that is alone gets the blame, causal or not
+            causal_masks = [origin for origin in suspects if masks.is_causal(origin, input_ids)]
+        return _BadCall(
+            op=op,
+            location=location,
+            suspects=sorted(
+                suspects, key=lambda origin: (origin.suspicion, origin in causal_masks)
+            ),
+            causal_masks=causal_masks,
+            wrapped_numbers=[origin for origin in suspects if _is_wrapped_number(origin, location)],
+            absorbed_inf=absorbed_inf,
+            turned_nan={},
+        )
+
+    def _blame(self, call: _BadCall, outputs: list[Tensor], input_ids: InputIds) -> list[Tensor]:
+        """Return what `blame` does. Where it cannot run, or need not, all goes to one origin."""
         bad = list(map(non_finite, outputs))
-        causal = [o for o in suspects if len(suspects) > 1 and _spares_diagonal(o, inputs)]
-        suspects = sorted(suspects, key=lambda origin: (origin.suspicion, origin in causal))
-        place = self._places.of(op.name)
-        literals = {o.number for o in suspects if _is_literal(o, place)}
-        made: dict[int, int] = {}
-        blamed = self._blame(op, bad, inputs, suspects)
-        for values, other, ids in zip(outputs, others, blamed, strict=True):
-            numbers = widened(values)
-            for literal in literals:
-                ids.masked_fill_(ids == literal, OWN)
-            if (joint := ids == JOINT).any():
-                ids.masked_fill_(joint, self._joint(place, numbers[joint], suspects))
-            is_nan = numbers.isnan()
-            for origin in self._origins.among(ids * is_nan):
-                if origin.value != "NaN":
-                    if origin.number not in made:
-                        made[origin.number] = self._turned_nan(place, origin, origin in causal)
-                    ids.masked_fill_(is_nan & (ids == origin.number), made[origin.number])
-            if (own := ids == OWN).any():
-                avoidable = other is not None and not (non_finite(other) & own).any()
-                cause = echo if avoidable else None
-                ids.masked_fill_(own, self._root(op, place, numbers, own, bool(literals), cause))
-            self._origins.write(values, ids)
+        culprit = OWN
+        if call.suspects:
+            op, first = call.op, call.suspects[0]
+            if op.can_rerun() and not _is_flooded(op, first, input_ids):
+                with contextlib.suppress(RuntimeError):  # the op may refuse the changed values
+                    return blame(op, bad, input_ids, call.suspects)
+            # A custom kernel that is given a mask is expected to cope with it.
+            if first.suspicion < Suspicion.MASK or op.can_rerun():
+                culprit = first.number
+        return [mask.int() * culprit for mask in bad]
 
-    def _blame(
-        self, op: Op, bad: list[Tensor], inputs: dict[int, Tensor], suspects: list[Origin]
-    ) -> list[Tensor]:
-        if not suspects:
-            return [mask.int() * OWN for mask in bad]
-        first = suspects[0]
-        # After a fault has spread, most ops read a tensor that is wholly NaN.
-        flooded = (
-            first.value == "NaN"
-            and torch.Tag.pointwise in op.tags
-            and any((ids == first.number).all() for ids in inputs.values())
-            and op.name.rstrip("_") not in ("where", "masked_fill")
-        )
-        if op.can_rerun() and not flooded:
-            masks = {origin.number for origin in suspects if origin.suspicion >= Suspicion.MASK}
-            with contextlib.suppress(RuntimeError):  # the op may refuse the changed values
-                return blame(op.rerun, bad, inputs, [o.number for o in suspects], masks)
-        if first.suspicion >= Suspicion.MASK and not op.can_rerun():
-            return [mask.int() * OWN for mask in bad]
-        return [mask.int() * first.number for mask in bad]
+    def _record_output(
+        self, call: _BadCall, values: Tensor, ids: Tensor, alternative: Tensor | None
+    ) -> None:
+        """Make the new origins that the `ids` from `_blame` call for, and store the result."""
+        numbers = widened(values)
+        for origin in call.wrapped_numbers:
+            ids.masked_fill_(ids == origin.number, OWN)
 
-    def _root(
-        self, op: Op, place: Place, values: Tensor, own: Tensor, literal: bool, cause: Origin | None
-    ) -> int:
+        joint = ids == JOINT
+        if joint.any():
+            ids.masked_fill_(joint, self._joint_origin(call, numbers[joint]).number)
+
+        # An Inf that has become NaN, as in `inf - inf`, gets a further link in its chain.
+        is_nan = numbers.isnan()
+        for origin in self._origins.among(ids * is_nan):
+            if origin.value != NAN:
+                if origin.number not in call.turned_nan:
+                    call.turned_nan[origin.number] = self._add_turned_nan(call, origin)
+                ids.masked_fill_(
+                    is_nan & (ids == origin.number), call.turned_nan[origin.number].number
+                )
+
+        own = ids == OWN
+        if own.any():
+            was_avoidable = alternative is not None and not (non_finite(alternative) & own).any()
+            cause = call.absorbed_inf if was_avoidable else None
+            ids.masked_fill_(own, self._own_origin(call, numbers, own, cause).number)
+        self._origins.write(values, ids)
+
+    # Making origins
+
+    def _own_origin(
+        self, call: _BadCall, values: Tensor, own: Tensor, cause: Origin | None
+    ) -> Origin:
+        """Return the origin of the elements that the op made bad by itself, as `log(-1)` does."""
+        op, location = call.op, call.location
+        constants = op.bad_constants()
+        # As in `x / loss.item()`, where the number left torch and has come back.
+        if self.escaped and self.escaped.value in map(name_number, constants):
+            return self.escaped
+
         value = name_values(values[own])
-        constants = op.constants()
-        literal = literal or bool(constants) or op.name == "tensor"
-        if self.escaped and any(_same_kind(self.escaped, number) for number in constants):
-            return self.escaped.number
-        if "empty" in op.name:
+        if op.leaves_memory_unset():
             note = "uninitialised memory"
-            return self._origins.add(place, value, Suspicion.UNINITIALISED, note, literal=True)
+            return self._origins.add(
+                location, value, Suspicion.UNINITIALISED, note=note, literal=True
+            )
+
+        literal = bool(call.wrapped_numbers or constants) or op.name == "tensor"
         suspicion = Suspicion.FAULT
-        if value == "-Inf":
+        if value == MINUS_INF:
             suspicion = Suspicion.MASK if literal else Suspicion.MINUS_INF
-        note = f"{_count(own)}, {str(values.dtype).removeprefix('torch.')}"
-        if not (literal or op.targets):
+        if value != NAN and not literal:
+            self._met_computed_inf = True
+
+        note = f"{_count(own)}, {dtype_name(values.dtype)}"
+        if not literal and not op.targets:  # an in-place op has overwritten its input
             note += _input_ranges(op)
-        self._met_inf |= value != "NaN" and not literal
-        return self._origins.add(place, value, suspicion, note, cause, literal=literal)
-
-    def _turned_finite(self, op: Op, values: Tensor, parent: Origin) -> Origin:
-        place, value = self._places.of(op.name), f"{float(values[0]):.3g}"
-        return self._origins[self._origins.add(place, value, parent.suspicion, "", parent)]
-
-    def _turned_nan(self, place: Place, parent: Origin, causal: bool) -> int:
-        note = "a row is fully masked" if _empties_row(place, parent) else ""
-        # A -Inf that has become NaN is no mask any more, so a later fault must not outrank it.
-        suspicion = Suspicion.FAULT if parent.suspicion <= Suspicion.MASK else parent.suspicion
-        if causal and parent.suspicion == Suspicion.MASK:  # the other mask comes first
-            suspicion = Suspicion.MINUS_INF
-        return self._origins.add(place, "NaN", suspicion, note, parent)
-
-    def _joint(self, place: Place, values: Tensor, suspects: list[Origin]) -> int:
-        parent, other, *_ = suspects
-        if parent.value == "NaN" or not _empties_row(place, parent):
-            return parent.number
-        second = other.chain[0].place
-        note = (
-            f"a row is fully masked, with the mask of {Path(second.filename).name}:{second.lineno}"
+        return self._origins.add(
+            location, value, suspicion, note=note, parent=cause, literal=literal
         )
-        return self._origins.add(place, name_values(values), Suspicion.SHARED_MASK, note, parent)
+
+    def _add_absorbed(self, op: Op, values: Tensor, parent: Origin) -> Origin:
+        """Make the origin of the finite `values` that `op` made of the parent's Inf."""
+        location = self._locator.locate(op.name)
+        return self._origins.add(
+            location, f"{float(values[0]):.3g}", parent.suspicion, parent=parent
+        )
+
+    def _add_turned_nan(self, call: _BadCall, parent: Origin) -> Origin:
+        """Make the origin of the NaN that the op made of the parent's Inf."""
+        if parent.suspicion == Suspicion.MASK and parent in call.causal_masks:
+            suspicion = Suspicion.MINUS_INF  # the NaN from the other mask comes first
+        elif parent.suspicion <= Suspicion.MASK:
+            # A -Inf that has become NaN is no mask any more, so a later fault must not outrank it.
+            suspicion = Suspicion.FAULT
+        else:
+            suspicion = parent.suspicion
+        note = "a row is fully masked" if masks.empties_row(call.location, parent) else ""
+        return self._origins.add(call.location, NAN, suspicion, note=note, parent=parent)
+
+    def _joint_origin(self, call: _BadCall, values: Tensor) -> Origin:
+        """Return the origin of `values`, which no suspect would have made bad alone."""
+        first, second, *_ = call.suspects
+        if not masks.empties_row(call.location, first):
+            return first
+        other_mask = second.root.location
+        line = f"{Path(other_mask.filename).name}:{other_mask.lineno}"
+        note = f"a row is fully masked, with the mask of {line}"
+        value = name_values(values)
+        return self._origins.add(
+            call.location, value, Suspicion.SHARED_MASK, note=note, parent=first
+        )
+
+
+def _owner_of(values: Tensor, model: nn.Module) -> tuple[str, str, str] | None:
+    """If `values` share memory with the model's state, return its kind, module and full name."""
+    storage = values.untyped_storage()
+    for module_name, module in named_modules(model, "find_nan").items():
+        state = {
+            "weight": module.named_parameters(module_name, recurse=False),
+            "buffer": module.named_buffers(module_name, recurse=False),
+        }
+        owner = None  # of several in one module, the last
+        for kind, named_tensors in state.items():
+            for name, tensor in named_tensors:
+                owned = None if nn.parameter.is_lazy(tensor) else floats(tensor)
+                if owned is not None and owned.untyped_storage() is storage:
+                    owner = kind, module_name, name
+        if owner:
+            return owner
+    return None
 
 
 def _is_computed_inf(origin: Origin) -> bool:
-    return origin.value != "NaN" and origin.suspicion < Suspicion.MASK and not origin.literal
+    """Tell an overflow or a division by zero from a NaN, and from an Inf that was meant."""
+    return origin.value != NAN and origin.suspicion < Suspicion.MASK and not origin.literal
 
 
-def _spares_diagonal(origin: Origin, inputs: dict[int, Tensor]) -> bool:
-    """Tell a causal or windowed mask, which lets each position see itself and so empties no row."""
-    if origin.value != "-Inf":
+def _is_wrapped_number(origin: Origin, reader: Location) -> bool:
+    """Tell whether torch only wrapped a Python number for this op, as in `x[0] = inf`.
+
+    The user wrote one op there, so that is the one to name.
+    """
+    made = origin.location
+    same_line = (made.filename, made.lineno) == (reader.filename, reader.lineno)
+    return same_line and made.op in ("scalar_tensor", "tensor") and origin.parent is None
+
+
+def _is_flooded(op: Op, origin: Origin, input_ids: InputIds) -> bool:
+    """Tell whether an input is wholly NaN from `origin`, so that the result must be too.
+
+    Once a fault has spread, that holds for most ops, and spares running them again.
+    """
+    passes_nan_on = torch.Tag.pointwise in op.tags and op.name.rstrip("_") not in _SELECTIONS
+    if origin.value != NAN or not passes_nan_on:
         return False
-    for ids in inputs.values():
-        mask = torch.atleast_2d(ids == origin.number)
-        rows, columns = mask.shape[-2:]
-        if (mask.diagonal(columns - rows, -2, -1) if 1 < rows <= columns else mask).any():
-            return False
-    return True
-
-
-def _is_literal(origin: Origin, reader: Place) -> bool:
-    """Tell whether torch only wrapped a Python number for this op, as in `x[0] = inf`."""
-    place = origin.place
-    same_line = (place.filename, place.lineno) == (reader.filename, reader.lineno)
-    return same_line and place.op in ("scalar_tensor", "tensor") and origin.parent is None
-
-
-def _same_kind(origin: Origin, number: float) -> bool:
-    return origin.value == ("NaN" if math.isnan(number) else "Inf" if number > 0 else "-Inf")
-
-
-def _empties_row(place: Place, parent: Origin) -> bool:
-    return parent.value == "-Inf" and "softmax" in place.op and place.phase == "forward"
+    return any((ids == origin.number).all() for ids in input_ids.values())
 
 
 def _count(bad: Tensor) -> str:
@@ -256,9 +351,17 @@ def _count(bad: Tensor) -> str:
 
 
 def _input_ranges(op: Op) -> str:
+    """Return text such as ", from [-134, 134] and 2", or "" if the op read no floats."""
     ranges = []
-    for tensor in op.tensors[:3]:
-        if (values := floats(tensor)) is not None:
-            low, high = map(float, torch.aminmax(widened(values)))
-            ranges.append(f"{low:.3g}" if low == high else f"[{low:.3g}, {high:.3g}]")
-    return f", from {' and '.join(ranges)}" if ranges else ""
+    for tensor in op.tensors[:_MOST_INPUT_RANGES]:
+        values = floats(tensor)
+        if values is None:
+            continue
+        low, high = map(float, torch.aminmax(widened(values)))
+        if low == high:
+            ranges.append(f"{low:.3g}")
+        else:
+            ranges.append(f"[{low:.3g}, {high:.3g}]")
+    if not ranges:
+        return ""
+    return f", from {' and '.join(ranges)}"

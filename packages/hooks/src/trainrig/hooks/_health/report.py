@@ -1,4 +1,4 @@
-"""How well one step's values would fit a narrower float type."""
+"""`Health`: how well one step's values would fit a narrower float type."""
 
 import math
 from typing import TYPE_CHECKING, Any
@@ -7,39 +7,21 @@ import torch
 from torch import Tensor
 
 from .._core.patterns import label
+from .._core.values import dtype_name
 from .histogram import bin_floors
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 DTYPES = torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2
-KINDS = ACTIVATION, GRADIENT, WEIGHT_GRADIENT = "activation", "gradient", "weight_gradient"
 
+ACTIVATION = "activation"
+GRADIENT = "gradient"
+WEIGHT_GRADIENT = "weight_gradient"
+KINDS = ACTIVATION, GRADIENT, WEIGHT_GRADIENT
 
-def _overflows(magnitudes: Tensor, dtype: torch.dtype) -> Tensor:
-    # Rounding half the value shows an overflow even where the cast saturates, as e4m3fn's does.
-    doubled = (magnitudes / 2).float().to(dtype).double() * 2
-    return magnitudes.isfinite() & ~(doubled <= torch.finfo(dtype).max)
-
-
-def _flushes(magnitudes: Tensor, dtype: torch.dtype) -> Tensor:
-    return (magnitudes > 0) & (magnitudes.float().to(dtype).double() == 0)
-
-
-def _loss_scale(magnitudes: Tensor, dtype: torch.dtype) -> float | None:
-    """Lift the smallest gradient into the normal range, unless the largest forbids it."""
-    magnitudes = magnitudes[magnitudes.isfinite() & (magnitudes > 0)]
-    if not len(magnitudes):
-        return None
-    info = torch.finfo(dtype)
-    needed = math.ceil(math.log2(info.tiny / float(magnitudes.min())))
-    # A bin's floor is at least half of any value in it, so this leaves at least some headroom.
-    allowed = math.floor(math.log2(info.max / (2 * float(magnitudes.max()))))
-    return 2.0 ** min(max(needed, 0), allowed)
-
-
-def _percent(share: float) -> str:
-    return "0" if share == 0 else "<0.1%" if share < 0.001 else f"{share:.1%}"
+_SMALLEST_SHARE_SHOWN = 0.001
+_COLUMN_WIDTH = 16
 
 
 class Health:
@@ -53,53 +35,33 @@ class Health:
     step: int
 
     def __init__(self, counts: dict[tuple[str, str], Tensor], dtype: torch.dtype, step: int):
-        self.dtype, self.step = dtype, step
-        self._counts = counts
+        self.dtype = dtype
+        self.step = step
+        self._counts = counts  # a histogram for each module name and kind
+        self.records: list[dict[str, Any]] = _records(counts, dtype)
+
         floors = bin_floors()
-        gradients = [bins for (_, kind), bins in counts.items() if kind != ACTIVATION]
-        seen = sum(gradients, torch.zeros_like(floors)) > 0
-        self.loss_scale = _loss_scale(floors[seen], dtype)
-        outcomes = {
-            "overflow": _overflows(floors, dtype),
-            "flush": _flushes(floors, dtype),
-            "zero": floors == 0,
-            "non_finite": ~floors.isfinite(),
-        }
-        self.records: list[dict[str, Any]] = []
-        for (module, kind), bins in counts.items():
-            total = int(bins.sum())
-            shares = {name: int(bins[which].sum()) / total for name, which in outcomes.items()}
-            self.records.append({"module": module, "kind": kind, "count": total, **shares})
-        lost = _flushes(floors * (self.loss_scale or 1), dtype)
-        lost_count = sum(int(bins[lost].sum()) for bins in gradients)
-        self._still_flushed = lost_count / max(1, sum(int(bins.sum()) for bins in gradients))
+        gradient_bins = torch.zeros_like(floors, dtype=torch.int64)
+        for (_, kind), bins in counts.items():
+            if kind != ACTIVATION:
+                gradient_bins += bins
+        self.loss_scale = _loss_scale(floors[gradient_bins > 0], dtype)
+
+        # The share of the gradients that would flush even with that scale.
+        flushed = _flushes(floors * (self.loss_scale or 1), dtype)
+        self._still_flushed = int(gradient_bins[flushed].sum()) / max(1, int(gradient_bins.sum()))
 
     def __repr__(self) -> str:
-        cells = {
-            (r["module"], r["kind"]): f"{_percent(r['overflow']):>8} {_percent(r['flush']):>7}"
-            for r in self.records
-        }
-        modules = dict.fromkeys(module for module, _ in cells)
-        width = max(len(label(module)) for module in [*modules, ""])
-        name = str(self.dtype).removeprefix("torch.")
-
-        def row(first: str, columns: list[str]) -> str:
-            return f"{first:<{width}}" + "".join(f"  {column:>16}" for column in columns)
-
-        lines = [
-            f"Step {self.step} in {name}",
-            row("", [kind.replace("_", " ") for kind in KINDS]),
-            row("module", ["overflow   flush"] * len(KINDS)),
-            *(row(label(m), [cells.get((m, kind), "") for kind in KINDS]) for m in modules),
-        ]
-        if bad := list(dict.fromkeys(label(r["module"]) for r in self.records if r["non_finite"])):
-            lines.append(f"{len(bad)} modules had Inf or NaN already, such as {bad[0]}.")
+        lines = [f"Step {self.step} in {dtype_name(self.dtype)}", *_table(self.records)]
+        bad = [label(record["module"]) for record in self.records if record["non_finite"]]
+        if bad:
+            lines.append(f"{len(set(bad))} modules had Inf or NaN already, such as {bad[0]}.")
         if self.loss_scale is not None:
             lines.append(
                 f"Loss scale 2**{math.log2(self.loss_scale):.0f} fits: no gradient overflows, "
                 f"and the share that flushes is {_percent(self._still_flushed)}."
             )
-        return "\n".join(line.rstrip() for line in lines)
+        return "\n".join(lines)
 
     def plot(self) -> "Figure":
         """Return a layer-by-exponent heat map, with the limits of `dtype` marked."""
@@ -110,3 +72,80 @@ class Health:
                 "plotting needs matplotlib; install the extra: pip install 'trainrig-hooks[plot]'"
             ) from error
         return heatmap(self._counts, self.dtype, self.step)
+
+
+def _records(counts: dict[tuple[str, str], Tensor], dtype: torch.dtype) -> list[dict[str, Any]]:
+    """Return the share of each outcome in each histogram. All of a bin fares as its floor does."""
+    floors = bin_floors()
+    bins_by_outcome = {
+        "overflow": _overflows(floors, dtype),
+        "flush": _flushes(floors, dtype),
+        "zero": floors == 0,
+        "non_finite": ~floors.isfinite(),
+    }
+    records = []
+    for (module, kind), bins in counts.items():
+        total = int(bins.sum())
+        record: dict[str, Any] = {"module": module, "kind": kind, "count": total}
+        for outcome, chosen in bins_by_outcome.items():
+            record[outcome] = int(bins[chosen].sum()) / total
+        records.append(record)
+    return records
+
+
+def _overflows(magnitudes: Tensor, dtype: torch.dtype) -> Tensor:
+    # A cast to float8_e4m3fn saturates: 500 becomes 448, with no Inf to show for it. Half the value
+    # is in range and rounds in the same way, to 256, and twice that is over the limit.
+    rounded = (magnitudes / 2).float().to(dtype).double() * 2
+    fits = rounded <= torch.finfo(dtype).max
+    return magnitudes.isfinite() & ~fits
+
+
+def _flushes(magnitudes: Tensor, dtype: torch.dtype) -> Tensor:
+    return (magnitudes > 0) & (magnitudes.float().to(dtype).double() == 0)
+
+
+def _loss_scale(floors: Tensor, dtype: torch.dtype) -> float | None:
+    """Lift the smallest gradient into the normal range, unless the largest forbids it.
+
+    `floors` are those of the bins that hold any gradient.
+    """
+    floors = floors[floors.isfinite() & (floors > 0)]
+    if not len(floors):
+        return None
+    limits = torch.finfo(dtype)
+    needed_power = math.ceil(math.log2(limits.tiny / float(floors.min())))
+    # A bin's floor is at least half of any value in it, so this leaves at least some headroom.
+    allowed_power = math.floor(math.log2(limits.max / (2 * float(floors.max()))))
+    return 2.0 ** min(max(needed_power, 0), allowed_power)
+
+
+def _table(records: list[dict[str, Any]]) -> list[str]:
+    """Return the lines of a table with a row per module, and a pair of columns per kind."""
+    rows: dict[str, dict[str, str]] = {}
+    for record in records:
+        cells = rows.setdefault(record["module"], dict.fromkeys(KINDS, ""))
+        cells[record["kind"]] = f"{_percent(record['overflow']):>8} {_percent(record['flush']):>7}"
+    width = max(len(label(module)) for module in [*rows, ""])
+
+    def line(heading: str, cells: list[str]) -> str:
+        text = f"{heading:<{width}}"
+        for cell in cells:
+            text += f"  {cell:>{_COLUMN_WIDTH}}"
+        return text.rstrip()
+
+    lines = [
+        line("", [kind.replace("_", " ") for kind in KINDS]),
+        line("module", ["overflow   flush"] * len(KINDS)),
+    ]
+    for module, cells in rows.items():
+        lines.append(line(label(module), list(cells.values())))
+    return lines
+
+
+def _percent(share: float) -> str:
+    if share == 0:
+        return "0"
+    if share < _SMALLEST_SHARE_SHOWN:
+        return f"<{_SMALLEST_SHARE_SHOWN:.1%}"
+    return f"{share:.1%}"

@@ -1,4 +1,4 @@
-"""`attach` observes and `edit` replaces."""
+"""`attach` observes a module's outputs, inputs or gradients, and `edit` replaces them."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,61 +11,6 @@ from .._core.patterns import Pattern, label, require_arguments
 from .calls import CallAttachment, CallHook, Inputs
 
 On = Literal["output", "input", "grad"]
-
-
-class _Callback(CallAttachment):
-    def __init__(
-        self, model: nn.Module, pattern: Pattern, fn: Callable[..., Any], on: On, *, edits: bool
-    ) -> None:
-        if on not in get_args(On):
-            raise ValueError(f"expected on='output', 'input' or 'grad', got {on!r}")
-        require_arguments(fn, "name", on)
-        self._fn, self._on, self._edits = fn, on, edits
-        before, after = (self._call, None) if on == "input" else (None, self._call)
-        super().__init__(model, pattern, before, after)
-
-    def _call(self, hook: CallHook, *call: Any) -> Any:
-        name = hook.site.names[0]
-        if self._on == "grad":
-            self._on_gradients(hook, call[2], lambda path, gradient: self._apply(name, gradient))
-            return None
-        if self._edits:
-            hook.repeat(partial(self._apply_to_call, name), same_for_all_calls=True)
-        return self._apply_to_call(name, *call)
-
-    def _apply_to_call(self, name: str, args: Any, kwargs: Any, output: Any = None) -> Any:
-        return self._apply(name, Inputs(args, kwargs) if self._on == "input" else output)
-
-    def _apply(self, name: str, value: Any) -> Any:
-        if not self._edits:
-            self._fn(name, value)
-            return None
-        # Autograd may hand the same gradient to other branches, which must not see a write to it.
-        result = self._fn(name, value.clone() if self._on == "grad" else value)
-        if problem := _unfit(self._on, value, result):
-            raise TypeError(f"the edit of the {self._on} of {label(name)} {problem}")
-        return result
-
-
-def _unfit(on: On, value: Any, result: Any) -> str | None:
-    if result is None and value is not None:
-        return "returned None; return the new value, or use attach() to observe"
-    if on == "input":
-        match result:
-            case (tuple(), dict()):
-                return None
-        return f"returned a {type(result).__name__}; return a pair (args tuple, kwargs dict)"
-    if on == "grad" and _describe(result) != _describe(value):
-        return f"returned {_describe(result)}; return {_describe(value)}"
-    if isinstance(result, Tensor) and isinstance(value, tuple | list | dict):
-        return f"returned a tensor, but its caller expects a {type(value).__name__}; return one"
-    return None
-
-
-def _describe(value: Any) -> str:
-    if isinstance(value, Tensor):
-        return f"a {value.dtype} tensor of shape {tuple(value.shape)} on {value.device}"
-    return f"a {type(value).__name__}"
 
 
 def attach(
@@ -83,7 +28,7 @@ def attach(
     ...     _ = model(torch.ones(2, 4))
     0 torch.Size([2, 3])
     """
-    return _Callback(model, pattern, fn, on, edits=False)
+    return Callback(model, pattern, fn, on, edits=False)
 
 
 def edit(
@@ -100,4 +45,77 @@ def edit(
     ...     model(torch.ones(4)).tolist()
     [0.5, 0.5, 0.5]
     """
-    return _Callback(model, pattern, fn, on, edits=True)
+    return Callback(model, pattern, fn, on, edits=True)
+
+
+class Callback(CallAttachment):
+    """Calls `fn(name, value)`. If it `edits`, the result is checked and replaces the value."""
+
+    def __init__(
+        self, model: nn.Module, pattern: Pattern, fn: Callable[..., Any], on: On, *, edits: bool
+    ) -> None:
+        if on not in get_args(On):
+            raise ValueError(f"expected on='output', 'input' or 'grad', got {on!r}")
+        require_arguments(fn, "name", on)
+        self._fn = fn
+        self._on = on
+        self._edits = edits
+        tool = "edit" if edits else "attach"
+        if on == "input":
+            super().__init__(model, pattern, tool, before=self._on_call, edits=edits)
+        elif on == "output":
+            super().__init__(model, pattern, tool, after=self._on_call, edits=edits)
+        else:
+            super().__init__(model, pattern, tool, after=self._expect_gradients, gradients=True)
+
+    def _expect_gradients(self, hook: CallHook, args: Any, kwargs: Any, output: Any) -> None:
+        name = hook.site.name
+        self._on_gradients(hook, output, lambda path, gradient: self._apply(name, gradient))
+
+    def _on_call(self, hook: CallHook, *call: Any) -> Any:
+        name = hook.site.name
+        if self._edits:
+            hook.replay(partial(self._apply_to_call, name), same_for_all_calls=True)
+        return self._apply_to_call(name, *call)
+
+    def _apply_to_call(self, name: str, args: Any, kwargs: Any, output: Any = None) -> Any:
+        if self._on == "input":
+            return self._apply(name, Inputs(args, kwargs))
+        return self._apply(name, output)
+
+    def _apply(self, name: str, value: Any) -> Any:
+        """Call the user's function, and return what torch should get from the hook."""
+        if not self._edits:
+            self._fn(name, value)
+            return None
+        # Autograd may hand the same gradient to other branches, which must not see a write to it.
+        result = self._fn(name, value.clone() if self._on == "grad" else value)
+        problem = _replacement_problem(self._on, value, result)
+        if problem:
+            raise TypeError(f"the edit of the {self._on} of {label(name)} {problem}")
+        return result
+
+
+def _replacement_problem(on: On, value: Any, result: Any) -> str | None:
+    """Say why `result` cannot take the place of `value`, if it cannot."""
+    # torch would take None to mean "no change", and so hide a forgotten `return`.
+    if result is None and value is not None:
+        return "returned None; return the new value, or use attach() to observe"
+    if on == "input":
+        match result:
+            case (tuple(), dict()):
+                return None
+        return f"returned a {type(result).__name__}; return a pair (args tuple, kwargs dict)"
+    if on == "grad" and _describe(result) != _describe(value):
+        return f"returned {_describe(result)}; return {_describe(value)}"
+    # A caller that reads `output[0]` would get the tensor's first row, and carry on.
+    if isinstance(result, Tensor) and isinstance(value, tuple | list | dict):
+        return f"returned a tensor, but its caller expects a {type(value).__name__}; return one"
+    return None
+
+
+def _describe(value: Any) -> str:
+    """Put in words all that must stay the same when a gradient is replaced."""
+    if isinstance(value, Tensor):
+        return f"a {value.dtype} tensor of shape {tuple(value.shape)} on {value.device}"
+    return f"a {type(value).__name__}"

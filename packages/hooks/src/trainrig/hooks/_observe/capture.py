@@ -10,16 +10,23 @@ from .._core.nested import Path, map_tensors, map_with_paths
 from .._core.patterns import Pattern, require_arguments
 from .calls import CallAttachment, CallHook, Inputs
 
+_MOST_NAMES_IN_ERROR = 20
 
-class _ByName(dict[str, list[Any]]):
-    """A dict whose KeyError says what to do."""
+# Marks the place of a tensor in an output's structure, without keeping that tensor alive.
+_PLACEHOLDER = torch.empty(0, device="meta")
 
+
+class CallsByName(dict[str, list[Any]]):
+    """For each module name, one entry per call. Its KeyError says what to do."""
+
+    # The option of `capture` that would have filled this dict, if it was off.
     option: str | None = None
 
     def __missing__(self, name: str) -> list[Any]:
         if self.option:
             raise KeyError(f"{self.option} were not captured; pass {self.option}=True to capture()")
-        raise KeyError(f"{name!r} was not captured; the pattern matched {list(self)[:20]}")
+        matched = list(self)[:_MOST_NAMES_IN_ERROR]
+        raise KeyError(f"{name!r} was not captured; the pattern matched {matched}")
 
 
 class Capture(CallAttachment):
@@ -38,36 +45,45 @@ class Capture(CallAttachment):
             require_arguments(reduce, "tensor")
         self._device = None if device is None else torch.device(device)
         self._reduce = reduce
-        super().__init__(model, pattern, self._before if inputs else None, self._after)
-        self.outputs = self._lists("outputs", True)
-        self.inputs = self._lists("inputs", inputs)
-        self.grads = self._lists("grads", grads)
+        before = self._keep_inputs if inputs else None
+        super().__init__(
+            model, pattern, "capture", before=before, after=self._keep_output, gradients=grads
+        )
+        self.outputs = self._empty_lists("outputs", wanted=True)
+        self.inputs = self._empty_lists("inputs", wanted=inputs)
+        self.grads = self._empty_lists("grads", wanted=grads)
 
-    def _lists(self, option: str, wanted: bool) -> dict[str, list[Any]]:
-        lists = _ByName()
-        if wanted:
-            lists.update({name: [] for site in self._sites for name in site.names})
-        else:
+    def _empty_lists(self, option: str, *, wanted: bool) -> dict[str, list[Any]]:
+        lists = CallsByName()
+        if not wanted:
             lists.option = option
+            return lists
+        for site in self._sites:
+            for name in site.names:
+                lists[name] = []
         return lists
 
     def _copy(self, tensor: Tensor) -> Tensor:
+        """Detaching alone is not enough: a later in-place op would change what we kept."""
         if tensor.requires_grad:
             tensor = tensor.detach()
-        return tensor.clone() if self._device is None else tensor.to(self._device, copy=True)
+        if self._device is None:
+            return tensor.clone()
+        return tensor.to(self._device, copy=True)
 
     def _keep(self, tensor: Tensor) -> Any:
+        """Return what is to be stored for one tensor."""
         if self._reduce is None:
             return self._copy(tensor)
         # The reduction may be a view, which would change with the tensor and keep it all alive.
         return map_tensors(self._copy, self._reduce(tensor.detach()))
 
-    def _before(self, hook: CallHook, args: Any, kwargs: Any) -> None:
+    def _keep_inputs(self, hook: CallHook, args: Any, kwargs: Any) -> None:
         kept = map_tensors(self._keep, Inputs(args, dict(kwargs)))
         for name in hook.site.names:
             self.inputs[name].append(kept)
 
-    def _after(self, hook: CallHook, args: Any, kwargs: Any, output: Any) -> None:
+    def _keep_output(self, hook: CallHook, args: Any, kwargs: Any, output: Any) -> None:
         kept = map_tensors(self._keep, output)
         for name in hook.site.names:
             self.outputs[name].append(kept)
@@ -75,24 +91,30 @@ class Capture(CallAttachment):
             self._expect_gradients(hook, output)
 
     def _expect_gradients(self, hook: CallHook, output: Any) -> None:
-        shape = map_tensors(lambda tensor: _PLACEHOLDER, output)
+        """Add this call's entry to `grads` now, and fill it in as the gradients arrive.
+
+        They arrive in reverse, and some never do. Adding the entry first keeps `grads[name][i]`
+        with `outputs[name][i]`.
+        """
+        structure = map_tensors(lambda tensor: _PLACEHOLDER, output)
+        blank_entry = map_tensors(lambda tensor: None, structure)
+        places = []  # for each name of the module, its list and the index of this call
+        for name in hook.site.names:
+            calls = self.grads[name]
+            places.append((calls, len(calls)))
+            calls.append(blank_entry)
+
         arrived: dict[Path, Any] = {}
-        entry = map_tensors(lambda tensor: None, shape)
-        slots = [(self.grads[name], len(self.grads[name])) for name in hook.site.names]
-        for calls, _ in slots:
-            calls.append(entry)
 
         def store(path: Path, gradient: Tensor) -> None:
             arrived[path] = self._keep(gradient)
-            entry = map_with_paths(lambda path, _: arrived.get(path), shape)
-            for calls, index in slots:
+            # Tuples cannot be changed, so the entry is built anew.
+            entry = map_with_paths(lambda path, _: arrived.get(path), structure)
+            for calls, index in places:
                 if index < len(calls):  # the caller may have emptied the list
                     calls[index] = entry
 
         self._on_gradients(hook, output, store)
-
-
-_PLACEHOLDER = torch.empty(0, device="meta")
 
 
 def capture(
@@ -116,4 +138,4 @@ def capture(
     >>> run.outputs["0"][0].shape, run.grads["0"][0].shape
     (torch.Size([2, 3]), torch.Size([2, 3]))
     """
-    return Capture(model, pattern, grads, inputs, device, reduce)
+    return Capture(model, pattern, grads=grads, inputs=inputs, device=device, reduce=reduce)

@@ -1,86 +1,117 @@
 """The part of a watch that goes into a compiled graph.
 
-The compiler's front end is slow, and all that it reads becomes a guard that runs at every step. So
-it sees little more than one call of `_post` per module, whose body runs when the graph is traced
-for autograd. That can tell when modules share a tensor, and reduces it and its gradient once.
+The compiler traces twice. Its front end reads Python bytecode, slowly, and all that it reads
+becomes a guard that runs at every step. So it is shown little more than one call of `_watch_call`
+for each module. The body of that runs in the second trace, for autograd, on stand-ins for the
+tensors. There it can tell when modules share a tensor, and so reduces the tensor and its gradient
+only once.
 """
 
 import itertools
 import math
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import unserializable_hook
 
 from .._core import torch_private
 from .._core.nested import tensors_among
-from .._core.values import REDUCIBLE, floats, widened
-from .._find_nan.locations import frames
-from .codes import CODE_BITS, INPUT_GRAD, MORE, OUTPUT_GRAD
+from .._core.stack import frames, running_object
+from .._core.values import REDUCIBLE, floats, is_distributed, widened
+from .codes import CODE_BITS, INPUT_GRAD, MORE_CONSUMERS, OUTPUT_GRAD, ROLE_SHIFT
 
-PLACES = 3  # how many codes the backward box holds
-_GRAPHS_WITH_CONSTANTS = 2  # well below the number that torch.compile keeps for one function
+BACKWARD_CODES = 3  # how many codes fit in the int64 of `CompiledReport.backward`
+_MOST_GRAPHS_WITH_CONSTANTS = 2  # well below the number that torch.compile keeps for one function
+
+# A module's OUTPUT code: a constant of the graph, or a scalar that the graph takes as an input.
 _Code = Tensor | int
 
-# By mailbox. If hooks held the boxes, each would add a slow guard that its own are the others'.
-_boxes: dict[int, tuple[Tensor, Tensor]] = {}
-_histories: dict[int, tuple[list[int], set[int]]] = {}  # the modules' ids, and a number per graph
+
+class _TracingHistory(NamedTuple):
+    """What `_may_be_shared` knows of one watch."""
+
+    module_ids: list[int]  # the model's own comes first
+    graphs: set[int]  # a different number for each graph that has been traced
+
+
+# These go by the key of a report. If each hook held the tensors itself, it would add a slow guard
+# that its own are the same as the other hooks'.
+_report_tensors: dict[int, tuple[Tensor, Tensor]] = {}
+_histories: dict[int, _TracingHistory] = {}
 _keys = itertools.count()
 
 
-class Mailbox:
-    """Where compiled code, which cannot append to a list, leaves the codes of its first event."""
+class CompiledReport:
+    """Two scalars in which compiled code, which cannot append to a list, writes its first events.
+
+    `forward` holds the code of the first bad output. `backward` holds up to `BACKWARD_CODES` codes
+    for the first bad gradient. Each is 0 until then, and keeps its first value.
+    """
 
     def __init__(self, modules: list[nn.Module], device: torch.device) -> None:
         # Not as decorators, which would load the compiler on import.
-        torch.compiler.allow_in_graph(_post)
+        torch.compiler.allow_in_graph(_watch_call)
         torch.compiler.assume_constant_result(_may_be_shared)
-        with torch.inference_mode(False):
+        with torch.inference_mode(mode=False):
             self.forward = torch.zeros((), dtype=torch.int64, device=device)
             self.backward = self.forward.clone()
         self.key = next(_keys)
-        _boxes[self.key] = self.forward, self.backward
-        _histories[self.key] = list(map(id, modules)), set()
+        _report_tensors[self.key] = self.forward, self.backward
+        _histories[self.key] = _TracingHistory(list(map(id, modules)), set())
         weakref.finalize(self, _forget, self.key)
+
+    def version(self) -> int:
+        """Return a number that is 0 at first, and grows whenever a watched graph runs."""
+        return torch_private.version(self.forward)
+
+    def reset(self) -> None:
+        """Make room for new events, without a change of `version`."""
+        self.forward.data.zero_()
+        self.backward.data.zero_()
 
 
 def _forget(key: int) -> None:
-    del _boxes[key], _histories[key]
+    del _report_tensors[key], _histories[key]
 
 
-class Sender:
+class GraphWriter:
     """Traces the watching of one module into the graph."""
 
-    def __init__(self, mailbox: Mailbox, code: int, depth: int) -> None:
-        self.key, self.code = mailbox.key, code
+    def __init__(self, report: CompiledReport, code: int, depth: int) -> None:
+        self.key = report.key
+        self.code = code
         self.depth = depth  # how many watched modules enclose this one
-        with torch.inference_mode(False):
-            self.code_tensor = mailbox.forward.new_tensor(code)
+        with torch.inference_mode(mode=False):
+            self.code_tensor = report.forward.new_tensor(code)
 
-    def send(self, args: Any, kwargs: Any, output: Any) -> None:
+    def trace_call(self, args: Any, kwargs: Any, output: Any) -> None:
+        """Add one call of the module. The compiler's front end reads this, so it is kept short."""
         # A constant costs less, but would keep blocks compiled one by one from sharing a graph.
         code = self.code_tensor if _may_be_shared(self.key) else self.code
         inputs = tensors_among((*args, *kwargs.values()))
-        _post(inputs, tensors_among((output,)), *_boxes[self.key], code, self.depth)
+        outputs = tensors_among((output,))
+        _watch_call(inputs, outputs, *_report_tensors[self.key], code, self.depth)
 
 
 def _may_be_shared(key: int) -> bool:
     """Tell whether the graph being traced may serve several blocks. A wrong guess costs time."""
-    (root, *parts), graphs = _histories[key]
-    graphs.add(torch_private.version(_boxes[key][0]))  # which changes whenever a graph runs
-    if len(graphs) > _GRAPHS_WITH_CONSTANTS:
+    (model_id, *part_ids), graphs = _histories[key]
+    forward, _ = _report_tensors[key]
+    # A graph runs before the next is traced, and each run changes the version.
+    graphs.add(torch_private.version(forward))
+    if len(graphs) > _MOST_GRAPHS_WITH_CONSTANTS:
         return True
-    # Otherwise, it depends on whether the compiler was entered from inside the model.
+    # If the model is running already, then the compiler was entered for a part of it.
     for frame in frames():
-        if frame.f_code.co_varnames[:1] == ("self",):
-            running = id(frame.f_locals.get("self"))
-            if running in parts or (running == root and frame.f_code.co_name == "forward"):
-                return True
+        running = id(running_object(frame))
+        if running in part_ids or (running == model_id and frame.f_code.co_name == "forward"):
+            return True
     return False
 
 
-def _post(
+def _watch_call(
     inputs: list[Tensor],
     outputs: list[Tensor],
     forward: Tensor,
@@ -88,28 +119,115 @@ def _post(
     code: _Code,
     depth: int,
 ) -> None:
+    """Reduce a call's outputs into `forward`, and have its gradients reduced into `backward`."""
     if torch_private.transforming():
         return
+
     for tensor in outputs:
-        if probe := _probe(tensor, backward):
-            probe.maker = code
-            while probe.takers and probe.takers[-1][1] > depth:  # they are part of the maker
-                probe.takers.pop()
-            seen, probe.version = probe.version, torch_private.version(tensor)
-            if seen == probe.version and not tensor.is_leaf:
+        hook = _gradient_hook(tensor, backward)
+        if hook:
+            hook.set_producer(code, depth)
+            # A parent that returns its child's output unchanged needs no second reduction.
+            reduced_version, hook.version = hook.version, torch_private.version(tensor)
+            if reduced_version == hook.version and not tensor.is_leaf:
                 continue
-        if (values := floats(_padded(tensor))) is not None:
-            high = widened(values).amax()
-            keep = (high.abs() < math.inf) | (forward != 0)
-            forward.data.copy_(torch.where(keep, forward, high.isnan() + code))
+        _report_output(tensor, forward, code)
+
     for tensor in inputs:
-        if not any(tensor is output for output in outputs) and (probe := _probe(tensor, backward)):
-            probe.takers.append((code, depth))
+        if any(tensor is output for output in outputs):
+            continue
+        hook = _gradient_hook(tensor, backward)
+        if hook:
+            hook.consumers.append(_Consumer(code, depth))
+
+
+def _report_output(tensor: Tensor, forward: Tensor, code: _Code) -> None:
+    values = floats(_padded(tensor))
+    if values is None:
+        return
+    # The greatest value is NaN if any is, and is not moved by a -Inf that serves as a mask.
+    high = widened(values).amax()
+    keep = (high.abs() < math.inf) | (forward != 0)
+    forward.data.copy_(torch.where(keep, forward, high.isnan() + code))
+
+
+class _Consumer(NamedTuple):
+    code: _Code
+    depth: int
+
+
+@unserializable_hook
+class CompiledGradientHook:
+    """The one hook on a tensor's gradient. It knows the modules that return or take the tensor."""
+
+    def __init__(self, backward: Tensor) -> None:
+        self.backward = backward
+        self.version = -1  # of the tensor when it was last reduced
+        self.producer: _Code | None = None  # the outermost
+        self.consumers: list[_Consumer] = []  # in the order that their calls ended
+
+    def set_producer(self, code: _Code, depth: int) -> None:
+        """Note a module that returns the tensor. Consumers inside it count as a part of it."""
+        self.producer = code
+        while self.consumers and self.consumers[-1].depth > depth:
+            self.consumers.pop()
+
+    def __call__(self, gradient: Tensor | None) -> None:
+        if gradient is None:
+            return
+        packed = self._packed_codes()
+        finite = _padded(gradient).detach().abs().amax() < math.inf
+        keep = finite | (self.backward != 0)
+        self.backward.data.copy_(torch.where(keep, self.backward, packed))
+
+    def _packed_codes(self) -> _Code:
+        """Return what to report if the gradient is bad: the producer, and consumers as fit."""
+        entries = []
+        if self.producer is not None:
+            entries.append((self.producer, OUTPUT_GRAD))
+        # The verdict names the module around all listed consumers. What encloses the last and the
+        # first also encloses those between, so these two get the room.
+        consumers = self._innermost_consumers()
+        for code in consumers[-1:] + consumers[:-1]:
+            entries.append((code, INPUT_GRAD))
+
+        packed: _Code = 0
+        for code, role in entries[:BACKWARD_CODES]:
+            packed = packed * (1 << CODE_BITS) + code + (role << ROLE_SHIFT)
+        if len(entries) > BACKWARD_CODES:
+            packed = packed + MORE_CONSUMERS
+        return packed
+
+    def _innermost_consumers(self) -> list[_Code]:
+        """Leave out a module that ends right after a deeper one: it only handed the tensor on."""
+        codes = []
+        previous_depth = 0
+        for code, depth in self.consumers:
+            if depth >= previous_depth:
+                codes.append(code)
+            previous_depth = depth
+        return codes
+
+
+def _gradient_hook(tensor: Tensor, backward: Tensor) -> CompiledGradientHook | None:
+    """Return the hook on `tensor`, if its gradient can be reduced as it is and on this rank."""
+    wanted = tensor.requires_grad and torch.is_grad_enabled() and tensor.dtype in REDUCIBLE
+    if not (wanted and _is_plain(tensor) and _padded(tensor).numel() > 0):
+        return None
+    if tensor.is_leaf and not torch_private.is_traced(tensor):
+        return None  # the "eager" backend runs this on real tensors, and the hook would stay
+    hooks = torch_private.gradient_hooks(tensor)
+    if id(backward) not in hooks:
+        torch_private.allow_writes_in_backward(backward)
+        hooks[id(backward)] = CompiledGradientHook(backward)
+    hook: CompiledGradientHook = hooks[id(backward)]
+    return hook
 
 
 def _padded(tensor: Tensor) -> Tensor:
     """Add a zero to a tensor whose size depends on the data, since `amax` refuses an empty one."""
-    if isinstance(size := tensor.numel(), int):
+    size = tensor.numel()
+    if isinstance(size, int):
         return tensor
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -119,46 +237,4 @@ def _padded(tensor: Tensor) -> Tensor:
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and not hasattr(tensor, "to_local")
-
-
-class _Probe:
-    """The one hook on a tensor's gradient. It knows the modules that return or take the tensor."""
-
-    __torch_unserializable__ = True
-
-    def __init__(self, box: Tensor) -> None:
-        self.box = box
-        self.version = -1  # of the tensor when it was last reduced
-        self.maker: _Code | None = None  # the outermost
-        self.takers: list[tuple[_Code, int]] = []  # with their depths, as their calls ended
-
-    def __call__(self, gradient: Tensor | None) -> None:
-        if gradient is None:
-            return
-        entries = [] if self.maker is None else [(self.maker, OUTPUT_GRAD)]
-        # A module that ends after a deeper one encloses it, and only handed the tensor on.
-        pairs = itertools.pairwise([(0, 0), *self.takers])
-        takers = [code for (_, before), (code, depth) in pairs if depth >= before]
-        # What encloses the first and the last also encloses those that find no room.
-        entries += [(taker, INPUT_GRAD) for taker in takers[-1:] + takers[:-1]]
-        packed: _Code = 0
-        for code, role in entries[:PLACES]:
-            packed = packed * (1 << CODE_BITS) + code + (role << 2)
-        keep = (_padded(gradient).detach().abs().amax() < math.inf) | (self.box != 0)
-        self.box.data.copy_(torch.where(keep, self.box, packed + MORE * (len(entries) > PLACES)))
-
-
-def _probe(tensor: Tensor, box: Tensor) -> _Probe | None:
-    """Return the probe on `tensor`, if its gradient can be reduced as it is and on this rank."""
-    wanted = tensor.requires_grad and torch.is_grad_enabled() and tensor.dtype in REDUCIBLE
-    if not (wanted and _is_plain(tensor) and _padded(tensor).numel() > 0):
-        return None
-    if tensor.is_leaf and not torch_private.is_traced(tensor):
-        return None  # the "eager" backend runs this on real tensors, and the hook would stay
-    hooks = torch_private.gradient_hooks(tensor)
-    if id(box) not in hooks:
-        torch_private.allow_writes_in_backward(box)
-        hooks[id(box)] = _Probe(box)
-    probe: _Probe = hooks[id(box)]
-    return probe
+    return tensor.layout == torch.strided and not is_distributed(tensor)

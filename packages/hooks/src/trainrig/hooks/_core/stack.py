@@ -1,0 +1,48 @@
+"""Reading the Python call stack: who is calling, and from inside which backward pass."""
+
+import inspect
+from collections.abc import Iterator
+from types import FrameType
+from typing import Literal
+
+from . import torch_private
+from .python_private import innermost_frame
+
+Phase = Literal["forward", "backward"]
+
+
+def frames(innermost: FrameType | None = None) -> Iterator[FrameType]:
+    """Yield the frames from `innermost` outwards; by default, from the one that iterates."""
+    frame = innermost
+    if frame is None:
+        frame = inspect.currentframe()
+        frame = frame and frame.f_back
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def first_argument(frame: FrameType) -> object:
+    """Return the first positional argument of the frame's function, or None if it takes none."""
+    code = frame.f_code
+    if not code.co_argcount:
+        return None
+    return frame.f_locals.get(code.co_varnames[0])
+
+
+def running_object(frame: FrameType) -> object:
+    """Return `self` if the frame runs a method, and otherwise None."""
+    # Reading a frame's locals is slow, so the name of the argument is tested first.
+    if frame.f_code.co_varnames[:1] != ("self",):
+        return None
+    return frame.f_locals.get("self")
+
+
+def backward_calls(thread: int) -> list[FrameType]:
+    """Return the frames in which `thread` started the running backward passes, innermost first.
+
+    There are several when a reentrant checkpoint runs a pass of its own inside the user's. The
+    thread must be named because, on an accelerator, hooks run in another one.
+    """
+    entry = torch_private.backward_entry_code()
+    return [frame for frame in frames(innermost_frame(thread)) if frame.f_code is entry]
