@@ -62,3 +62,7 @@ class Apply(keras.layers.Layer):
 
     def call(self, x):
         return self.function(x)
+
+
+def names(tensors):
+    return [tensor.name for tensor in tensors]

@@ -1,6 +1,5 @@
 """What `export` takes, what it keeps, and how it fails."""
 
-import collections
 import concurrent.futures
 import subprocess
 import sys
@@ -16,15 +15,11 @@ from tf2onnx import tfonnx
 from trainrig.onnx_compat import ExportError, ExportWarning, export
 from trainrig.onnx_compat._convert import weights
 
-from .helpers import Apply, integers, normal, op_types, run, sequential
+from .helpers import Apply, normal, op_types, run, sequential
 
 
 def dense():
     return sequential((40,), layers.Dense(40, "gelu"), layers.Dense(3, name="scores"))
-
-
-def names(tensors):
-    return [tensor.name for tensor in tensors]
 
 
 def test_report_describes_the_file(path):
@@ -38,138 +33,13 @@ def test_report_describes_the_file(path):
     assert [file.name for file in path.parent.iterdir()] == [path.name]
 
 
-def test_dicts_keep_their_names(path):
-    inputs = {
-        "tokens": keras.Input((None,), dtype="int32", name="tokens"),
-        "größe 1": keras.Input((2,), name="größe 1"),
-    }
-    pooled = layers.GlobalAveragePooling1D()(layers.Embedding(7, 2)(inputs["tokens"]))
-    model = keras.Model(inputs, {"sum": pooled + inputs["größe 1"], "alone": pooled})
-    report = export(model, path)
-    assert names(report.inputs) == ["größe 1", "tokens"]
-    assert names(report.outputs) == ["alone", "sum"]
-    assert len({shapes[1][1] for shapes in report.checked_shapes}) == 3
-    assert export(model, path, {"tokens": [[1, 2, 3]], "größe 1": normal(1, 2)}).verified
-
-
-def test_repeated_outputs_and_unused_inputs(path):
-    a, b = keras.Input((2,), name="a"), keras.Input((3,), name="b")
-    y = layers.Dense(2, name="y")(a)
-    report = export(keras.Model([a, b], [y, y, b]), path, {"b": normal(2, 3), "a": normal(2, 2)})
-    assert (names(report.inputs), names(report.outputs)) == (["a", "b"], ["y", "y_1", "b_1"])
-
-
-class Scorer(keras.Model):
-    def __init__(self):
-        super().__init__()
-        self.embed, self.drop = layers.Embedding(9, 4), layers.Dropout(0.5)
-
-    def call(self, tokens, weights, training=True):
-        return ops.sum(self.drop(self.embed(tokens), training=training) * weights[..., None], 1)
-
-
-def test_subclassed_model_with_two_arguments(path):
-    samples = [integers(0, 9, 3, 5), normal(3, 5, dtype="float64")]
-    report = export(Scorer(), path, samples)
-    assert [(x.name, x.dtype, x.shape[1]) for x in report.inputs] == [
-        ("tokens", "int32", 5),
-        ("weights", "float32", 5),
-    ]
-    specs = [tf.TensorSpec([None, None], "int32"), tf.TensorSpec([None, None])]
-    export(Scorer(), path, samples, input_signature=specs)
-    assert run(path, integers(0, 9, 1, 11), normal(1, 11))[0].shape == (1, 4)
-    model = Scorer()
-    model(*samples)
-    with pytest.raises(ValueError, match="shapes of all its inputs; pass sample_inputs"):
-        export(model, path)
-
-
-def test_subclassed_model_without_samples(path):
-    class Net(keras.Model):
-        def __init__(self):
-            super().__init__()
-            self.dense = layers.Dense(2)
-
-        def call(self, x):
-            return self.dense(x)
-
-    model = Net()
-    with pytest.raises(ValueError, match="has not been built"):
-        export(model, path)
-    model(normal(4, 3))
-    assert export(model, path).inputs == (("x", "float32", ("batch", 3)),)
-
-
-class Reader(keras.Model):
-    def build(self, x_shape, shift_shape):
-        pass
-
-    def call(self, x, scale=None, shift=None):
-        return (x if scale is None else x * scale) + (0 if shift is None else shift)
-
-
-def test_optional_arguments_of_a_subclassed_model(path):
-    model, x, other = Reader(), normal(2, 3), normal(2, 3, seed=1)
-    model(x, shift=other)
-    for samples, name, want in [
-        (None, "shift", x + other),
-        ({"shift": other, "x": x}, "shift", x + other),
-        ([x, other], "scale", x * other),
-    ]:
-        assert names(export(model, path, samples).inputs) == ["x", name]
-        np.testing.assert_allclose(run(path, x, other)[0], want, atol=1e-6)
-
-
-@pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")
-def test_unnamed_input_has_the_same_name_after_saving(tmp_path, path):
-    model = keras.Model(x := keras.Input((2,)), layers.ReLU()(x))
-    model.save(tmp_path / "a.keras")
-    for form in (model, tmp_path / "a.keras"):
-        assert names(export(form, path).inputs) == [model.layers[0].name]
-
-
-def test_plain_shapes_change_some_inputs_and_keep_their_dtypes(path):
-    ids, x = keras.Input((None,), dtype="int32", name="ids"), keras.Input((2,), name="x")
-    model = keras.Model([ids, x], [ids * 2, -x])
-    first, second = export(model, path, input_signature={"ids": (None, 7)}).inputs
-    assert (first.dtype, first.shape[1], second.shape[1]) == ("int32", 7, 2)
-    with pytest.raises(ValueError, match="name its input"):
-        export(model, path, input_signature=(1, 7))
-
-
 def test_half_precision_leaves_the_root_logger_alone(path, caplog):
     export(sequential((4,), layers.Dense(2, bias_initializer="ones", dtype="mixed_float16")), path)
     assert "root" not in {record.name for record in caplog.records}
 
 
-def test_saved_model_that_draws_random_numbers_is_refused_by_scope(tmp_path, path):
-    noise = layers.GaussianNoise(1.0, name="jitter")
-    archive = keras.export.ExportArchive()
-    archive.track(noise)
-    archive.add_endpoint("serve", lambda x: noise(x, training=True), [tf.TensorSpec([None, 2])])
-    archive.write_out(str(tmp_path / "saved"), verbose=False)
-    with pytest.raises(ExportError, match=r"jitter.*random seed"):
-        export(tmp_path / "saved", path)
-
-
-def test_sequential_without_an_input_layer(path):
-    model = keras.Sequential([layers.Dense(2)])
-    assert export(model, path, normal(4, 3)).inputs[0].shape == ("batch", 3)
-
-
 def test_token_ids_in_a_float_input_are_guessed(path):
     assert export(sequential((5,), layers.Embedding(30, 4)), path).warnings == ()
-
-
-def test_tf_function_with_a_signature(path):
-    scale, pair = tf.Variable(2.0), collections.namedtuple("pair", "low high")
-
-    @tf.function(input_signature=[tf.TensorSpec([None, 3], name="points")], jit_compile=True)
-    def bounds(x):
-        return {"low": tf.reduce_min(x, 1) * scale, "high": pair(x, -x).high}
-
-    report = export(bounds, path)
-    assert (names(report.inputs), names(report.outputs)) == (["points"], ["high", "low"])
 
 
 def test_tf_function_around_a_recurrent_model_still_works_afterward(path):
@@ -183,29 +53,6 @@ def test_tf_function_around_a_recurrent_model_still_works_afterward(path):
     np.testing.assert_allclose(
         function.get_concrete_function(tf.TensorSpec([None, 5, 3]))(x), model(x), atol=1e-6
     )
-
-
-@pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")
-@pytest.mark.parametrize("name", ["a.keras", "a.h5", "renamed.bin", "saved"])
-def test_files(tmp_path, path, name):
-    stack = (
-        layers.Normalization(mean=[1, 2, 3], variance=[2, 2, 1]),
-        layers.LSTM(20),
-        layers.Dense(2, "gelu"),
-    )
-    model, file, x = sequential((None, 3), *stack), tmp_path / name, normal(3, 4, 3)
-    if name == "saved":
-        model(x)
-        model.export(
-            file, input_signature=[tf.TensorSpec([None, None, 3], name="x")], verbose=False
-        )
-    elif name == "renamed.bin":
-        model.save(tmp_path / "a.keras")
-        (tmp_path / "a.keras").rename(file)
-    else:
-        model.save(file)
-    assert names(export(file, path).inputs) == ["x"]
-    np.testing.assert_allclose(run(path, x)[0], model(x), atol=1e-5)
 
 
 @pytest.mark.parametrize("opset", [13, 15, 17])

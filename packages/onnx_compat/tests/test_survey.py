@@ -9,7 +9,10 @@ from .survey.expectations import REFUSED, STOCK_FAILURES
 from .survey.runner import run_case
 
 # Weak checks are expected here: some cases are constant by design.
-pytestmark = pytest.mark.filterwarnings("ignore::trainrig.onnx_compat.ExportWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::trainrig.onnx_compat.ExportWarning"),
+]
 
 CHOSEN = [
     case

@@ -8,7 +8,7 @@ from keras import layers, ops
 
 from trainrig.onnx_compat import ExportWarning, VerificationError, export, verify
 from trainrig.onnx_compat._convert.handlers import HANDLERS
-from trainrig.onnx_compat._convert.tf2onnx_private import OPTIMIZERS
+from trainrig.onnx_compat._convert.tf2onnx_private import optimizers
 
 from ..helpers import Apply, normal, run, sequential
 
@@ -96,7 +96,7 @@ def test_small_outputs_are_compared_at_their_own_scale(path, monkeypatch):
 
 @pytest.mark.parametrize("crash", [False, True])
 def test_faulty_optimizer_pass_is_left_out(model, path, monkeypatch, crash):
-    class Faulty(OPTIMIZERS["global_pool_optimizer"]):
+    class Faulty(optimizers()["global_pool_optimizer"]):
         def _optimize(self, graph):
             for node in graph.get_nodes():
                 if node.type == "Sin":
@@ -104,7 +104,7 @@ def test_faulty_optimizer_pass_is_left_out(model, path, monkeypatch, crash):
             if crash:
                 raise KeyError("planted")
 
-    monkeypatch.setitem(OPTIMIZERS, "global_pool_optimizer", Faulty)
+    monkeypatch.setitem(optimizers(), "global_pool_optimizer", Faulty)
     with pytest.warns(ExportWarning, match="without tf2onnx's global_pool_optimizer"):
         assert export(model, path).skipped_optimizers == ("global_pool_optimizer",)
     x = normal(2, 6, 6, 2)
@@ -210,5 +210,5 @@ def test_mixed_up_axes_are_found(path, shapes):
 
 
 def test_model_with_a_loop_converts_without_optimizer_passes(path, monkeypatch):
-    monkeypatch.setattr("trainrig.onnx_compat._convert.driver.OPTIMIZERS", {})
+    monkeypatch.setattr("trainrig.onnx_compat._convert.driver.optimizers", dict)
     assert export(sequential((4, 2), layers.SimpleRNN(2, "gelu")), path).verified

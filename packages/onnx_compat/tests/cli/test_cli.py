@@ -147,6 +147,13 @@ def test_doctor(capsys):
     assert "external_tensors" in result["needed_patches"]
 
 
+def test_moved_private_name_is_blamed_on_neither_model_nor_arguments(capsys, monkeypatch):
+    monkeypatch.delattr("keras.src.export.onnx.get_concrete_fn")
+    assert main(["doctor"]) == 3
+    (line,) = capsys.readouterr().err.splitlines()
+    assert f"doctor cannot run: keras {keras.__version__} has no" in line
+
+
 class Unregistered(layers.Layer):
     def call(self, x):
         return x
@@ -222,6 +229,7 @@ def test_bad_arguments(capsys, arguments, message):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_model_from_the_jax_back_end(folder):
     def python(code, *arguments):
         command, env = (

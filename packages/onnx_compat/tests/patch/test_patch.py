@@ -6,7 +6,6 @@ import sys
 import tracemalloc
 import zipfile
 
-import keras
 import numpy as np
 import onnx
 import pytest
@@ -43,6 +42,21 @@ def test_undo_restores_everything_and_numpy_never_changes():
     patches[2].undo()
     assert state() == before
     assert "tf2onnx.keras2onnx_api" not in sys.modules
+
+
+def test_close_lets_go_once_and_leaves_other_holders_their_patches():
+    patch_tf2onnx().close()  # Lets the libraries finish their lazy imports.
+    before = state()
+    first, second = patch_tf2onnx(), patch_tf2onnx()
+    first.close()
+    first.close()
+    assert state() != before
+    second.close()
+    assert state() == before
+    with patch_tf2onnx():
+        second.close()
+        assert state() != before
+    assert state() == before
 
 
 def test_only_needed_patches_are_applied(monkeypatch):
@@ -146,6 +160,7 @@ class TestPatched:
         assert stub.ByteSize() < 100 and peak < 1.1 * 2**22
 
     def test_removed_names(self):
+        assert tf2onnx.graph.np.product([2, 3]) == tf2onnx.tf_utils.np.product([2, 3]) == 6
         weight = {"name": "w", "shape": [2], "dtype": "int32"}
         assert tfjs_utils.read_tfjs_weight(weight, np.int32([4, 5]).tobytes(), 0)[1].tolist() == [
             4,
@@ -205,31 +220,3 @@ class TestPatched:
         graph = Graph(nodes, shapes, dtypes, opset=18, output_names=outputs)
         graph.reset_nodes(tfonnx.rewrite_constant_fold(graph, graph.get_nodes()[::order]))
         return graph
-
-
-def test_private_apis_are_where_we_expect_them():
-    from trainrig.onnx_compat._convert import tf2onnx_private
-    from trainrig.onnx_compat._core import keras_private, onnxruntime_private, tensorflow_private
-
-    model = sequential((2,), layers.Dense(1, name="last"))
-    assert keras_private.tensor_name(model.outputs[0]) == "last"
-    assert model.layers[0] in keras_private.all_layers(model)
-    assert keras_private.build_shapes(model.layers[0]) == {"input": (None, 2)}
-    assert issubclass(layers.Resizing, keras_private.data_layer())
-    assert keras_private.input_structure(model).name == "x"
-    assert callable(keras_private.onnx_exporter().get_concrete_fn)
-    assert onnx.TensorProto.FLOAT in onnxruntime_private.kernel_types("Conv", "T", 18)
-    inner = tf.function(keras.ops.negative, autograph=False)
-    call = (
-        tf.function(lambda x: inner(x), autograph=False)
-        .get_concrete_function(SPEC)
-        .outputs[0]
-        .op.inputs[0]
-        .op
-    )
-    op = tensorflow_private.called_graph(call, call.get_attr("f")).outputs[0].op.inputs[0].op
-    assert tensorflow_private.run_eagerly(op, [tf.ones([])])[0] == -1
-    for name in ("optimize_transpose", "reshape_optimizer"):
-        ours = tf2onnx_private.OPTIMIZERS[name]
-        overrides = {key for key in vars(ours) if not key.startswith("__")} - {"_sweep"}
-        assert overrides <= set(dir(ours.__base__))

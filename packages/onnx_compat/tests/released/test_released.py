@@ -46,6 +46,10 @@ def test_warning():
 
 
 def test_errors_without_a_public_name():
+    node_error = load("node_error")
+    assert isinstance(node_error, ExportError)
+    assert str(node_error) == "cannot export node 'dense/Svd': its op Svd has no ONNX handler"
+    assert (node_error.node, node_error.op) == ("dense/Svd", "Svd")
     unknown = load("unknown_object")
     assert isinstance(unknown, ValueError)
     assert (unknown.name, str(unknown)) == ("Mine", "the model uses 'Mine'")

@@ -1,12 +1,20 @@
 """What the package raises and warns with."""
 
-from typing import Any
+from typing import Any, TypeVar
 
-# The errors that can reach users claim this as their module. Tracebacks then show the name to
-# catch, and pickles do not depend on which file defines a class.
-_PUBLIC_PACKAGE = "trainrig.onnx_compat"
+_Class = TypeVar("_Class", bound=type)
 
 
+def _public(error_class: _Class) -> _Class:
+    """Give an error that can reach users the public package as its module.
+
+    Tracebacks then show the name to catch, and pickles do not depend on which file defines it.
+    """
+    error_class.__module__ = "trainrig.onnx_compat"
+    return error_class
+
+
+@_public
 class ExportError(RuntimeError):
     """The model was refused: it has no faithful ONNX form.
 
@@ -14,42 +22,33 @@ class ExportError(RuntimeError):
     Either is None when it is not known.
     """
 
-    __module__ = _PUBLIC_PACKAGE
-
     def __init__(self, message: str, *, layer: str | None = None, op: str | None = None) -> None:
         super().__init__(message)
         self.layer = layer
         self.op = op
 
 
+@_public
 class VerificationError(ExportError):
     """An ONNX file is invalid, or does not compute what the model does."""
 
-    __module__ = _PUBLIC_PACKAGE
 
-
+@_public
 class ExportWarning(UserWarning):
     """The file passed, but with a caveat: a weak check, a lower precision, a skipped pass."""
 
-    __module__ = _PUBLIC_PACKAGE
 
-
+@_public
 class IncompatibleFramework(ExportError):
     """The installed version of a framework lacks an internal name that this package relies on."""
 
-    __module__ = _PUBLIC_PACKAGE
 
-
+@_public
 class NodeError(ExportError):
     """One TensorFlow node cannot be converted. Callers that know its layer say so instead.
 
-    `reason` continues the sentence, as "has no ONNX handler" does here:
-
-    >>> print(NodeError("dense/Zeta", "Zeta", "has no ONNX handler"))
-    cannot export node 'dense/Zeta': its op Zeta has no ONNX handler
+    `reason` continues the sentence "its op Zeta ...", as in "has no ONNX handler".
     """
-
-    __module__ = _PUBLIC_PACKAGE
 
     def __init__(self, node: str, op: str = "", reason: str = "") -> None:
         super().__init__(f"cannot export node {node!r}: its op {op} {reason}", op=op)
@@ -62,13 +61,12 @@ class NodeError(ExportError):
         super().__setstate__(state)
 
 
+@_public
 class UnknownObject(ValueError):
     """A saved model uses classes or functions that Keras has not been told about.
 
     `names` lists them in the order of the file, and `name` is the first.
     """
-
-    __module__ = _PUBLIC_PACKAGE
 
     name: str
     names: tuple[str, ...] = ()

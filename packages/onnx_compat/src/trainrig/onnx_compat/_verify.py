@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError
 from ._check.checker import Checker, Failure
 from ._check.diagnose import explain
 from ._check.tolerance import tolerance_for
+from ._core.internals import naming_tool
 from ._core.log import logger
 from ._core.protos import inputs_of, opset_of, outputs_of
 from ._errors import ExportWarning
@@ -37,42 +38,57 @@ def verify(
     """
     check_tolerance(tolerance)
     path = Path(path).expanduser()
-    proto = _read(path)
-    source = resolve(model, sample_inputs, input_signature)
-    logger.info("tracing %s", source.name)
-    traced = trace(source)
-    checker = Checker(source, traced)
-    allowed = tolerance_for(computed_dtypes(traced.function.graph), tolerance)
-    try:
-        report = checker.check(path, proto, allowed, describe_file(path, proto))
-    except Failure as failure:
-        raise explain(failure, path, checker, allowed, f"{path} fails verification") from None
-    return announce(report)
+    proto = _read_without_weights(path)
+
+    with naming_tool("verify"):
+        source = resolve(model, sample_inputs, input_signature)
+        logger.info("tracing %s", source.name)
+        # The reference is the model itself. The trace gives the names, dtypes and layer scopes.
+        traced = trace(source)
+        checker = Checker(source, traced)
+        allowed = tolerance_for(computed_dtypes(traced.function.graph), tolerance)
+        try:
+            report = checker.check(path, proto, allowed, describe_file(path, proto))
+        except Failure as failure:
+            raise explain(failure, path, checker, allowed, f"{path} fails verification") from None
+    issue_warnings(report)
+    return report
 
 
 def check_tolerance(tolerance: float | None) -> None:
+    """Raise ValueError for a bad `tolerance` argument, NaN included."""
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise ValueError(f"tolerance must be a finite number that is not negative, not {tolerance}")
 
 
 def describe_file(path: Path, proto: onnx.ModelProto, **fields: Any) -> Report:
-    inputs, outputs = inputs_of(proto), outputs_of(proto)
-    return Report(path=path, opset=opset_of(proto), inputs=inputs, outputs=outputs, **fields)
+    """Return the report on a file that is not verified yet. `fields` are further fields of it."""
+    return Report(
+        path=path,
+        opset=opset_of(proto),
+        inputs=inputs_of(proto),
+        outputs=outputs_of(proto),
+        **fields,
+    )
 
 
-def announce(report: Report) -> Report:
+def issue_warnings(report: Report) -> None:
+    """Warn of each caveat in a report, at the user's line that called `export` or `verify`."""
     for text in report.warnings:
         warnings.warn(text, ExportWarning, stacklevel=3)
-    return report
 
 
-def _read(path: Path) -> onnx.ModelProto:
+def _read_without_weights(path: Path) -> onnx.ModelProto:
+    """Read an ONNX file, leaving any external data on the disk."""
     if not path.is_file():
         raise FileNotFoundError(f"{path} is not a file; expected an ONNX file")
+    problem = f"{path} is not an ONNX file, or is truncated"
     try:
+        # Without a format, onnx would choose one by the suffix.
         proto = onnx.load(path, format="protobuf", load_external_data=False)
     except DecodeError:
-        proto = onnx.ModelProto()
+        raise ValueError(problem) from None
+    # An empty file parses too, as does one that was cut between two fields.
     if not proto.graph.output or not proto.opset_import:
-        raise ValueError(f"{path} is not an ONNX file, or is truncated")
+        raise ValueError(problem)
     return proto

@@ -1,7 +1,8 @@
-"""The `trainrig-onnx` command."""
+"""The `trainrig-onnx` command: its arguments, its output and its exit status."""
 
 import argparse
 import dataclasses
+import functools
 import json
 import os
 import re
@@ -10,13 +11,21 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from .._errors import ExportError, UnknownObject, summary
+from .._errors import ExportError, IncompatibleFramework, UnknownObject, summary
 from .._report import Report
-from .console import load_tensorflow, session
+from .console import Output, load_tensorflow, session
 from .options import read_definitions, read_samples, read_shapes
 
-_OK, _REFUSED, _BAD_INPUT, _CRASHED, _INTERRUPTED = 0, 1, 2, 3, 130
-_OPTIONS = {
+# Exit statuses.
+_OK = 0
+_REFUSED = 1
+_BAD_INPUT = 2
+_CRASHED = 3
+_INTERRUPTED = 130
+
+# This package's messages give advice in terms of the arguments of `export`. These are the options
+# to name instead. A phrase comes before any shorter one inside it.
+_OPTION_FOR_ARGUMENT = {
     "sample_inputs, or tf.TensorSpecs as input_signature": "--inputs",
     "sample_inputs": "--inputs",
     "input_signature": "--shape",
@@ -25,135 +34,194 @@ _OPTIONS = {
 
 
 class _Parser(argparse.ArgumentParser):
+    """Answers a usage error with one line, where argparse prints the whole usage too."""
+
     def error(self, message: str) -> NoReturn:
         self.exit(_BAD_INPUT, f"trainrig-onnx: error: {message}; see {self.prog} --help\n")
 
 
 def parser() -> argparse.ArgumentParser:
-    parser = _Parser(
+    """Return the parser of the command line."""
+    top = _Parser(
         prog="trainrig-onnx",
         description="Keras to ONNX, verified or refused.",
         epilog="Exit status: 0 done; 1 the model was refused or the file is wrong; "
         "2 bad arguments or files; 3 unexpected error.",
     )
-    commands = parser.add_subparsers(dest="command", required=True)
+    commands = top.add_subparsers(dest="command", required=True)
+
     export = commands.add_parser("export", help="convert a model and verify the result")
-    verify = commands.add_parser("verify", help="check an ONNX file against a model")
-    doctor = commands.add_parser("doctor", help="show versions, and the patches tf2onnx needs")
-    for command, name in ((export, "OUT.onnx"), (verify, "FILE.onnx")):
-        command.add_argument("model", metavar="MODEL", help=".keras file, .h5 file or SavedModel")
-        command.add_argument("path", metavar=name)
-        command.add_argument(
-            "--inputs",
-            type=Path,
-            metavar="FILE",
-            help="sample inputs: an .npy file, or an .npz file with one array per input",
-        )
-        command.add_argument(
-            "--shape",
-            dest="shapes",
-            action="append",
-            default=[],
-            metavar="[NAME=]SIZES",
-            help="fix or free an input's axes, as in image=1,None,None,3; may be repeated",
-        )
-        command.add_argument(
-            "--import",
-            dest="modules",
-            action="append",
-            default=[],
-            metavar="MODULE",
-            help="module or .py file that defines custom layers; may be repeated",
-        )
-        command.add_argument("--tolerance", type=float, help="relative (default: by dtype)")
-        command.add_argument("-q", "--quiet", action="store_true", help="show no progress")
+    _add_model_arguments(export, path_name="OUT.onnx")
     export.add_argument("--opset", type=int, default=18, help="13 to 18 (default: 18)")
     export.add_argument("--no-verify", action="store_true", help="convert without checking")
     export.add_argument("--external-data", action="store_true", help="put weights in OUT.onnx.data")
+
+    verify = commands.add_parser("verify", help="check an ONNX file against a model")
+    _add_model_arguments(verify, path_name="FILE.onnx")
+
+    doctor = commands.add_parser("doctor", help="show versions, and the patches tf2onnx needs")
+
     for command in (export, verify, doctor):
         command.add_argument("--json", action="store_true", help="print the result as JSON")
-    return parser
+    return top
+
+
+def _add_model_arguments(command: argparse.ArgumentParser, path_name: str) -> None:
+    """Add the arguments that `export` and `verify` share."""
+    command.add_argument("model", metavar="MODEL", help=".keras file, .h5 file or SavedModel")
+    command.add_argument("path", metavar=path_name)
+    command.add_argument(
+        "--inputs",
+        type=Path,
+        metavar="FILE",
+        help="sample inputs: an .npy file, or an .npz file with one array per input",
+    )
+    command.add_argument(
+        "--shape",
+        dest="shapes",
+        action="append",
+        default=[],
+        metavar="[NAME=]SIZES",
+        help="fix or free an input's axes, as in image=1,None,None,3; may be repeated",
+    )
+    command.add_argument(
+        "--import",
+        dest="modules",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="module or .py file that defines custom layers; may be repeated",
+    )
+    command.add_argument("--tolerance", type=float, help="relative (default: by dtype)")
+    command.add_argument("-q", "--quiet", action="store_true", help="show no progress")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status."""
     args = parser().parse_args(argv)
     # A model's file does not depend on the back end that saved it, but tracing needs this one.
     os.environ["KERAS_BACKEND"] = "tensorflow"
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
     try:
-        with session(progress=not getattr(args, "quiet", True)):
-            result, text = _doctor() if args.command == "doctor" else _run(args)
+        if args.command == "doctor":
+            with session(progress=False):
+                output = _doctor()
+        else:
+            with session(progress=not args.quiet):
+                output = _export_or_verify(args)
     except KeyboardInterrupt:
         return _INTERRUPTED
     except Exception as error:
-        return _fail(error, args.json)
-    print(json.dumps({"ok": True, **result}, indent=2) if args.json else text)
+        return _fail(error, as_json=args.json)
+
+    if args.json:
+        print(json.dumps({"ok": True, **output.fields}, indent=2))
+    else:
+        print(output.text)
     return _OK
 
 
-def _as_options(text: str) -> str:
-    """Restate advice about the arguments of `export` as advice about the command's options."""
-    for argument, option in _OPTIONS.items():
-        text = re.sub(rf"(?<!\S){argument}(?=$|[ ;]|\. )", option, text)
-    return text
-
-
-def _fail(error: Exception, as_json: bool) -> int:
-    status, message = _CRASHED, f"unexpected {type(error).__name__}: {summary(error)}"
-    if isinstance(error, ExportError | OSError | ValueError):
-        status, message = _REFUSED if isinstance(error, ExportError) else _BAD_INPUT, str(error)
-    message = _as_options(message)
-    print(f"trainrig-onnx: error: {message}", file=sys.stderr)
-    if as_json:
-        blame = {key: getattr(error, key, None) for key in ("layer", "op")}
-        print(json.dumps({"ok": False, "error": message, **blame}, indent=2))
-    return status
-
-
-def _doctor() -> tuple[dict[str, Any], str]:
+def _doctor() -> Output:
     load_tensorflow()
     from .doctor import doctor
 
     return doctor()
 
 
-def _run(args: argparse.Namespace) -> tuple[dict[str, Any], str]:
+def _export_or_verify(args: argparse.Namespace) -> Output:
+    # All that can be checked before the seconds that TensorFlow takes to load.
     samples = read_samples(args.inputs) if args.inputs else None
     options = {"input_signature": read_shapes(args.shapes), "tolerance": args.tolerance}
-    if not Path(args.model).exists():  # Worth knowing before the seconds that TensorFlow takes.
+    if not Path(args.model).exists():
         raise FileNotFoundError(f"{args.model} does not exist")
     load_tensorflow()
-    from .. import export, verify
 
+    tool: Callable[..., Report]
     if args.command == "export":
-        options.update(
-            opset=args.opset, verify=not args.no_verify, external_data=args.external_data
+        from .._export import export
+
+        tool = functools.partial(
+            export, opset=args.opset, verify=not args.no_verify, external_data=args.external_data
         )
-    command = export if args.command == "export" else verify
-    report = _with_imports(args.modules, lambda: command(args.model, args.path, samples, **options))
+    else:
+        from .._verify import verify
+
+        tool = verify
+
+    report = _with_imports(args.modules, lambda: tool(args.model, args.path, samples, **options))
     report = dataclasses.replace(report, warnings=tuple(map(_as_options, report.warnings)))
-    result = dataclasses.asdict(report)
-    result["path"] = str(report.path)
-    result["external_data"] = report.external_data and str(report.external_data)
-    for key in ("inputs", "outputs"):
-        result[key] = [tensor._asdict() for tensor in result[key]]
-    return result, str(report)
+    return Output(fields=_json_fields(report), text=str(report))
 
 
 def _with_imports(modules: Sequence[str], work: Callable[[], Report]) -> Report:
-    """Lend Keras the modules' own layers, and their other definitions as it misses them.
+    """Lend Keras the modules' own layers, and their other definitions if it misses them.
 
     Lending it all at once would let a script's `gelu` replace Keras's, where the model uses that.
     """
     import keras
 
-    defined = {name: value for m in modules for name, value in read_definitions(m).items()}
-    lent = {n: v for n, v in defined.items() if isinstance(v, type) and issubclass(v, keras.Layer)}
-    while True:
-        try:
-            with keras.saving.custom_object_scope(lent):
-                return work()
-        except UnknownObject as error:
-            if error.name not in defined:
-                raise
-            lent[error.name] = defined.pop(error.name)
+    definitions: dict[str, Any] = {}
+    for module in modules:
+        definitions.update(read_definitions(module))
+
+    lent = {}
+    for name, value in definitions.items():
+        if isinstance(value, type) and issubclass(value, keras.Layer):
+            lent[name] = value
+
+    try:
+        with keras.saving.custom_object_scope(lent):
+            return work()
+    except UnknownObject as error:
+        missed = {name: definitions[name] for name in error.names if name in definitions}
+        if not missed:
+            raise
+    with keras.saving.custom_object_scope(lent | missed):
+        return work()
+
+
+def _json_fields(report: Report) -> dict[str, Any]:
+    fields = dataclasses.asdict(report)
+    fields["path"] = str(report.path)
+    if report.external_data is not None:
+        fields["external_data"] = str(report.external_data)
+    # As objects, since JSON would make a list of each named tuple.
+    fields["inputs"] = [tensor._asdict() for tensor in report.inputs]
+    fields["outputs"] = [tensor._asdict() for tensor in report.outputs]
+    return fields
+
+
+def _fail(error: Exception, *, as_json: bool) -> int:
+    """Report an error on one line, and return the exit status for it."""
+    message = str(error)
+    if isinstance(error, IncompatibleFramework):  # No fault of the model or of the arguments.
+        status = _CRASHED
+    elif isinstance(error, ExportError):
+        status = _REFUSED
+    elif isinstance(error, OSError | ValueError):
+        status = _BAD_INPUT
+    else:
+        status = _CRASHED
+        message = f"unexpected {type(error).__name__}: {summary(error)}"
+
+    message = _as_options(message)
+    print(f"trainrig-onnx: error: {message}", file=sys.stderr)
+    if as_json:
+        layer = getattr(error, "layer", None)
+        op = getattr(error, "op", None)
+        print(json.dumps({"ok": False, "error": message, "layer": layer, "op": op}, indent=2))
+    return status
+
+
+def _as_options(text: str) -> str:
+    """Restate advice about the arguments of `export` as advice about the command's options.
+
+    Only whole words change, so the name of a file does not.
+
+    >>> _as_options("cannot read sample_inputs.npy; pass sample_inputs")
+    'cannot read sample_inputs.npy; pass --inputs'
+    """
+    for argument, option in _OPTION_FOR_ARGUMENT.items():
+        text = re.sub(rf"(?<!\S){argument}(?=$|[ ;]|\. )", option, text)
+    return text

@@ -1,4 +1,7 @@
-"""Reads the values of the command's options: --shape, --inputs and --import."""
+"""Reads the values of the command's options: --shape, --inputs and --import.
+
+Each function raises ValueError or OSError, with one line for the user, if a value is bad.
+"""
 
 import importlib
 import runpy
@@ -13,39 +16,66 @@ from .._errors import summary
 
 
 def read_shapes(texts: Sequence[str]) -> Any:
-    """Turn each "NAME=1,None,3" into an input_signature. A single one needs no name."""
+    """Turn the values of --shape into an input_signature. A single one needs no name.
+
+    >>> read_shapes(["image=1,None,3", "ids=(8,)"])
+    {'image': (1, None, 3), 'ids': (8,)}
+    >>> read_shapes(["1,None"])
+    (1, None)
+    """
     shapes = {}
     for text in texts:
         name, _, sizes = text.rpartition("=")
-        axes = [size.strip() for size in sizes.strip("()[] ").rstrip(",").split(",")]
-        if not all(size.isdecimal() or size == "None" for size in axes):
-            raise ValueError(f"--shape is {text!r}; expected sizes or None, as in image=1,None,3")
+        shape = _read_sizes(sizes, text)
         if name in shapes or (not name and len(texts) > 1):
             raise ValueError(f"--shape is {text!r}; expected each to name another input")
-        shapes[name] = tuple(None if size == "None" else int(size) for size in axes)
-    return shapes.get("", shapes or None)
+        shapes[name] = shape
+    if "" in shapes:
+        return shapes[""]
+    return shapes or None
+
+
+def _read_sizes(sizes: str, option_text: str) -> tuple[int | None, ...]:
+    shape: list[int | None] = []
+    # People paste shapes as Python prints them, with brackets and perhaps a trailing comma.
+    for size in map(str.strip, sizes.strip("()[] ").rstrip(",").split(",")):
+        if size == "None":
+            shape.append(None)
+        elif size.isdecimal():
+            shape.append(int(size))
+        else:
+            raise ValueError(
+                f"--shape is {option_text!r}; expected sizes or None, as in image=1,None,3"
+            )
+    return tuple(shape)
 
 
 def read_definitions(module: str) -> dict[str, Any]:
     """Run a module or a .py file, and return its classes and functions by name."""
     is_file = module.endswith(".py")
-    sys.path.append(str(Path(module).resolve().parent if is_file else Path.cwd()))
-    arguments, sys.argv = sys.argv, [module]  # A training script may parse them.
+    # It can import its neighbours, as it could under `python file.py` or `python -m module`.
+    folder = Path(module).resolve().parent if is_file else Path.cwd()
+    sys.path.append(str(folder))
+
+    # A training script may parse the arguments, and would reject ours.
+    own_arguments = sys.argv
+    sys.argv = [module]
     try:
         if is_file:
-            names = runpy.run_path(module, run_name=Path(module).stem)
+            namespace = runpy.run_path(module, run_name=Path(module).stem)
         else:
-            names = vars(importlib.import_module(module))
+            namespace = vars(importlib.import_module(module))
     except (Exception, SystemExit) as error:  # It is the user's code, and may raise anything.
         problem = f"{type(error).__name__}: {summary(error)}"
         raise ValueError(f"cannot import {module}: {problem}") from error
     finally:
-        sys.argv = arguments
-    return {name: value for name, value in names.items() if callable(value)}
+        sys.argv = own_arguments
+    return {name: value for name, value in namespace.items() if callable(value)}
 
 
 def read_samples(path: Path) -> Any:
-    import numpy as np
+    """Return the array of an .npy file, or the arrays of an .npz file as a list or a dict."""
+    import numpy as np  # Here, so that --help does not wait for it.
 
     try:
         with path.open("rb") as file:
@@ -62,6 +92,9 @@ def read_samples(path: Path) -> Any:
             f"cannot read {path}: expected a complete .npy or .npz file without Python objects; "
             "save text with array.astype(str)"
         ) from error
-    unnamed = [f"arr_{i}" for i in range(len(arrays))]
-    by_position = len(arrays) == 1 or set(arrays) == set(unnamed)
-    return list(arrays.values()) if by_position else arrays
+
+    # These are the keys that np.savez makes up. A single array can only be meant for one input.
+    default_keys = {f"arr_{position}" for position in range(len(arrays))}
+    if len(arrays) == 1 or set(arrays) == default_keys:
+        return list(arrays.values())
+    return arrays

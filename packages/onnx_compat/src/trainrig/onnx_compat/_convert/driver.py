@@ -2,47 +2,82 @@
 
 import contextlib
 import logging
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import onnx
 from tf2onnx import tf_loader, tfonnx
-from tf2onnx.rewriter import gemm_rewriter
 
 from .._core.protos import inputs_of, outputs_of
-from .._core.swap import LOCK, swapped
-from .._core.types import Array
+from .._core.swap import LOCK, swapped, wrapped
+from .._core.types import FIRST_OPSET, Array
 from .._errors import ExportError, summary
 from .._model.tracing import Trace
 from .folding import fold_constants
-from .freeze import freeze
-from .graph_builder import Shared
+from .freeze import Frozen, freeze
 from .handlers import with_handlers
-from .tf2onnx_private import OPTIMIZERS, keeping_lossy_casts, run_pass
+from .tf2onnx_private import keeping_lossy_casts, logging_gemm_warnings_to, optimizers, run_pass
 from .weights import settle_weights
 
-OPSETS = range(13, 19)
+LAST_OPSET = 18
+"""The newest opset that tf2onnx can write."""
+
+OPSETS = range(FIRST_OPSET, LAST_OPSET + 1)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Converted:
-    """A model whose large initializers have no data yet; `weights` has it, by name."""
+    """A model whose large initializers have no data yet."""
 
     model: onnx.ModelProto
     weights: dict[str, Array]
+    """The data of those initializers, by name."""
     active_optimizers: list[str]
+    """The passes that changed the graph, which are the suspects if it turns out wrong."""
 
 
 class OptimizerCrash(Exception):
+    """The optimizer pass called `name` raised. Converting without it may still work."""
+
     def __init__(self, name: str, error: Exception) -> None:
         super().__init__(summary(error))
         self.name = name
 
 
+def convert(trace: Trace, opset: int, skipped: Collection[str] = ()) -> Converted:
+    """Convert a trace, with every optimizer pass but the `skipped` ones.
+
+    Raises ExportError, naming the layer if possible, or OptimizerCrash. tf2onnx is patched only
+    while this runs.
+    """
+    passes = [name for name in optimizers() if name not in skipped]
+    with (
+        LOCK,
+        wrapped(tfonnx, "tensorflow_onnx_mapping", with_handlers),
+        swapped(tfonnx, "rewrite_constant_fold", fold_constants),
+        keeping_lossy_casts(),
+        muted_tf2onnx(),  # What it logs ends in an error of ours, or is settled by verification.
+        trace.naming_layers(),
+    ):
+        frozen = freeze(trace.function, trace.input_names, trace.output_names, hold_out=True)
+        try:
+            graph = run_tf2onnx(frozen, opset)
+        except ExportError:
+            raise
+        except Exception as error:  # Its rewriters raise errors of every type.
+            problem = f"{type(error).__name__}: {summary(error)}"
+            raise ExportError(f"tf2onnx fails on {trace.name!r} with {problem}") from error
+        active = _optimize(graph, passes)
+        model = graph.make_model(f"converted from {trace.name}", graph_name=trace.name)
+
+    weights = settle_weights(model, frozen.held_out)
+    _declare_shapes(model, trace)
+    return Converted(model, weights, active)
+
+
 def run_tf2onnx(
-    graph: Any,
-    shared: Shared,
+    frozen: Frozen,
     opset: int | None,
     *,
     target: Any = None,
@@ -52,13 +87,16 @@ def run_tf2onnx(
     inputs_as_nchw: Sequence[str] | None = None,
     outputs_as_nchw: Sequence[str] | None = None,
 ) -> Any:
-    """Rewrite and map a frozen graph. The options are those of `tf2onnx.convert.from_function`."""
-    tf_loader.clear_functions()
-    for each in (graph, *shared.bodies):
-        each.set_config(target, opset, extra_opset)
+    """Rewrite a frozen graph and map its ops, and return the resulting tf2onnx graph.
+
+    The options are those of `tf2onnx.convert.from_function`.
+    """
+    tf_loader.clear_functions()  # tf2onnx finds bodies by name, in a global table.
+    for graph in (frozen.graph, *frozen.bodies):
+        graph.set_config(target, opset, extra_opset)
     return tfonnx.process_graphs(
-        graph,
-        shared.bodies,
+        frozen.graph,
+        frozen.bodies,
         custom_op_handlers,
         inputs_as_nchw or [],
         outputs_as_nchw or [],
@@ -71,42 +109,16 @@ def run_tf2onnx(
 
 @contextlib.contextmanager
 def muted_tf2onnx() -> Iterator[None]:
+    """Run tf2onnx without its log messages, and free the graphs that it keeps afterward."""
     logger = logging.getLogger("tf2onnx")
     level = logger.level
     logger.setLevel(logging.CRITICAL)
     try:
-        # This one warns through the root logger, which would install a handler there.
-        with LOCK, swapped(gemm_rewriter, "logging", logger):
+        with LOCK, logging_gemm_warnings_to(logger):
             yield
     finally:
         logger.setLevel(level)
         tf_loader.clear_functions()
-
-
-def convert(trace: Trace, opset: int, skipped: Collection[str] = ()) -> Converted:
-    with (
-        LOCK,
-        swapped(tfonnx, "tensorflow_onnx_mapping", with_handlers(tfonnx.tensorflow_onnx_mapping)),
-        swapped(tfonnx, "rewrite_constant_fold", fold_constants),
-        keeping_lossy_casts(),
-        muted_tf2onnx(),  # What it logs ends in an error of ours, or is settled by verification.
-        trace.naming_layers(),
-    ):
-        inputs = [spec.name for spec in trace.inputs]
-        outputs = [spec.name for spec in trace.outputs]
-        graph, shared = freeze(trace.function, inputs, outputs, hold_out=True)
-        try:
-            graph = run_tf2onnx(graph, shared, opset)
-        except ExportError:
-            raise
-        except Exception as error:  # Its rewriters raise errors of every type.
-            problem = f"{type(error).__name__}: {summary(error)}"
-            raise ExportError(f"tf2onnx fails on {trace.name!r} with {problem}") from error
-        active = _optimize(graph, [name for name in OPTIMIZERS if name not in skipped])
-        model = graph.make_model(f"converted from {trace.name}", graph_name=trace.name)
-    weights = settle_weights(model, shared.weights)
-    _declare(model, trace)
-    return Converted(model, weights, active)
 
 
 def _optimize(graph: Any, names: Sequence[str]) -> list[str]:
@@ -115,44 +127,64 @@ def _optimize(graph: Any, names: Sequence[str]) -> list[str]:
     tf2onnx's own loop copies the whole graph before each pass, in order to roll back a crash.
     Converting again after the rare crash is cheaper.
     """
-    active: dict[str, None] = {}
-    iteration, progress = 0, True
-    while progress:
-        progress = False
+    active: list[str] = []
+    iteration = 0
+    needs_round = True
+    while needs_round:
+        needs_round = False
         for name in names:
-            size = len(graph.get_nodes())
+            size_before = len(graph.get_nodes())
             try:
-                again = run_pass(name, graph, iteration)
-                if again or len(graph.get_nodes()) != size:
-                    active[name] = None
+                wants_round = run_pass(name, graph, iteration)
+                # Not every pass reports its changes.
+                changed = wants_round or len(graph.get_nodes()) != size_before
+                if changed:
                     graph.delete_unused_nodes(graph.outputs)
             except Exception as error:  # The passes raise errors of every type.
                 raise OptimizerCrash(name, error) from error
-            progress = progress or again
+            if changed and name not in active:
+                active.append(name)
+            needs_round = needs_round or wants_round
         iteration += 1
-    return list(active)
+    return active
 
 
-def _declare(model: onnx.ModelProto, trace: Trace) -> None:
+def _declare_shapes(model: onnx.ModelProto, trace: Trace) -> None:
     """Give the inputs and outputs TensorFlow's shapes, with a name for each dynamic axis.
 
     Equal names promise equal sizes. So several inputs do not share "batch", and an output takes
     an input's name for an axis only where shape inference proves it.
     """
+    first_axis = {0: "batch"} if len(trace.inputs) == 1 else {}
     for info, spec in zip(model.graph.input, trace.inputs, strict=False):
-        _set_shape(info, spec, ["batch"] if len(trace.inputs) == 1 else [])
-    given = {size for tensor in inputs_of(model) for size in tensor.shape or ()}
+        _set_shape(info, spec, first_axis)
+
+    input_axes: set[int | str | None] = set()
+    for tensor in inputs_of(model):
+        input_axes.update(tensor.shape or ())
+
+    # Shape inference would keep the names that tf2onnx made up for the outputs' axes.
     for info in model.graph.output:
         info.type.tensor_type.ClearField("shape")
-    inferred = outputs_of(onnx.shape_inference.infer_shapes(model))
-    for info, spec, found in zip(model.graph.output, trace.outputs, inferred, strict=True):
-        _set_shape(info, spec, [size if size in given else None for size in found.shape or ()])
+    inferred_outputs = outputs_of(onnx.shape_inference.infer_shapes(model))
+
+    for info, spec, inferred in zip(
+        model.graph.output, trace.outputs, inferred_outputs, strict=True
+    ):
+        proven = {}
+        for axis, size in enumerate(inferred.shape or ()):
+            if isinstance(size, str) and size in input_axes:
+                proven[axis] = size
+        _set_shape(info, spec, proven)
 
 
-def _set_shape(info: onnx.ValueInfoProto, spec: Any, names: Sequence[int | str | None]) -> None:
-    labels = {axis: name for axis, name in enumerate(names) if isinstance(name, str)}
-    shape = [
-        labels.get(axis, f"{spec.name}_dim{axis}") if size is None else size
-        for axis, size in enumerate(spec.shape)
-    ]
-    info.type.CopyFrom(onnx.helper.make_tensor_type_proto(info.type.tensor_type.elem_type, shape))
+def _set_shape(info: onnx.ValueInfoProto, spec: Any, axis_names: Mapping[int, str]) -> None:
+    """Set a tensor's shape. A dynamic axis without an entry is named after the tensor."""
+    shape: list[int | str] = []
+    for axis, size in enumerate(spec.shape):
+        if size is None:
+            shape.append(axis_names.get(axis, f"{spec.name}_dim{axis}"))
+        else:
+            shape.append(size)
+    elem_type = info.type.tensor_type.elem_type
+    info.type.CopyFrom(onnx.helper.make_tensor_type_proto(elem_type, shape))

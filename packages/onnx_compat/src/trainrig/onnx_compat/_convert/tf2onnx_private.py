@@ -1,21 +1,49 @@
-"""The private parts of tf2onnx that we rely on: its optimizer passes, three of them mended."""
+"""The private parts of tf2onnx that we rely on: its optimizer passes, three of them mended.
 
+The faults are those of tf2onnx 1.16.1 and 1.17.0. An override of a method that tf2onnx has renamed
+would never be called, so each name is checked before the first conversion.
+"""
+
+import functools
+import logging
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 from onnx.helper import tensor_dtype_to_np_dtype
-from tf2onnx import optimizer
-from tf2onnx.optimizer import back_to_back_optimizer
-from tf2onnx.optimizer.reshape_optimizer import ReshapeOptimizer
-from tf2onnx.optimizer.transpose_optimizer import TransposeOptimizer, invert_perm
 
-from .._core.swap import swapped
+from .._core import internals
+from .._core.swap import assigned, swapped
+
+# The mixins below go in front of tf2onnx's classes, which a type checker cannot see.
+_StockPass: Any = object
 
 
-class _Transposes(TransposeOptimizer):  # type: ignore[misc]
+class _TransposeFixes(_StockPass):  # type: ignore[misc]
+    """Mends the pass that pushes transposes down the graph until they cancel.
+
+    Each convolution is wrapped in two, as TensorFlow has the channels last and ONNX has them first.
+    """
+
+    STOCK_NAMES = (
+        "_add_handler",
+        "_g",
+        "_handle_nhwc_tranpose",
+        "_handle_node_having_branches",
+        "_handler_map",
+        "_initialize_handlers",
+        "_mul_handler",
+        "_optimize_at_current_graph_level",
+        "_output_names",
+        "_remove_useless_tranpose",
+        "_simple_through_handler",
+        "merge_duplicated_transposes",
+    )
+
     def _initialize_handlers(self) -> None:
         super()._initialize_handlers()
+        # A transpose stops at any op that has no entry here.
         self._handler_map.setdefault("Div", self._handle_node_having_branches)
         self._handler_map.setdefault("HardSigmoid", self._simple_through_handler)
 
@@ -33,88 +61,100 @@ class _Transposes(TransposeOptimizer):  # type: ignore[misc]
         return graph
 
     def _sweep(self, graph: Any) -> bool:
-        """Push each transpose, and those that it gives rise to, as far down as it goes."""
-        seen, progress = set(graph.get_nodes()), False
+        """Push each transpose, and those that it gives rise to, as far down as it goes.
+
+        Return whether any moved.
+        """
+        seen = set(graph.get_nodes())
         pending = graph.get_nodes()[::-1]
+        any_moved = False
         while pending:
             node = pending.pop()
-            if node.graph is None or node.type != "Transpose" or "perm" not in node.attr:
+            was_removed = node.graph is None
+            if was_removed or node.type != "Transpose" or "perm" not in node.attr:
                 continue
+
             order = node.get_attr_value("perm")
             if order == sorted(order) and node.output[0] not in graph.outputs:
                 self._remove_useless_tranpose(node)
             elif self._handle_nhwc_tranpose(node):
-                progress = True
+                any_moved = True
                 pending.append(node)
-            for new in reversed(graph.get_nodes()):  # New nodes are at the end.
+
+            # The nodes that this step made are at the end of the list.
+            for new in reversed(graph.get_nodes()):
                 if new in seen:
                     break
                 seen.add(new)
                 pending.append(new)
-        return progress
+        return any_moved
 
     def _handle_nhwc_tranpose(self, trans: Any) -> Any:
-        # Our check for NaN makes a second reader of a maximum's input. With a transpose for each,
-        # both can be folded into the reductions; tf2onnx does that for images only.
+        # Our handlers of max and min look for NaN with an Abs, which makes a second reader of the
+        # input. With a transpose for each reader, both can be folded into the reductions; tf2onnx
+        # does that for images only.
         name = trans.output[0]
         readers = {node.type: node for node in self._g.find_output_consumers(name)}
         if set(readers) in ({"Abs", "ReduceMax"}, {"Abs", "ReduceMin"}):
-            own = self._g.make_node("Transpose", trans.input[:1], attr=trans.get_onnx_attrs())
-            self._g.replace_input(readers["Abs"], name, own.output[0])
+            copy = self._g.make_node("Transpose", trans.input[:1], attr=trans.get_onnx_attrs())
+            self._g.replace_input(readers["Abs"], name, copy.output[0])
         return super()._handle_nhwc_tranpose(trans)
 
     def _add_handler(self, trans: Any, node: Any) -> Any:
         # tf2onnx takes any constant for a convolution's bias, and crashes on a scalar.
         shape = self._g.get_shape(node.input[1])
-        if node.inputs[1].is_const() and (not shape or max(shape) != shape[-1]):
+        could_be_bias = bool(shape) and max(shape) == shape[-1]
+        if node.inputs[1].is_const() and not could_be_bias:
             return self._handle_node_having_branches(trans, node)
         return super()._add_handler(trans, node)
 
     def _mul_handler(self, trans: Any, node: Any) -> Any:
-        # tf2onnx moves a transpose past x * x without updating the shapes.
-        is_square, shape = node.input[0] == node.input[1], self._g.get_shape(node.output[0])
+        # tf2onnx moves a transpose past x * x without updating the shape of the product.
+        is_square = node.input[0] == node.input[1]
+        shape = self._g.get_shape(node.output[0])
         moved = super()._mul_handler(trans, node)
         if moved and is_square and shape:
-            order = invert_perm(trans.get_attr_value("perm"))
-            self._g.set_shape(node.output[0], [shape[axis] for axis in order])
+            inverse_order = np.argsort(trans.get_attr_value("perm"))
+            self._g.set_shape(node.output[0], [shape[axis] for axis in inverse_order])
         return moved
 
 
-class _Reshapes(ReshapeOptimizer):  # type: ignore[misc]
+class _ReshapeFixes(_StockPass):  # type: ignore[misc]
+    """Mends the pass that replaces the computed shape of a Reshape by a constant."""
+
+    STOCK_NAMES = ("_optimize_reshape",)
+
     def _optimize_reshape(self, node: Any, graph: Any) -> Any:
-        # The constant shape that this pass writes uses 0 for "as in the input".
         changed = super()._optimize_reshape(node, graph)
         if changed:
+            # The constant uses 0 for "as in the input", which this attribute would make literal.
             node.attr.pop("allowzero", None)
         return changed
 
 
-def _is_lossless(source: int | None, target: int) -> bool:
-    if not source:
-        return False
-    before, after = tensor_dtype_to_np_dtype(source), tensor_dtype_to_np_dtype(target)
-    # NumPy calls int64 to float64 safe, though it rounds.
-    widens = after.itemsize > before.itemsize or before.kind == "b"
-    return before == after or (widens and after.kind != "O" and bool(np.can_cast(before, after)))
+_FIXES: dict[str, Any] = {"optimize_transpose": _TransposeFixes, "reshape_optimizer": _ReshapeFixes}
 
 
-def keeping_lossy_casts() -> AbstractContextManager[Any]:
-    """Stop tf2onnx from dropping a cast that rounds, such as to int32 on the way to bool."""
-    merges = back_to_back_optimizer._func_map
+@functools.cache
+def optimizers() -> dict[str, Any]:
+    """Return the class of each pass by its name, in the order in which they are to run."""
+    passes = dict(internals.member("tf2onnx.optimizer", "_get_optimizers")())
+    for stock in passes.values():
+        _require(stock, ["_optimize", "graph_been_opt", "opt_iteration"])
+    for name, fixes in _FIXES.items():
+        if name not in passes:
+            raise internals.missing("tf2onnx", f"optimizer pass {name!r}")
+        stock = passes[name]
+        _require(stock, fixes.STOCK_NAMES)
+        passes[name] = type(stock.__name__, (fixes, stock), {})
+    return passes
 
-    def merge_casts(graph: Any, node: Any, readers: list[Any]) -> Any:
-        if _is_lossless(graph.get_dtype(node.input[0]), node.get_attr_value("to")):
-            return merges["Cast",](graph, node, readers)
-        return [reader.output[0] for reader in readers]
 
-    return swapped(back_to_back_optimizer, "_func_map", {**merges, ("Cast",): merge_casts})
-
-
-OPTIMIZERS: dict[str, Any] = {
-    **optimizer._get_optimizers(),
-    "optimize_transpose": _Transposes,
-    "reshape_optimizer": _Reshapes,
-}
+def _require(stock: Any, names: Sequence[str]) -> None:
+    """Raise IncompatibleFramework unless the instances of a pass have all these attributes."""
+    instance = stock()
+    for name in names:
+        internals.attribute("tf2onnx", instance, name)
 
 
 def run_pass(name: str, graph: Any, iteration: int) -> bool:
@@ -122,7 +162,46 @@ def run_pass(name: str, graph: Any, iteration: int) -> bool:
 
     Its public method would also rebuild every proto and count every node twice.
     """
-    instance = OPTIMIZERS[name]()
+    instance = optimizers()[name]()
     instance.opt_iteration = iteration
     instance._optimize(graph)
     return bool(instance.graph_been_opt)
+
+
+def keeping_lossy_casts() -> AbstractContextManager[Any]:
+    """Stop tf2onnx from dropping a cast that rounds, when another cast follows it.
+
+    It would turn float to int32 to bool into float to bool, and so 0.5 into True.
+    """
+    module = internals.module("tf2onnx.optimizer.back_to_back_optimizer")
+    # The function that merges a node with its readers, by the op types that it applies to.
+    mergers: dict[Any, Callable[..., Any]] = internals.attribute("tf2onnx", module, "_func_map")
+    key = ("Cast",)
+    if key not in mergers:
+        raise internals.missing("tf2onnx", f"entry for Cast in {module.__name__}._func_map")
+
+    def merge_casts(graph: Any, node: Any, readers: list[Any]) -> Any:
+        if _is_lossless(graph.get_dtype(node.input[0]), node.get_attr_value("to")):
+            return mergers[key](graph, node, readers)
+        # The pass goes on from the tensors that are returned.
+        return [reader.output[0] for reader in readers]
+
+    return swapped(module, "_func_map", {**mergers, key: merge_casts})
+
+
+def _is_lossless(source: int | None, target: int) -> bool:
+    """Tell whether a cast between two ONNX dtypes keeps every value. `source` may be unknown."""
+    if not source:
+        return False
+    before = tensor_dtype_to_np_dtype(source)
+    after = tensor_dtype_to_np_dtype(target)
+    if before == after:
+        return True
+    # NumPy calls int64 to float64 safe, though it rounds, and so too any cast to text.
+    widens = after.itemsize > before.itemsize or before.kind == "b"
+    return widens and after.kind != "O" and bool(np.can_cast(before, after))
+
+
+def logging_gemm_warnings_to(logger: logging.Logger) -> AbstractContextManager[Any]:
+    """This rewriter calls `logging.warning`, which would install a handler on the root logger."""
+    return assigned(internals.module("tf2onnx.rewriter.gemm_rewriter"), "logging", logger)

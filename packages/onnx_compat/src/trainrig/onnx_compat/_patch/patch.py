@@ -4,28 +4,39 @@ from contextlib import ExitStack
 from types import TracebackType
 from typing import Self
 
+from .._core.internals import naming_tool
 from .._core.swap import LOCK
 from .fixes import FIXES
 
-_undo = ExitStack()
-_holders: list["Patch"] = []
+# The fixes are global, so all calls share one set. Both of these are guarded by LOCK.
+_applied_fixes = ExitStack()
+_open_handles: list["Patch"] = []
 
 
 class Patch:
     """The patches in force, as `patch_tf2onnx` returns them. `applied` names them.
 
-    As a context manager it removes them on exit, unless another call still relies on them.
+    `close()`, or the end of a `with` block, removes them unless another call still relies on them.
     """
 
     def __init__(self, applied: tuple[str, ...]) -> None:
         self.applied = applied
 
+    def close(self) -> None:
+        """Let go of the patches, and remove them if no other handle is open. Safe to repeat."""
+        with LOCK:
+            if _open_handles == [self]:
+                self.undo()
+            elif self in _open_handles:
+                _open_handles.remove(self)
+
     def undo(self) -> None:
         """Restore tf2onnx and Keras, however often `patch_tf2onnx` was called."""
         with LOCK:
-            if self in _holders:
-                _holders.clear()
-                _undo.close()
+            # A handle that is closed already must not remove the patches of a later call.
+            if self in _open_handles:
+                _open_handles.clear()
+                _applied_fixes.close()
 
     def __enter__(self) -> Self:
         return self
@@ -36,11 +47,7 @@ class Patch:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        with LOCK:
-            if _holders == [self]:
-                self.undo()
-            elif self in _holders:
-                _holders.remove(self)
+        self.close()
 
     def __repr__(self) -> str:
         return f"Patch(applied={self.applied})"
@@ -58,14 +65,19 @@ def patch_tf2onnx() -> Patch:
     ...     "handlers" in patch.applied
     True
     """
-    with LOCK:
-        if _holders:
-            applied = _holders[0].applied
-        else:
-            applied = tuple(name for name, fix in FIXES.items() if fix.is_needed())
-            with ExitStack() as stack:
-                for name in applied:
-                    stack.enter_context(FIXES[name].apply())
-                _undo.push(stack.pop_all())
-        _holders.append(Patch(applied))
-        return _holders[-1]
+    with LOCK, naming_tool("patch_tf2onnx"):
+        applied = _open_handles[0].applied if _open_handles else _apply_needed_fixes()
+        handle = Patch(applied)
+        _open_handles.append(handle)
+        return handle
+
+
+def _apply_needed_fixes() -> tuple[str, ...]:
+    """Apply all of them or, if one raises, none. Return their names."""
+    # Every check comes first, so that each sees tf2onnx as it was installed.
+    needed = tuple(name for name, fix in FIXES.items() if fix.is_needed())
+    with ExitStack() as stack:
+        for name in needed:
+            stack.enter_context(FIXES[name].apply())
+        _applied_fixes.push(stack.pop_all())
+    return needed
