@@ -6,8 +6,12 @@ import sys
 import textwrap
 import time
 
-from trainrig.profiler import _cli, _export, _load, _schema
-from trainrig.profiler._planes import PlaneWriter
+from trainrig.profiler import _cli
+from trainrig.profiler._formats import perfetto, schema
+from trainrig.profiler._formats.planes import PlaneWriter
+from trainrig.profiler._formats.trace import parse_trace
+
+HOSTILE = '</script><img src=x onerror="document.title=1">\x1b[2J\u202e\n`&amp;'
 
 
 def python(code, *args, **options):
@@ -52,7 +56,7 @@ def retimed(trace, slow=None, us=0):
     A microsecond passes from each start or end to the next, and `us` more just before the end of
     each event whose name matches `slow`. So nothing depends on how fast the machine was.
     """
-    events = list(_export._events([trace]))
+    events = list(perfetto.events([trace]))
     spans = [
         (event, round(event["ts"] * 1000), round((event["ts"] + event["dur"]) * 1000))
         for event in events
@@ -65,14 +69,14 @@ def retimed(trace, slow=None, us=0):
     clock = dict(zip(moments, ticks, strict=True))
     for event, start, end in spans:
         event.update(ts=clock[start], dur=clock[end] - clock[start])
-    return _load.parse(json.dumps(events).encode(), trace.path)
+    return parse_trace(json.dumps(events).encode(), trace.path)
 
 
 class XlaCpu:
     """Builds the trace of an imagined JAX job on a CPU."""
 
     def __init__(self):
-        self.space = _schema.Space()
+        self.space = schema.Space()
         self.plane = PlaneWriter(self.space, "/host:CPU")
         self.lines = {}
 
@@ -89,13 +93,13 @@ class XlaCpu:
 
     def program(self, *dimensions):
         instruction = {"opcode": b"dot", "shape": {"dimensions": dimensions}}
-        hlo = _schema.Hlo(module={"computations": [{"instructions": [instruction]}]})
+        hlo = schema.Hlo(module={"computations": [{"instructions": [instruction]}]})
         plane = PlaneWriter(self.space, "/host:metadata")
         stats = plane.event_type("jit_step(1)").stats
         plane.add_stats(stats, {"Hlo Proto": hlo.SerializeToString()})
 
     def trace(self):
-        return _load.parse(self.space.SerializeToString(), "built")
+        return parse_trace(self.space.SerializeToString(), "built")
 
 
 class Kineto:

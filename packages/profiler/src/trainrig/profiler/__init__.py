@@ -1,19 +1,28 @@
-"""XLA tracing that says why a step is slow."""
+"""XLA tracing that says why a step is slow.
+
+A program marks its parts with `TraceContext`, `StepTraceContext` and `trace_function`. `record`, or
+a capture from `start_server`, runs the frameworks' own profilers. `load` reads what they wrote, and
+`summarize` and `diff` say where the time went.
+"""
 
 import importlib
 from typing import TYPE_CHECKING
 
-from ._annotate import StepTraceContext, TraceContext, trace_function, wait
+from . import _old_paths
+from ._annotations.api import trace_function, wait
+from ._annotations.span import StepTraceContext, TraceContext
 from ._files import TraceError
 
 if TYPE_CHECKING:
-    from ._diff import Diff, diff
-    from ._finding import Finding
-    from ._load import load
-    from ._record import Recording, record
-    from ._server import Server, start_server
-    from ._summary import Summary, summarize
-    from ._trace import Event, Trace
+    from ._analysis.diff import Diff, diff
+    from ._analysis.findings.finding import Finding
+    from ._analysis.summary import Summary, summarize
+    from ._formats.load import load
+    from ._formats.trace import Event, Trace
+    from ._recording.record import Recording, record
+    from ._recording.server import Server, start_server
+
+__version__ = "0.1.0"
 
 __all__ = [
     "Diff",
@@ -37,26 +46,30 @@ __all__ = [
 
 # These need NumPy, protobuf or grpcio, which a program that only annotates should not load.
 _LAZY = {
-    "Diff": "_diff",
-    "Event": "_trace",
-    "Finding": "_finding",
-    "Recording": "_record",
-    "Server": "_server",
-    "Summary": "_summary",
-    "Trace": "_trace",
-    "diff": "_diff",
-    "load": "_load",
-    "record": "_record",
-    "start_server": "_server",
-    "summarize": "_summary",
+    "Diff": "._analysis.diff",
+    "Event": "._formats.trace",
+    "Finding": "._analysis.findings.finding",
+    "Recording": "._recording.record",
+    "Server": "._recording.server",
+    "Summary": "._analysis.summary",
+    "Trace": "._formats.trace",
+    "diff": "._analysis.diff",
+    "load": "._formats.load",
+    "record": "._recording.record",
+    "start_server": "._recording.server",
+    "summarize": "._analysis.summary",
 }
 
+_old_paths.install()
+
+# Hidden from type checkers, which would otherwise accept any misspelt name.
 if not TYPE_CHECKING:
 
     def __getattr__(name):
         if name not in _LAZY:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
+        return getattr(importlib.import_module(_LAZY[name], __name__), name)
 
-    def __dir__():
-        return __all__
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

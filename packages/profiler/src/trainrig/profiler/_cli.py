@@ -1,4 +1,8 @@
-"""The `trainrig-profile` command. Each subcommand imports only what it needs."""
+"""The `trainrig-profile` command.
+
+Each subcommand is a function that returns the exit status, and whose docstring is its help. It
+imports only what it needs: `summary` must work without gRPC, and `--help` need not wait for NumPy.
+"""
 
 import argparse
 import io
@@ -6,30 +10,141 @@ import json
 import math
 import os
 import re
+import signal
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from ._files import TraceError, check_writable, replacing
-from ._finding import printable
+from ._render.wording import printable
+
+if TYPE_CHECKING:
+    from ._analysis.diff import Diff
+    from ._analysis.summary import Summary
+    from ._formats.trace import Trace
 
 _PROGRAM = "trainrig-profile"
 
+_SUCCESS = 0
+_REGRESSION = 1
+_ERROR = 2
+# A shell reports death by a signal as 128 plus its number. SIGPIPE's is 13, where there is one.
+_INTERRUPTED = 128 + signal.SIGINT
+_BROKEN_PIPE = 128 + 13
+
+_DECIMAL = r"\d+\.?\d*|\.\d+"
+_LONGEST_CAPTURE_SECONDS = 24 * 60 * 60
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status."""
+    args = parser().parse_args(argv)
+    # Nothing here multiplies matrices, and OpenBLAS's threads spin as they start.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        status: int = args.run(args)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader, such as `head`, has seen enough. Python would flush, and fail, again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _BROKEN_PIPE
+    except (TraceError, OSError) as error:
+        print(f"{_PROGRAM}: error: {printable(str(error))}", file=sys.stderr)
+        return _ERROR
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    return status
+
+
+# The arguments
+
+
+class _OneLineErrors(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(_ERROR, f"{_PROGRAM}: error: {printable(message)}; see {self.prog} --help\n")
+
+
+def parser() -> argparse.ArgumentParser:
+    """Return the parser. It leaves the chosen subcommand's function in `run`."""
+    root = _OneLineErrors(
+        prog=_PROGRAM,
+        description="Say why a step is slow. A TRACE is an .xplane.pb, Kineto or Chrome JSON "
+        "(gzipped or not, 2 GiB at most when unpacked), or a log folder.",
+        epilog="Exit status: 0 for success, 1 for a regression, 2 for an error.",
+    )
+    commands = root.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, run: Callable[[argparse.Namespace], int]) -> argparse.ArgumentParser:
+        subparser = commands.add_parser(name, help=run.__doc__, description=run.__doc__)
+        subparser.set_defaults(run=run)
+        return subparser
+
+    summary = command("summary", _summary)
+    _add_traces(summary)
+    _add_display_options(summary)
+
+    diff = command("diff", _diff)
+    diff.add_argument("before", metavar="BEFORE")
+    diff.add_argument("after", metavar="AFTER")
+    diff.add_argument(
+        "--fail-above", type=_percent, metavar="PERCENT", help="exit 1 if this much slower"
+    )
+    _add_display_options(diff)
+
+    capture = command("capture", _capture)
+    capture.add_argument("targets", nargs="+", metavar="HOST:PORT")
+    capture.add_argument(
+        "--duration", type=_seconds, default=2.0, help="in seconds, or such as 500ms (2)"
+    )
+    capture.add_argument(
+        "--python-tracer", action="store_true", help="add every Python call, which is slow"
+    )
+    _add_output(capture, "a log folder, or a .pb file for one host", default="profiles")
+
+    export = command("export", _export)
+    _add_traces(export)
+    _add_output(export, "a .json or .json.gz file", default="perfetto.json.gz")
+
+    report = command("report", _report)
+    _add_traces(report)
+    _add_output(report, "an HTML file", default="report.html")
+    return root
+
+
+def _add_traces(command: argparse.ArgumentParser) -> None:
+    command.add_argument("traces", nargs="+", metavar="TRACE", help="one for each rank")
+
+
+def _add_display_options(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--json", action="store_true", help="print all of it as JSON")
+    command.add_argument("--top", type=_count, default=10, help="rows a table (10)")
+
+
+def _add_output(command: argparse.ArgumentParser, what: str, *, default: str) -> None:
+    command.add_argument(
+        "-o", "--output", type=Path, default=Path(default), help=f"{what} ({default})"
+    )
+
 
 def _seconds(text: str) -> float:
-    found = re.fullmatch(r"(\d+\.?\d*|\.\d+)(ms|s)?", text)
-    seconds = float(found[1]) / (1000 if found[2] == "ms" else 1) if found else 0
-    if not 0 < seconds <= 86_400:
-        raise argparse.ArgumentTypeError(f"expected a time such as 2, 2s or 500ms, got {text!r}")
-    return seconds
+    if found := re.fullmatch(f"({_DECIMAL})(ms|s)?", text):
+        seconds = float(found[1])
+        if found[2] == "ms":
+            seconds /= 1000
+        if 0 < seconds <= _LONGEST_CAPTURE_SECONDS:
+            return seconds
+    raise argparse.ArgumentTypeError(f"expected a time such as 2, 2s or 500ms, got {text!r}")
 
 
 def _percent(text: str) -> float:
-    if not re.fullmatch(r"(\d+\.?\d*|\.\d+)%?", text) or math.isinf(float(text.rstrip("%"))):
+    found = re.fullmatch(f"({_DECIMAL})%?", text)
+    if not found or math.isinf(float(found[1])):
         raise argparse.ArgumentTypeError(f"expected a percentage such as 10, got {text!r}")
-    return float(text.rstrip("%"))
+    return float(found[1])
 
 
 def _count(text: str) -> int:
@@ -38,91 +153,50 @@ def _count(text: str) -> int:
     return int(text)
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{_PROGRAM}: error: {printable(message)}; see {self.prog} --help\n")
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(
-        prog=_PROGRAM,
-        description="Say why a step is slow. A TRACE is an .xplane.pb, Kineto or Chrome JSON "
-        "(gzipped or not, 2 GiB at most when unpacked), or a log folder.",
-        epilog="Exit status: 0 for success, 1 for a regression, 2 for an error.",
-    )
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    parsers = {}
-    for run in (_summary, _diff, _capture, _export, _report):
-        name = run.__name__[1:]
-        parsers[name] = commands.add_parser(name, help=run.__doc__, description=run.__doc__)
-        parsers[name].set_defaults(run=run)
-    for name in ("summary", "export", "report"):
-        parsers[name].add_argument("traces", nargs="+", metavar="TRACE", help="one for each rank")
-    option = parsers["diff"].add_argument
-    option("before", metavar="BEFORE")
-    option("after", metavar="AFTER")
-    option("--fail-above", type=_percent, metavar="PERCENT", help="exit 1 if this much slower")
-    for name in ("summary", "diff"):
-        parsers[name].add_argument("--json", action="store_true", help="print all of it as JSON")
-        parsers[name].add_argument("--top", type=_count, default=10, help="rows a table (10)")
-    option = parsers["capture"].add_argument
-    option("targets", nargs="+", metavar="HOST:PORT")
-    option("--duration", type=_seconds, default=2.0, help="in seconds, or such as 500ms (2)")
-    option("--python-tracer", action="store_true", help="add every Python call, which is slow")
-    for name, default, what in (
-        ("capture", "profiles", "a log folder, or a .pb file for one host"),
-        ("export", "perfetto.json.gz", "a .json or .json.gz file"),
-        ("report", "report.html", "an HTML file"),
-    ):
-        parsers[name].add_argument(
-            "-o", "--output", type=Path, default=Path(default), help=f"{what} ({default})"
-        )
-    return parser
-
-
-def _show(result: Any, args: argparse.Namespace) -> None:
-    print(json.dumps(result.to_dict(), indent=1) if args.json else result.to_text(top=args.top))
+# The subcommands
 
 
 def _summary(args: argparse.Namespace) -> int:
     """print findings, then steps, devices, ops, annotations, scopes and source lines"""
-    from ._summary import summarize
+    from ._analysis.summary import summarize
 
     _show(summarize(*args.traces), args)
-    return 0
+    return _SUCCESS
 
 
 def _diff(args: argparse.Namespace) -> int:
     """print what changed per step between two runs, allowing for noise"""
-    from ._diff import diff
+    from ._analysis.diff import diff
 
     result = diff(args.before, args.after, fail_above=args.fail_above)
     _show(result, args)
-    return int(result.regression)
+    return _REGRESSION if result.regression else _SUCCESS
+
+
+def _show(result: "Summary | Diff", args: argparse.Namespace) -> None:
+    if args.json:
+        print(json.dumps(result.to_dict(), indent=1))
+    else:
+        print(result.to_text(top=args.top))
 
 
 def _capture(args: argparse.Namespace) -> int:
     """record running programs through their profiler servers"""
-    # gRPC would log what the error message already says.
+    # gRPC would log what the error message already says. It reads this as it is imported.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    from ._capture import capture
+    from ._recording.client import capture
 
     targets = list(dict.fromkeys(args.targets))
-    single = args.output.suffix == ".pb"
-    if single and len(targets) > 1:
-        raise TraceError(f"{args.output} can hold one host's trace; give a folder for several")
-    runs = args.output / "plugins" / "profile"
-    while (run := runs / time.strftime("%Y_%m_%d_%H_%M_%S")).exists():
-        time.sleep(0.2)  # the last capture began within this second
-    names = {target: re.sub(r"[^\w.-]", "_", target) + ".xplane.pb" for target in targets}
-    paths = {target: args.output if single else run / name for target, name in names.items()}
+    paths = _capture_paths(targets, args.output)
     check_writable(paths[targets[0]])
 
-    def started() -> None:
+    def announce() -> None:
         print(f"Capturing for {args.duration:g} s; Ctrl-C stops early and keeps it.", flush=True)
 
+    results = capture(targets, args.duration, python_tracer=args.python_tracer, on_start=announce)
+    # One host's failure must not cost the traces of the others.
     failures = []
-    for target, result in capture(targets, args.duration, args.python_tracer, started).items():
+    for target, result in results.items():
         if isinstance(result, TraceError):
             failures.append(str(result))
             continue
@@ -131,57 +205,56 @@ def _capture(args: argparse.Namespace) -> int:
         print(f"Wrote {paths[target]}")
     if failures:
         raise TraceError("; ".join(failures))
-    return 0
+    return _SUCCESS
 
 
-def _load_for_output(args: argparse.Namespace) -> Any:
-    from ._load import load_all
+def _capture_paths(targets: list[str], output: Path) -> dict[str, Path]:
+    """Return each target's file. In a folder, that is a new run, laid out as XProf expects."""
+    if output.suffix == ".pb":
+        if len(targets) > 1:
+            raise TraceError(f"{output} can hold one host's trace; give a folder for several")
+        return {targets[0]: output}
 
-    traces = load_all(args.traces)
-    if args.output.exists() and any(args.output.samefile(trace.path) for trace in traces):
-        raise TraceError(f"{args.output} is the trace being read; give another name with -o")
-    return traces
+    runs = output / "plugins" / "profile"
+    while (run := runs / time.strftime("%Y_%m_%d_%H_%M_%S")).exists():
+        time.sleep(0.2)  # the last capture began within this second
+    paths = {}
+    for target in targets:
+        host = re.sub(r"[^\w.-]", "_", target)
+        paths[target] = run / f"{host}.xplane.pb"
+    return paths
 
 
 def _export(args: argparse.Namespace) -> int:
     """write every event as JSON for ui.perfetto.dev"""
-    from ._export import export
+    from ._formats.perfetto import export
+    from ._formats.trace import table_of
 
     traces = _load_for_output(args)
     export(traces, args.output)
     print(f"Wrote {sum(map(len, traces)):,} events to {args.output}")
     for trace in traces:
-        for warning in (*trace.warnings, *trace._raw.losses):
+        for warning in (*trace.warnings, *table_of(trace).columns.losses):
             print(f"Note: {printable(warning)}")
-    return 0
+    return _SUCCESS
 
 
 def _report(args: argparse.Namespace) -> int:
     """write the summary as one self-contained HTML page"""
-    from ._summary import summarize
+    from ._analysis.summary import summarize
 
     page = summarize(*_load_for_output(args)).to_html()
     with replacing(args.output) as file:
         file.write(page.encode())
     print(f"Wrote {args.output}")
-    return 0
+    return _SUCCESS
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
-    # Nothing here multiplies matrices, and OpenBLAS's threads spin as they start.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        status: int = args.run(args)
-        sys.stdout.flush()
-    except BrokenPipeError:  # the reader, such as `head`, has seen enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
-    except (TraceError, OSError) as error:
-        print(f"{_PROGRAM}: error: {printable(str(error))}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        return 130
-    return status
+def _load_for_output(args: argparse.Namespace) -> "list[Trace]":
+    """Load the traces, and refuse an output that would replace one of them."""
+    from ._formats.load import load_all
+
+    traces = load_all(args.traces)
+    if args.output.exists() and any(args.output.samefile(trace.path) for trace in traces):
+        raise TraceError(f"{args.output} is the trace being read; give another name with -o")
+    return traces

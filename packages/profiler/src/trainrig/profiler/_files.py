@@ -14,10 +14,15 @@ class TraceError(ValueError):
     """A trace is missing, empty, cut off, too large or not a trace, or could not be captured."""
 
 
+# Tracebacks and pickles then name it by its public path.
+TraceError.__module__ = "trainrig.profiler"
+
+
 def check_writable(path: Path) -> None:
     """Raise now, and create nothing, if `replacing(path)` would be refused after a long run."""
     if path.exists() and not path.is_file():
         raise OSError(f"cannot write {path}: it is not a regular file; give a file's name")
+    # Missing folders will be made, so what counts is the nearest one that exists.
     folder = next(parent for parent in path.resolve().parents if parent.exists())
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise OSError(f"cannot write {path}: {folder} is not a folder that you can write to")
@@ -27,8 +32,9 @@ def check_writable(path: Path) -> None:
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Yield a file that takes the place of `path` once the block has ended without an error."""
     check_writable(path)
-    path = path.resolve()
+    path = path.resolve()  # write through a symbolic link, instead of replacing it
     path.parent.mkdir(parents=True, exist_ok=True)
+    # In the same folder, since a rename is atomic only within one file system.
     partial = path.with_name(f".{os.urandom(6).hex()}.partial")
     try:
         with partial.open("xb") as file:

@@ -1,4 +1,9 @@
-"""Carry any text through TraceMe's `name#key=value,key=value#` format and torch's JSON writer."""
+"""The text of an event in a trace: the names that this package adds, and escaping.
+
+XLA's TraceMe takes one label, `name#key=value,key=value#`, and has no way to quote. torch copies
+names into its JSON unescaped. So any character that would corrupt either becomes a percent-escape:
+`%2C` for ASCII, `%u00D800` for the rest, and `%_` for the empty string.
+"""
 
 import re
 from collections.abc import Mapping
@@ -10,42 +15,72 @@ READ = "trainrig.read "  # followed by the call that fetches a value from the de
 RECOMPILE = "trainrig.recompile"  # a framework's reason for compiling again
 THREAD = "trainrig.thread"  # ties together the lines that each framework keeps for one thread
 WAIT = "trainrig.wait"  # a deliberate wait for the device
-DEFINED_ANEW = "it is defined anew for each call, so jit's cache never holds it"
 
+# The reason in a RECOMPILE event for `jax.jit(lambda ...)` inside a loop.
+DEFINED_ANEW = "it is defined anew for each call, so jit's cache never holds it"
+# A reason for recompiling names at most this many arguments.
+MOST_ARGUMENTS_NAMED = 3
+
+_EMPTY = "%_"
 _CODE = r"[0-7][0-9A-F]|u[0-9A-F]{6}|_"
 _ESCAPE = re.compile(f"%({_CODE})")
-_ALWAYS = rf'[#"\\\x00-\x1f\x7f\ud800-\udfff]|^ | $|%(?={_CODE})'
-_IN_NAME = re.compile(_ALWAYS)
-_IN_KEY = re.compile(_ALWAYS + r"|[,='()\[\]{}]")
+
+# Unsafe anywhere: TraceMe's `#`, what JSON must quote, surrogates, a space at either end (XLA
+# strips those), and a `%` that would be read as an escape.
+_UNSAFE_IN_NAME = re.compile(rf'[#"\\\x00-\x1f\x7f\ud800-\udfff]|^ | $|%(?={_CODE})')
+# In metadata, XLA also splits at commas and equals signs, and pairs up quotes and brackets.
+_UNSAFE_IN_KEY = re.compile(_UNSAFE_IN_NAME.pattern + r"|[,='()\[\]{}]")
 # XLA turns a value that reads as a number into one, so "007" would come back as 7.
-_NUMBER = r"^(?=[-+]?(?:\.?[0-9][-+.\w]*|(?i:inf|infinity|nan))$)."
-_IN_VALUE = re.compile(f"{_IN_KEY.pattern}|{_NUMBER}")
+_START_OF_NUMBER = r"^(?=[-+]?(?:\.?[0-9][-+.\w]*|(?i:inf|infinity|nan))$)."
+_UNSAFE_IN_TEXT = re.compile(f"{_UNSAFE_IN_KEY.pattern}|{_START_OF_NUMBER}")
+
+_INTEGER = re.compile(r"-?[0-9]{1,19}")
+_FLOAT = re.compile(r"-?([0-9]+(\.[0-9]*)?(e[-+]?[0-9]+)?|inf|nan)")
 
 
-def _code(match: re.Match[str]) -> str:
-    point = ord(match[0])
-    return f"%{point:02X}" if point < 0x80 else f"%u{point:06X}"
+def _escape_character(match: re.Match[str]) -> str:
+    character = match[0]
+    if character.isascii():
+        return f"%{ord(character):02X}"
+    return f"%u{ord(character):06X}"
+
+
+def _unescape_character(match: re.Match[str]) -> str:
+    if match[0] == _EMPTY:
+        return ""
+    return chr(int(match[1].removeprefix("u"), 16))
+
+
+def _escape(text: str, unsafe: re.Pattern[str]) -> str:
+    return unsafe.sub(_escape_character, text) or _EMPTY
 
 
 def escape_name(name: str) -> str:
-    return _IN_NAME.sub(_code, name) or "%_"
+    """Return an annotation's name in a form that every profiler keeps intact."""
+    return _escape(name, _UNSAFE_IN_NAME)
 
 
 def ascii_only(label: str) -> str:
-    return label if label.isascii() else re.sub(r"[^\x00-\x7f]", _code, label)
-
-
-def _escape_value(value: object) -> str:
-    if isinstance(value, str):
-        return _IN_VALUE.sub(_code, value) or "%_"
-    return _IN_KEY.sub(_code, str(value)) or "%_"
+    """Also escape whatever is not ASCII in a label that has been escaped."""
+    if label.isascii():
+        return label
+    return re.sub(r"[^\x00-\x7f]", _escape_character, label)
 
 
 def suffix(metadata: Mapping[str, object]) -> str:
-    """Return what TraceMe expects after the name."""
+    """Return what TraceMe expects after the name.
+
+    >>> suffix({"shard": "007", "size": 7})
+    '#shard=%3007,size=7#'
+    """
     if not metadata:
         return ""
-    pairs = (f"{_IN_KEY.sub(_code, k) or '%_'}={_escape_value(v)}" for k, v in metadata.items())
+    pairs = []
+    for key, value in metadata.items():
+        # Only a string must be kept from reading as a number.
+        unsafe = _UNSAFE_IN_TEXT if isinstance(value, str) else _UNSAFE_IN_KEY
+        text = value if isinstance(value, str) else str(value)
+        pairs.append(f"{_escape(key, _UNSAFE_IN_KEY)}={_escape(text, unsafe)}")
     return f"#{','.join(pairs)}#"
 
 
@@ -55,17 +90,23 @@ def unescape(text: str) -> str:
     >>> unescape(escape_name('50% of "#1"')), unescape("%3007")
     ('50% of "#1"', '007')
     """
-    return _ESCAPE.sub(lambda m: "" if m[1] == "_" else chr(int(m[1].lstrip("u"), 16)), text)
+    return _ESCAPE.sub(_unescape_character, text)
 
 
 def parse_suffix(label: str) -> dict[str, object]:
-    """Read a label's metadata as XLA would: numbers become numbers, and text stays escaped."""
+    """Read a label's metadata as XLA would: numbers become numbers, and text stays escaped.
+
+    >>> parse_suffix("load#shard=%3007,size=7#")
+    {'shard': '%3007', 'size': 7}
+    """
     metadata: dict[str, object] = {}
-    for pair in label.partition("#")[2].removesuffix("#").split(","):
+    pairs = label.partition("#")[2].removesuffix("#")
+    for pair in pairs.split(","):
         key, _, text = pair.partition("=")
-        metadata[key] = text
-        if re.fullmatch(r"-?[0-9]{1,19}", text):
+        if _INTEGER.fullmatch(text):
             metadata[key] = int(text)
-        elif re.fullmatch(r"-?([0-9]+(\.[0-9]*)?(e[-+]?[0-9]+)?|inf|nan)", text):
+        elif _FLOAT.fullmatch(text):
             metadata[key] = float(text)
+        else:
+            metadata[key] = text
     return metadata

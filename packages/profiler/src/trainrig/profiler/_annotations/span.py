@@ -1,0 +1,209 @@
+"""`TraceContext` and `StepTraceContext`, and the check that keeps them cheap while idle."""
+
+import contextlib
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+from .._frameworks import compilers_private, registry
+
+# The idle check calls these four. They are globals, and none runs Python code, because the check is
+# a quarter of an idle annotation's cost. At first they ask whether a framework has been imported.
+# Once it has, `_use_checks_of` replaces them with the framework's own.
+_jax_on: Callable[[], object] = functools.partial(sys.modules.get, "jax")
+_tensorflow_on: Callable[[], object] = functools.partial(sys.modules.get, "tensorflow")
+_torch_on: Callable[[], object] = functools.partial(sys.modules.get, "torch")
+# Under a transformation such as jit, JAX's current trace is another object than the eager one.
+_jax_trace: Callable[[], object] = bool
+_jax_eager_trace = _jax_trace()
+
+# Whether torch.compile is tracing the caller. `bool()` stands for "no" until torch is imported.
+dynamo_tracing: Callable[[], bool] = bool
+
+# The frameworks whose check still asks whether they have been imported.
+_awaited = set(registry.NAMES)
+
+
+@compilers_private.run_as_is
+def active() -> bool:
+    """Whether an annotation may have work to do. It also takes note of new frameworks."""
+    if not (_jax_on() or _jax_trace() is not _jax_eager_trace or _tensorflow_on() or _torch_on()):
+        return False
+    discovered = registry.discover()
+    for name in _awaited.intersection(discovered):
+        _use_checks_of(name)
+    return True
+
+
+def _use_checks_of(name: str) -> None:
+    """Switch to a framework's own checks. One that annotations cannot reach is never on."""
+    global _jax_on, _jax_trace, _jax_eager_trace, _tensorflow_on, _torch_on, dynamo_tracing
+    checks = registry.idle_checks[name]
+    if name == "jax":
+        # `_jax_on` goes last: until then it sends other threads down the slow path, which is safe.
+        _jax_trace, _jax_eager_trace = checks.current_trace, checks.eager_trace
+        _jax_on = checks.recording
+    elif name == "tensorflow":
+        _tensorflow_on = checks.recording
+    else:
+        dynamo_tracing = checks.compiling
+        _torch_on = checks.recording
+    _awaited.discard(name)
+
+
+def bad_name(name: object) -> TypeError:
+    """Return the error for a name that is not text."""
+    return TypeError(f"an annotation's name must be a str, got {name!r}; pass str(name)")
+
+
+class _Caller(NamedTuple):
+    """A thread and an asyncio task on it. Each nests its own `with` blocks."""
+
+    thread: int
+    task: int
+
+
+def _current_caller() -> _Caller:
+    task = None
+    if asyncio := sys.modules.get("asyncio"):
+        try:
+            task = asyncio.current_task()
+        except (AttributeError, RuntimeError):  # still being imported, or no loop runs here
+            task = None
+    return _Caller(threading.get_ident(), id(task))
+
+
+class _Entry(NamedTuple):
+    """One entry into an annotation that has not ended yet."""
+
+    caller: _Caller
+    spans: contextlib.ExitStack
+
+
+class TraceContext:
+    """A named span in the trace of JAX, TensorFlow or torch, whichever is recording.
+
+    The span runs from `__enter__` to `__exit__`. One object can be entered again, nested, and
+    shared by threads and tasks. Numbers in `metadata` stay numbers; the rest becomes text.
+    Inside `jax.jit` it is a `named_scope` instead. Inside `tf.function` and `torch.compile` it
+    does nothing.
+
+    >>> with TraceContext("load_batch", shard="007"):
+    ...     batch = [1, 2, 3]
+
+    A subclass may override `__init__`, `__enter__` and `__exit__`, and call these with `super()`.
+
+    >>> class Layer(TraceContext):
+    ...     def __init__(self, index):
+    ...         super().__init__(f"layer {index}", index=index)
+    >>> with Layer(3):
+    ...     pass
+    """
+
+    # Pickles hold these names. `_traced` is set only on an object that torch.compile made.
+    __slots__ = ("_metadata", "_name", "_open", "_traced")
+    _traced: bool
+
+    def __init__(self, /, name: str, **metadata: object) -> None:
+        if type(name) is not str and not isinstance(name, str):  # the first test is the faster
+            raise bad_name(name)
+        self._name = name
+        self._metadata = metadata
+        self._open: list[_Entry] | None = None  # an idle annotation does not pay for a list
+
+    def __enter__(self) -> Self:
+        # This repeats the test in `active`, since the call would add a tenth to the idle cost.
+        maybe = _jax_on() or _jax_trace() is not _jax_eager_trace or _tensorflow_on() or _torch_on()
+        if maybe and active():
+            self._open_spans()
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if self._open:
+            _close_innermost(self._open)
+
+    def _open_spans(self) -> None:
+        entry = _Entry(_current_caller(), registry.open_spans(self._name, self._metadata))
+        # The list is made first, so that no thread switch can come between the test and the store.
+        empty: list[_Entry] = []
+        if self._open is None:
+            self._open = empty
+        self._open.append(entry)
+
+    # torch.compile traces these two in place of `__init__` and `__enter__`, because the idle check
+    # calls C functions that would break its graph.
+
+    @compilers_private.traced_in_place_of(__init__)
+    def _init_when_traced(self, /, name: str, **metadata: object) -> None:
+        _trace_as_null_contexts()
+        self._name = name
+        self._metadata = metadata
+        self._open = None
+        self._traced = True
+
+    @compilers_private.traced_in_place_of(__enter__)
+    def _enter_when_traced(self) -> Self:
+        if not hasattr(self, "_traced"):
+            # An object from outside the compiled code is meant to record. After a break here,
+            # torch runs the whole `with` block eagerly, through the real `__enter__`.
+            compilers_private.break_graph("make the TraceContext inside the compiled function")
+        return self
+
+
+def _close_innermost(entries: list[_Entry]) -> None:
+    """Close the caller's latest entry. It has none if it entered while nothing recorded."""
+    caller = _current_caller()
+    for entry in entries[::-1]:  # a copy, since other threads add and remove theirs
+        if entry.caller == caller:
+            entries.remove(entry)
+            entry.spans.close()
+            return
+
+
+class StepTraceContext(TraceContext):
+    """A span that marks one step of a loop, for this package's analyses and for XProf.
+
+    >>> for step in range(3):
+    ...     with StepTraceContext("train", step):
+    ...         pass
+    """
+
+    __slots__ = ()
+
+    def __init__(self, /, name: str, step_num: int, **metadata: object) -> None:
+        super().__init__(name)
+        # `_r` makes the span a root event, from which XProf derives its steps.
+        self._metadata = {"step_num": step_num, "_r": 1, **metadata}
+
+
+def _new(cls: type[TraceContext], /, *args: object, **kwargs: object) -> TraceContext:
+    """Do what the class would do if it had no `__new__`. See `_trace_as_null_contexts`."""
+    inherited = super(TraceContext, cls).__new__
+    if inherited is object.__new__:
+        return inherited(cls)
+    return inherited(cls, *args, **kwargs)
+
+
+@compilers_private.traced_in_place_of(_new)
+def _new_when_traced(cls: type[TraceContext], /, *args: object, **kwargs: object) -> Any:
+    if cls is TraceContext or cls is StepTraceContext:
+        return contextlib.nullcontext()
+    return object.__new__(cls)  # a subclass, whose own methods must run
+
+
+@compilers_private.run_as_is
+def _trace_as_null_contexts() -> None:
+    """Have torch.compile see a `nullcontext` wherever compiled code makes an annotation.
+
+    Say that a compiled function calls `print` inside `with TraceContext(...)`. Under a
+    `nullcontext`, torch compiles the code on both sides of that call. Under a context manager of
+    any class that it does not know, it gives up on the whole function.
+
+    Only a `__new__` can swap the object, and having one makes every idle annotation a third
+    slower. So the class gets it when torch.compile first meets an annotation, and not before.
+    """
+    if "__new__" not in vars(TraceContext):
+        TraceContext.__new__ = staticmethod(_new)  # type: ignore[assignment]
+        compilers_private.trace_again()

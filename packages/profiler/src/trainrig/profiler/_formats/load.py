@@ -1,0 +1,89 @@
+"""Load traces from files and log folders."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from .._files import MAX_BYTES, TraceError
+from . import compression
+from .folders import latest_run
+from .parse import HEAD_BYTES, TOO_LARGE, may_be_trace, parse
+from .trace import Trace
+
+Source = Trace | str | os.PathLike[str]
+
+# Once glibc has freed a block this large, it reuses smaller ones instead of handing each back to
+# the system. Otherwise a tenth of a summary's time goes to page faults in NumPy's temporaries.
+_LARGE_BLOCK_BYTES = 31 << 20
+
+
+def load(path: str | os.PathLike[str]) -> Trace:
+    """Read an `.xplane.pb`, Kineto or Chrome JSON file, or the newest run in a log folder.
+
+    Raises `TraceError` if it is empty, cut off, not a trace, or over 2 GiB unpacked.
+    """
+    first, *others = load_all([path])
+    if others:
+        raise TraceError(
+            f"{path} holds the traces of {len(others) + 1} hosts; load one, such as {first.path}, "
+            "or give the folder to summarize()"
+        )
+    return first
+
+
+def load_all(sources: Iterable[Source]) -> list[Trace]:
+    """Return the given traces, with each file loaded and each folder expanded."""
+    traces = []
+    for source in sources:
+        if isinstance(source, Trace):
+            traces.append(source)
+        elif not isinstance(source, str | os.PathLike):
+            raise TypeError(f"expected a Trace or a path, got {type(source).__name__}")
+        elif Path(source).is_dir():
+            traces += _load_folder(source)
+        else:
+            traces.append(_load_file(Path(source)))
+    return traces
+
+
+def _load_folder(folder: str | os.PathLike[str]) -> list[Trace]:
+    run = latest_run(Path(folder))
+    traces = list(map(_load_file, run.files))
+    if run.left_out:
+        traces[-1].warnings.append(
+            f"read the newest run in {folder}; {run.left_out} other traces there were not read"
+        )
+    return traces
+
+
+def _load_file(path: Path) -> Trace:
+    bytes(_LARGE_BLOCK_BYTES)
+    try:
+        # The bytes go straight to `parse`, which can then free them early.
+        table = parse(_read(path), str(path))
+        if not len(table):
+            raise TraceError("it has no events; record while the program is doing its work")
+    except TraceError as error:
+        raise TraceError(f"cannot read {path}: {error}") from None
+    except compression.DAMAGED:
+        raise TraceError(f"cannot read {path}: its gzip data is cut off or damaged") from None
+    except OSError as error:
+        raise TraceError(f"cannot read {path}: {error.strerror or error}") from None
+    return Trace(table, str(path))
+
+
+def _read(path: Path) -> bytes:
+    """Return a file's unpacked bytes, or as many as `parse` needs to refuse it."""
+    with compression.open_unpacked(path) as file:
+        if not path.is_file():  # a pipe, which can be read only once
+            return file.read(MAX_BYTES + 1)
+        # Measuring first keeps a small file that unpacks hugely out of memory.
+        file.seek(MAX_BYTES)
+        if file.read(1):
+            raise TraceError(TOO_LARGE)
+        file.seek(0)
+        head = file.read(HEAD_BYTES)
+        if not may_be_trace(head):
+            return head
+        file.seek(0)
+        return file.read()

@@ -1,0 +1,108 @@
+"""`Trace` and `Event`: what users see of a loaded trace."""
+
+import re
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._model.table import EventTable
+from .parse import parse
+
+# Metadata that the frameworks and this package add to an annotation.
+_NOT_THE_USERS = ("_r", "cat", "declared", "External id", "Record function id", "Ev Idx")
+
+
+class Event(NamedTuple):
+    """One span of a trace. Times are in microseconds, and `start_us` counts from its origin."""
+
+    name: str
+    start_us: float
+    duration_us: float
+    process: str
+    thread: str
+    metadata: dict[str, Any]
+
+
+class Trace:
+    """A loaded trace. `len(trace)` counts its events.
+
+    `path` says where it came from, `origin_ns` is the Unix time from which its events count
+    (if the file states one), and `warnings` lists what could not be read.
+
+    A pickle of it holds the trace in its own format, and needs no file.
+    """
+
+    def __init__(self, table: EventTable, path: str) -> None:
+        self.path = path
+        self.origin_ns = table.columns.origin_ns
+        self.warnings = table.columns.warnings
+        _tables[self] = table
+
+    def __len__(self) -> int:
+        return len(table_of(self))
+
+    def __repr__(self) -> str:
+        return f"<Trace of {len(self):,} events from {self.path}>"
+
+    def events(self, name: str | None = None) -> Iterator[Event]:
+        """Yield the events as they were recorded, in order of start; or only those of one name."""
+        table = table_of(self)
+        rows = np.arange(len(table)) if name is None else table.rows_named(rf"{re.escape(name)}\Z")
+        for row in table.by_start(rows).tolist():
+            yield _event(table, row)
+
+    # A pickle holds the file and not the table, whose columns a later release is free to change.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"attributes": vars(self), "file": table_of(self).columns.contents.serialize()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state["attributes"])
+        _tables[self] = parse(state["file"], self.path)
+
+
+# The table that each trace wraps. It is kept here, and not in an attribute, so that the rest of
+# the package can reach it while it stays out of the public class.
+_tables: weakref.WeakKeyDictionary[Trace, EventTable] = weakref.WeakKeyDictionary()
+
+
+def table_of(trace: Trace) -> EventTable:
+    """Return the columns and queries behind a trace."""
+    return _tables[trace]
+
+
+def parse_trace(data: bytes, path: str) -> Trace:
+    """Return the trace in some bytes. `path` is only what to call it."""
+    return Trace(parse(data, path), path)
+
+
+def _event(table: EventTable, row: int) -> Event:
+    metadata = table.metadata(row)
+    if table.is_annotation_or_step(row):
+        for key in _NOT_THE_USERS:
+            metadata.pop(key, None)
+    track = table.track_of(row)
+    return Event(
+        name=table.name_of(row),
+        start_us=float(table.start[row]),
+        duration_us=table.recorded_duration(row),
+        process=track.process,
+        thread=track.thread,
+        metadata=metadata,
+    )
+
+
+def labels(traces: list[Trace]) -> list[str]:
+    """Name each trace by the first of its rank, file name and path that tells them all apart."""
+    ranks = [table_of(trace).columns.rank for trace in traces]
+    if None not in ranks and len(set(ranks)) == len(traces):
+        return [f"rank {rank}" for rank in ranks]
+    paths = [trace.path for trace in traces]
+    file_names = [Path(path).name for path in paths]
+    for names in (file_names, paths):
+        if all(names) and len(set(names)) == len(traces):
+            return names
+    return [f"{path} ({index})" for index, path in enumerate(paths)]

@@ -1,0 +1,78 @@
+"""What annotations and recordings need of a framework."""
+
+import abc
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import NamedTuple, Protocol
+
+from .. import _labels
+
+
+class IdleChecks(NamedTuple):
+    """A framework's cheapest ways to say that an annotation has nothing to do.
+
+    Every annotation calls them, so none may run Python code. The defaults always say so.
+    """
+
+    recording: Callable[[], object] = bool
+    # Under a JAX transformation, `current_trace()` is not `eager_trace`.
+    current_trace: Callable[[], object] = bool
+    eager_trace: object = False
+    # Whether torch.compile is tracing the caller.
+    compiling: Callable[[], bool] = bool
+
+
+class Recorder(Protocol):
+    """One framework's running profiler."""
+
+    def stop(self) -> bytes:
+        """Undo whatever starting changed, and return a serialised XSpace."""
+
+
+class Adapter(abc.ABC):
+    """One framework. The methods with a body are right for a framework that needs nothing more."""
+
+    @abc.abstractmethod
+    def prepare_annotations(self) -> IdleChecks:
+        """Look up what annotations need. Raises RuntimeError if something has moved."""
+
+    @abc.abstractmethod
+    def prepare_recording(self) -> None:
+        """Look up what `start` cannot do without. Raises RuntimeError if something has moved."""
+
+    @abc.abstractmethod
+    def recording(self) -> bool:
+        """Whether any profiler of this framework is on, ours or the program's own."""
+
+    @abc.abstractmethod
+    def span(self, name: str, suffix: str = "") -> AbstractContextManager[object]:
+        """Return a span, given its name and metadata as `_labels` escapes them."""
+
+    @abc.abstractmethod
+    def wait(self, value: object) -> None:
+        """Block until this framework has computed its part of `value`, which may be nested."""
+
+    @abc.abstractmethod
+    def start(self, *, python_tracer: bool) -> Recorder:
+        """Start this framework's profiler."""
+
+    def scope(self, name: str) -> AbstractContextManager[object] | None:
+        """Return a name scope if the framework is transforming a function on this thread."""
+        return None
+
+    def staging(self) -> bool:
+        """Whether this thread is building a program that will run later."""
+        return False
+
+    def initialize_devices(self) -> None:
+        """Start the back end, if the profiler sees an accelerator only once that has started."""
+        return
+
+    def drain(self) -> None:
+        """Wait for the work that has been dispatched, if stopping the profiler does not."""
+        return
+
+    def mark(self, name: str, metadata: Mapping[str, object] | None = None) -> None:
+        """Leave an event with no duration in the trace, for this package's reader."""
+        with self.span(name, _labels.suffix(metadata or {})):
+            pass

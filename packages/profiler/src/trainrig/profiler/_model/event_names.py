@@ -1,0 +1,148 @@
+"""What the frameworks call their events.
+
+Each pattern must match at the start of a name. These are names in files, which any version of a
+framework may have written, so they cannot be checked against the installed one. The tests that
+plant faults in real programs are what notices a change.
+"""
+
+import re
+
+import numpy as np
+
+from .. import _labels
+
+
+def _any_of(*patterns: str) -> str:
+    return "|".join(patterns)
+
+
+# Ops
+
+# "model/dense/MatMul:MatMul", a node's path and its type.
+TENSORFLOW_OP = r"[A-Za-z0-9_.][\w./>-]*:[A-Z_]\w*\Z"
+# Ops of that form which only call other ops, wait for input or run Python.
+TENSORFLOW_NO_WORK = (
+    r".*:(__inference|\w*PartitionedCall|_?Xla(Run|Launch|Compile)|\w*IteratorGetNext"
+    r"|(Stateless)?(While|If)\Z|_Recv|_Send|\w*PyFunc)"
+)
+TENSORFLOW_EAGER_OP = r"EagerLocalExecute: (?!__inference|_EagerConst|\w*Iterator)"
+# torch files these under the category of ops, though they compute nothing.
+TORCH_OVERHEAD = _any_of(
+    r"autograd::engine|torch::autograd::|\w+Backward\d+\Z",
+    r"TorchDynamo|Pregraph|AOTDispatcher",
+    r"trainrig\.|record_param_comms|c10d::|\[memory\]",
+)
+COLLECTIVE = _any_of(
+    # XLA
+    r"%?(all[-_](reduce|gather|to[-_]all)|reduce[-_]scatter|collective[-_]|ragged[-_]all"
+    r"|(send|recv)(-done)?\b|psum|pmean|ppermute)",
+    r"nccl.*Kernel|rccl|mscclKernel|gloo:",  # the communication libraries
+    r"[^:]*:(Collective(Reduce|Gather|Bcast|AllToAll)|Nccl)",  # TensorFlow
+)
+# On a TPU an op's name says little, and its "hlo_category" is one of these.
+COLLECTIVE_CATEGORIES = (
+    "all-reduce",
+    "all-gather",
+    "all-to-all",
+    "reduce-scatter",
+    "all-reduce-scatter fusion",
+    "collective-permute",
+)
+MEMORY = r".*(Memcpy|Sync)|Memset|dma|%?(copy-(start|done)|infeed|outfeed)"
+CONTROL = r"%?(while|conditional|call)(\.\d+)?( |\Z)"
+PAGEABLE_COPY_TO_HOST = r"Memcpy DtoH \((?!.*Pinned)"
+
+# Work on the host
+
+JAX_CALL = r"PjitFunction\("
+TORCH_CALL = "Torch-Compiled Region"
+CALL = _any_of(JAX_CALL, TORCH_CALL)
+COMPILE = _any_of(
+    r"backend_compile|lower_sharding_computation|trace_to_jaxpr_dynamic",  # JAX
+    r"\w+Compiler::RunBackend",  # XLA
+    r"tf\.function-graph_building",
+    r".* \(dynamo_timed\)\Z|(dynamo|entire_frame_compile)\Z",  # torch
+)
+READ = _any_of(
+    r"np\.asarray\(jax\.Array\)|ArrayImpl\._value|\w+Buffer::ToLiteral",  # JAX
+    r"aten::(item|_local_scalar_dense|is_nonzero)\Z",  # torch
+    re.escape(_labels.READ),
+)
+DELIBERATE_WAIT = re.escape(_labels.WAIT)
+WAIT = _any_of(
+    r"\w+Buffer::Await|.*Block(Host)?UntilReady|\$\S+ block_until_ready\Z|WaitReady",
+    r"(cuda|hip|cu)(Device|Stream|Event|Ctx)Synchronize",
+    DELIBERATE_WAIT,
+)
+# The frameworks' own data loaders, as the loop waits for a batch.
+INPUT = r"enumerate\(DataLoader\)|IteratorGetNext\w*Op::DoCompute"
+# XLA's Python tracer writes "$train.py:12 forward".
+XLA_PYTHON_CALL = r"\$"
+TORCH_STEP = r"ProfilerStep#\d+\Z"
+# Spans that torch adds itself, and that are as useful as a program's own annotations.
+TORCH_ANNOTATION = r"enumerate\(DataLoader\)|Optimizer\.\w+#"
+# Spans that torch files as annotations, and that are not.
+TORCH_FALSE_ANNOTATION = r"(gloo|nccl):|\w+_data: .*compile_id="
+
+# What the frameworks emit on the program's own threads, outside any other event of theirs.
+RUNTIME = _any_of(
+    r".*\w::[\w~]|end: |trainrig\.",  # any C++ method, XLA's end marks, and ours
+    # JAX
+    r"(Batched)?(DevicePut|CopyToDevice)|batched_(copy|device)_|shard_args?\Z|ParseArguments",
+    r"ExecuteReplicated|trace_to_jaxpr|PJRT_|JaxCompiledFunction|ArrayImpl\.|pjit_call\Z",
+    r"Wait for \w+ holds\Z",
+    # TensorFlow
+    r"TFE_|TF_|Eager(Execute|Local|Kernel|Copy)|ValidateInputTypeAndPlacement",
+    r"(convert_to_tensor|tf\.constant|FunctionRun|SessionRun|DeleteIterator)\Z",
+    r"Memory(A|Dea)llocation\Z",
+    r"Memcpy[HDP]2[HDP]|(cu|cuda|hip)[A-Z]\w+\Z",  # the GPU's driver
+    r"\w+_data: .*compile_id=",  # torch.compile
+)
+
+# Kineto's categories ("cat"). The capitalised ones are those of old versions.
+TORCH_OP_CATEGORIES = ("cpu_op", "Operator")
+TORCH_LAUNCH_CATEGORIES = ("cuda_runtime", "cuda_driver", "Runtime")
+TORCH_RUNTIME_CATEGORIES = (
+    *TORCH_OP_CATEGORIES,
+    *TORCH_LAUNCH_CATEGORIES,
+    *("Trace", "overhead", "gpu_user_annotation", "cpu_instant_event", "python_function"),
+)
+
+# Eager JAX compiles one small function per op, and these share their names across a program.
+# They are NumPy's ufuncs and the following, some with a leading underscore.
+_EAGER_JAX_OP = re.compile(
+    r"dot|dot_general|einsum|broadcast_(in_dim|arrays)|convert_element_type|integer_pow|reshape"
+    r"|squeeze|transpose|concatenate|(un)?stack|iota|copy|(multi_)?slice|gather|scatter(_|-|\Z).*"
+    r"|dynamic_(slice|update|index).*|select_n|reduce_\w+|mul|sub|div|neg|max|min|rsqrt|mean|sum"
+    r"|var|std|clip|round|where|pad|flip|roll_\w+|ravel|moveaxis|swapaxes|take(_along_axis)?"
+    r"|(nan)?arg(max|min)|(arg)?sort|cum(sum|prod)(_with_promotion)?|linspace|tri[lu]|diag|norm"
+    r"|outer|isclose|allclose|nan_to_num|median|average|one_hot|(log_)?(softmax|sigmoid)"
+    r"|(leaky_)?relu6?|[cs]?elu|silu|softplus|(threefry|philox)\w+|random_(split|fold_in|bits|seed"
+    r"|wrap|unwrap)|(truncated_)?normal(_real)?|uniform|bernoulli|randint|shuffle|gumbel|gamma"
+)
+
+
+def is_eager_op(function: str) -> bool:
+    """Whether a function that JAX compiled is one of its own ops, run outside jit.
+
+    >>> is_eager_op("_where"), is_eager_op("tanh"), is_eager_op("train_step")
+    (True, True, False)
+    """
+    name = function.removeprefix("_")
+    return bool(_EAGER_JAX_OP.fullmatch(name)) or isinstance(vars(np).get(name), np.ufunc)
+
+
+def is_jax_call(event: str) -> bool:
+    """Whether an event's name is that of a call of a jitted function."""
+    return event.startswith("PjitFunction(")
+
+
+def function_name(event: str) -> str:
+    """Return the function in the name of a call's event.
+
+    >>> function_name("PjitFunction(train_step)"), function_name("train_step")
+    ('train_step', 'train_step')
+    """
+    if is_jax_call(event):
+        return event[len("PjitFunction(") : -1]
+    return event
