@@ -1,3 +1,5 @@
+"""Resizing, projective transforms and colour spaces."""
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -7,6 +9,7 @@ from ...helpers import assert_converts, integers, normal
 METHODS = "bilinear nearest bicubic area lanczos3 lanczos5 gaussian mitchellcubic".split()  # noqa: SIM905
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [(0,), (0, 1, 2)])
 @pytest.mark.parametrize("method", METHODS)
 def test_every_resize_method(path, method, dynamic):
@@ -17,6 +20,7 @@ def test_every_resize_method(path, method, dynamic):
     assert_converts(path, resized, normal(2, 10, 14, 3), dynamic=dynamic)
 
 
+@pytest.mark.slow
 def test_resize_of_bytes_to_a_computed_size(path):
     def resized(x):
         size = tf.shape(x)[1:3] * 3 // 2
@@ -34,6 +38,7 @@ def test_legacy_resize(path, align_corners):
     assert_converts(path, resized, normal(2, 5, 7, 2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("interpolation", ["NEAREST", "BILINEAR"])
 @pytest.mark.parametrize("fill_mode", ["CONSTANT", "REFLECT", "WRAP", "NEAREST"])
 def test_projective_transform(path, interpolation, fill_mode):
@@ -51,6 +56,7 @@ def test_projective_transform(path, interpolation, fill_mode):
     assert_converts(path, transformed, normal(3, 5, 6, 2), t, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_colour_spaces(path):
     def colours(x):
         i = tf.image
@@ -59,10 +65,11 @@ def test_colour_spaces(path):
     assert_converts(path, colours, integers(0, 4, 2, 9, 9, 3, dtype="float32") / 3)
 
 
-def test_patches(path):
-    def patches(x):
-        extract = tf.image.extract_patches
-        same = extract(x, [1, 3, 2, 1], [1, 2, 3, 1], [1, 1, 1, 1], "SAME")
-        return same, extract(x, [1, 2, 2, 1], [1, 1, 1, 1], [1, 2, 1, 1], "VALID")
+@pytest.mark.parametrize("kernel", ["box", "lanczos1"])
+def test_translation_off_the_image(path, kernel):
+    def moved(x):
+        return tf.raw_ops.ScaleAndTranslate(
+            images=x, size=[6, 5], scale=[0.7, 1.3], translation=[2.2, -1.4], kernel_type=kernel
+        )
 
-    assert_converts(path, patches, normal(2, 8, 7, 3), dynamic=(0, 1))
+    assert_converts(path, moved, normal(2, 7, 6, 2))

@@ -1,3 +1,5 @@
+"""Scatters, segments, slices, searches and rankings."""
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -8,6 +10,7 @@ from ...helpers import assert_converts, integers, normal
 m = tf.math
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "int32", "float16"])
 @pytest.mark.parametrize("depth", [1, 2, 3])
 def test_scatters_combine_repeated_indices(path, depth, dtype):
@@ -27,6 +30,7 @@ def test_scatters_combine_repeated_indices(path, depth, dtype):
     assert_converts(path, scatters, x, integers(0, 2, 2, 5, depth), updates)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "int32"])
 def test_segments_may_be_empty_or_dropped(path, dtype):
     def segments(x, ids):
@@ -39,6 +43,16 @@ def test_segments_may_be_empty_or_dropped(path, dtype):
     )
 
 
+def test_sparse_operands(path):
+    def products(x):
+        sparse = tf.sparse.from_dense(tf.nn.relu(x))
+        product = tf.sparse.sparse_dense_matmul(sparse, x, adjoint_a=True)
+        return product, tf.sparse.segment_mean(tf.transpose(x), [0, 1, 1], [0, 0, 2])
+
+    assert_converts(path, products, normal(3, 4))
+
+
+@pytest.mark.slow
 def test_counts(path):
     def counts(x, w):
         rows = m.bincount(x, axis=-1, maxlength=4), m.bincount(x, axis=-1, binary_output=True)
@@ -65,6 +79,7 @@ def test_slice_updates(path):
     assert_converts(path, updates, normal(2, 5, 4), np.int32([3, 1]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("length", "dynamic"), [(5, (0,)), (100, (0,)), (33, (0, 1))])
 def test_sorted_search(path, length, dynamic):
     def search(table, x):
@@ -85,13 +100,17 @@ def test_ranking_with_ties(path):
     assert_converts(path, ranks, integers(0, 3, 8, 5, dtype="float32"), integers(-1, 7, 8))
 
 
-@pytest.mark.parametrize(("blank", "merge"), [(0, True), (2, False), (-1, True)])
-def test_ctc_blank_index(path, blank, merge):
-    def decode(x, lengths):
-        (path,), score = tf.nn.ctc_greedy_decoder(tf.transpose(x, [1, 0, 2]), lengths, merge, blank)
-        return tf.sparse.to_dense(path, -1), score
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("dtype", "base"), [("uint8", 40), ("int32", 2**29), ("uint32", 2**29), ("int64", 2**57)]
+)
+def test_large_integers_keep_their_order(path, dtype, base):
+    def results(x):
+        other = x[:, ::-1]
+        order = [x < other, x > other, x <= other, x >= other]
+        return [*order, *m.top_k(x, 3), tf.sort(x), tf.add_n([x, other, x])]
 
-    assert_converts(path, decode, normal(3, 12, 4), np.int32([12, 5, 9]))
+    assert_converts(path, results, base + integers(0, 9, 4, 6, dtype=dtype))
 
 
 def test_one_hot_out_of_range(path):
@@ -126,33 +145,36 @@ def test_moves(path):
     assert_converts(path, moves, normal(2, 7, 3), np.int32([5, 11]), dynamic=(0, 1))
 
 
-def test_tables(path):
-    def table(keys, values, default):
-        return tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(keys, values), default)
-
-    numbers = table(np.int64([2**40, -3, 2]), np.float32([0.5, 1.5, 2.5]), -1)
-    names = table(np.int32([1, 2]), ["é", "b"], "?")
-    ids = table(["é", "?"], np.int64([7, 8]), 0)
-
-    def look_up(x):
-        return numbers[x], ids[names[tf.cast(x, tf.int32)]], ids.size()
-
-    assert_converts(path, look_up, np.int64([[2**40, -3, 2], [1, 0, 2]]))
-
-
-def test_sparse_operands(path):
-    def products(x):
+def test_sparse_segments_and_a_transposed_dense_operand(path):
+    def results(x):
+        rows, ids = [0, 1, 1, 2], [0, 0, 2, 2]
         sparse = tf.sparse.from_dense(tf.nn.relu(x))
-        product = tf.sparse.sparse_dense_matmul(sparse, x, adjoint_a=True)
-        return product, tf.sparse.segment_mean(tf.transpose(x), [0, 1, 1], [0, 0, 2])
+        return (
+            tf.sparse.segment_sum(x, rows, ids, num_segments=5),
+            tf.sparse.segment_sqrt_n(x, rows, ids),
+            tf.sparse.sparse_dense_matmul(sparse, x, adjoint_b=True),
+        )
 
-    assert_converts(path, products, normal(3, 4))
+    assert_converts(path, results, normal(3, 4), dynamic=())
 
 
-def test_offset_diagonals(path):
-    def diagonals(x):
-        parts = [tf.linalg.diag_part(x, k=k) for k in (-1, 0, 2)]
-        replaced = tf.linalg.set_diag(x, -parts[0], k=-1), tf.linalg.set_diag(x, -parts[2], k=2)
-        return parts, replaced, tf.linalg.diag(x, k=-2), tf.eye(3, tf.shape(x)[0])
+def test_scatter_of_booleans_is_their_logical_or(path):
+    def scatter(indices, updates):
+        return tf.scatter_nd(indices, updates, [4])
 
-    assert_converts(path, diagonals, normal(2, 4, 6))
+    indices, updates = np.int32([[0], [0], [2], [3]]), np.array([True, False, False, True])
+    assert_converts(path, scatter, indices, updates)
+
+
+def test_in_top_k_with_k_as_an_attribute(path):
+    def in_top_two(scores, targets):
+        return tf.raw_ops.InTopK(predictions=scores, targets=targets, k=2)
+
+    scores = normal(6, 5)
+    scores[0, 1] = np.nan
+    assert_converts(path, in_top_two, scores, integers(0, 5, 6))
+
+
+def test_shapes_of_unknown_length_broadcast(path):
+    first, second = np.int32([2, 1, 0]), np.int32([3, 1])
+    assert_converts(path, tf.broadcast_dynamic_shape, first, second)

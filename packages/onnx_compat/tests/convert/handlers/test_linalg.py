@@ -1,13 +1,18 @@
+"""Solves, factorisations, diagonals and products."""
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
-from ...helpers import assert_converts, normal
+from trainrig.onnx_compat import ExportError, export
+
+from ...helpers import assert_converts, normal, op_types
 
 la = tf.linalg
 SHAPES = [((5, 5), ()), ((2, 1, 1), (0,)), ((2, 3, 4, 4), (0,)), ((2, 24, 24), (0,))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("shape", "dynamic"), SHAPES)
 def test_solves_and_factorisations(path, shape, dynamic):
     def everything(a, b):
@@ -19,6 +24,7 @@ def test_solves_and_factorisations(path, shape, dynamic):
     assert_converts(path, everything, a, b, dynamic=dynamic, rtol=1e-8, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_matrix_size_may_be_dynamic(path):
     def regular(a):
         a = a + 9 * tf.eye(tf.shape(a)[-1])
@@ -47,6 +53,7 @@ def test_triangular_solves_ignore_the_other_triangle_and_broadcast(path):
     assert_converts(path, solves, normal(2, 4, 4) + 4 * np.eye(4, dtype="float32"), normal(2, 4, 3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(2, 5, 3), (2, 3, 5)])
 def test_rectangular_matrices(path, shape):
     def everything(a, b):
@@ -55,6 +62,7 @@ def test_rectangular_matrices(path, shape):
     assert_converts(path, everything, normal(*shape), normal(*shape[:2], 2), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_composites(path):
     def everything(a, b):
         bands = a + tf.constant([[0.0], [9], [0]])
@@ -63,6 +71,16 @@ def test_composites(path):
     assert_converts(path, everything, normal(2, 3, 3), normal(2, 3, 3, seed=1), atol=1e-4)
 
 
+def test_offset_diagonals(path):
+    def diagonals(x):
+        parts = [tf.linalg.diag_part(x, k=k) for k in (-1, 0, 2)]
+        replaced = tf.linalg.set_diag(x, -parts[0], k=-1), tf.linalg.set_diag(x, -parts[2], k=2)
+        return parts, replaced, tf.linalg.diag(x, k=-2), tf.eye(3, tf.shape(x)[0])
+
+    assert_converts(path, diagonals, normal(2, 4, 6))
+
+
+@pytest.mark.slow
 def test_einsum(path):
     def products(x, y):
         equations = [
@@ -80,3 +98,20 @@ def test_einsum(path):
         return [tf.einsum(equation, x, y) for equation in equations], others
 
     assert_converts(path, products, normal(2, 3, 4, 5), normal(2, 3, 4, 5, seed=1), dynamic=(0, 2))
+
+
+def test_attention_is_one_matrix_product(path):
+    def scores(queries, keys):
+        return tf.einsum("bqhd,bkhd->bhqk", queries, keys)
+
+    assert_converts(path, scores, normal(2, 3, 4, 5), normal(2, 6, 4, 5))
+    assert op_types(path).count("MatMul") == 1
+    assert "Reshape" not in op_types(path)
+
+
+def test_least_squares_by_decomposition_is_refused(path):
+    def solve(a):
+        return tf.raw_ops.MatrixSolveLs(matrix=a, rhs=a, l2_regularizer=0.0, fast=False)
+
+    with pytest.raises(ExportError, match="needs fast=True"):
+        export(tf.function(solve, autograph=False), path, normal(2, 3, 3))

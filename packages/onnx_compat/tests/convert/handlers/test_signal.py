@@ -1,3 +1,6 @@
+"""Fourier transforms and complex arithmetic."""
+
+import numpy as np
 import pytest
 import tensorflow as tf
 
@@ -20,6 +23,7 @@ def test_complex_transforms_at_every_rank(path):
     assert_converts(path, transforms, normal(2, 3, 4, 5), normal(2, 3, 4, 5, seed=1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lengths", [(4, 6, 8), (3, 5, 7), (5, 7, 11)])
 def test_real_transforms_crop_and_pad(path, lengths):
     def transforms(x):
@@ -31,6 +35,7 @@ def test_real_transforms_crop_and_pad(path, lengths):
     assert_converts(path, transforms, normal(2, 4, 6, 8), atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("length", "dynamic"), [(1024, (0,)), (1001, (0,)), (12, (0, 1))])
 def test_long_and_dynamic_lengths(path, length, dynamic):
     def transforms(x):
@@ -40,6 +45,7 @@ def test_long_and_dynamic_lengths(path, length, dynamic):
     assert_converts(path, transforms, normal(2, length), dynamic=dynamic, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_audio_pipeline(path):
     def features(x):
         spectrum = s.stft(x, 40, 16, pad_end=True)
@@ -50,6 +56,7 @@ def test_audio_pipeline(path):
     assert_converts(path, features, normal(2, 200), dynamic=(0, 1), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_complex_arithmetic(path):
     def arithmetic(x, y):
         z, w = tf.complex(x, y), tf.cast(y, tf.complex64) + 3j
@@ -75,3 +82,24 @@ def test_complex_arithmetic(path):
 def test_complex_output_is_refused(path):
     with pytest.raises(ExportError, match="real and imaginary parts"):
         export(tf.function(s.rfft), path, normal(2, 8))
+
+
+@pytest.mark.slow
+def test_complex_casts_comparisons_and_zeros(path):
+    def results(x, y):
+        z, w = tf.complex(x, y), tf.complex(y, x)
+        casts = tf.cast(w, tf.float32), m.imag(tf.cast(z, tf.complex128))
+        at_zero = m.divide_no_nan(w, z), tf.sign(z), z**2, tf.raw_ops.OnesLike(x=z)
+        others = m.rsqrt(z + 3), tf.matmul(z, w, adjoint_a=True), tf.einsum("bij->bji", z)
+        return casts, z == w, z != w, parts(*at_zero, *others), tf.size(z)
+
+    x, y = np.float32([[[0, 1], [0, -2]]]), np.float32([[[0, 1], [3, 0]]])
+    assert_converts(path, results, x, y)
+
+
+def test_complex_op_without_a_rule_is_refused(path):
+    def sine(x):
+        return m.real(tf.sin(tf.complex(x, x)))
+
+    with pytest.raises(ExportError, match="Sin has no ONNX handler for complex numbers"):
+        export(tf.function(sine, autograph=False), path, normal(2, 3))

@@ -1,55 +1,85 @@
-"""Casts around the nodes whose dtype onnxruntime has no CPU kernel for, such as Where on bool."""
+"""Casts around the nodes whose dtype onnxruntime has no CPU kernel for.
+
+ONNX allows more dtypes than onnxruntime implements, so a valid file may fail to load. Such a node
+is run in a stand-in dtype. A Conv on float64, for example, becomes::
+
+    Cast to float32 -> Conv -> Cast to float64
+
+ONNX's schemas tie the dtypes of a node together through *type variables*. Those of Where are
+`(condition: B, X: T, Y: T) -> T`, so its last two inputs and its output change dtype together.
+"""
 
 from typing import Any
 
 import onnx
-from onnx import TensorProto as Type
+from onnx import TensorProto
 
 from ..._core.onnxruntime_private import kernel_types
 from .builder import Builder, Value
 
 NARROWED = "narrowed_from_float64"
-"""Part of the name of every cast that loses precision."""
+"""Part of the name of every cast that loses precision. The export finds them by it, and warns."""
 
+# The stand-ins to try for each dtype, in order. All hold every value of it, except for float64's.
 _STAND_INS: dict[int, tuple[int, ...]] = {
-    Type.BOOL: (Type.UINT8, Type.INT32),
-    Type.INT8: (Type.INT32, Type.FLOAT),
-    Type.UINT8: (Type.INT32, Type.FLOAT),
-    Type.INT16: (Type.INT32, Type.FLOAT),
-    Type.UINT16: (Type.INT32, Type.FLOAT),
-    Type.UINT32: (Type.INT64, Type.DOUBLE),
-    Type.INT32: (Type.INT64, Type.DOUBLE),
-    Type.DOUBLE: (Type.FLOAT,),
+    TensorProto.BOOL: (TensorProto.UINT8, TensorProto.INT32),
+    TensorProto.INT8: (TensorProto.INT32, TensorProto.FLOAT),
+    TensorProto.UINT8: (TensorProto.INT32, TensorProto.FLOAT),
+    TensorProto.INT16: (TensorProto.INT32, TensorProto.FLOAT),
+    TensorProto.UINT16: (TensorProto.INT32, TensorProto.FLOAT),
+    TensorProto.UINT32: (TensorProto.INT64, TensorProto.DOUBLE),
+    TensorProto.INT32: (TensorProto.INT64, TensorProto.DOUBLE),
+    TensorProto.DOUBLE: (TensorProto.FLOAT,),
 }
 
 
-def widen_for_kernels(graph: Any) -> None:
+def cast_for_kernels(graph: Any) -> None:
+    """Run each node of a converted graph in a dtype that has a kernel, where there is one."""
     for node in list(graph.get_nodes()):
-        if node.domain or not node.input or not onnx.defs.has(node.type, graph.opset):
+        is_standard_op = not node.domain and onnx.defs.has(node.type, graph.opset)
+        if not is_standard_op or not node.input:
             continue
         schema = onnx.defs.get_schema(node.type, graph.opset)
-        if not schema.inputs:
-            continue
-        lead = 1 if node.type == "Where" else 0
-        variable, dtype = schema.inputs[lead].type_str, graph.get_dtype(node.input[lead])
-        supported = kernel_types(node.type, variable, graph.opset)
-        if not isinstance(dtype, int) or dtype in supported:
-            continue
-        stand_in = next((t for t in _STAND_INS.get(dtype, ()) if t in supported), None)
-        if stand_in is None:
-            continue
-        b = Builder(graph, f"{node.name}/{NARROWED}" if dtype == Type.DOUBLE else node.name)
-        graph.replace_inputs(
-            node,
-            [
-                b.op("Cast", Value(b, name), to=stand_in).name
-                if name and schema.inputs[min(i, len(schema.inputs) - 1)].type_str == variable
-                else name
-                for i, name in enumerate(node.input)
-            ],
-        )
-        for name, formal in zip(node.output, schema.outputs, strict=False):
-            if formal.type_str == variable:
-                graph.set_dtype(name, stand_in)
-                back = b.op("Cast", Value(b, name), to=dtype)
-                graph.insert_node_on_output(graph.get_node_by_output(back.name), name)
+        if schema.inputs:
+            _cast_if_needed(graph, node, schema)
+
+
+def _cast_if_needed(graph: Any, node: Any, schema: onnx.defs.OpSchema) -> None:
+    # The data is the first input, except in Where, which starts with its condition.
+    data_position = 1 if node.type == "Where" else 0
+    variable = schema.inputs[data_position].type_str
+    dtype = graph.get_dtype(node.input[data_position])
+    if not isinstance(dtype, int):  # Unknown, or a sequence of tensors.
+        return
+    stand_in = _stand_in(dtype, kernel_types(node.type, variable, graph.opset))
+    if stand_in is None:
+        return
+
+    scope = node.name
+    if dtype == TensorProto.DOUBLE:
+        scope = f"{scope}/{NARROWED}"
+    b = Builder(graph, scope)
+
+    inputs = list(node.input)
+    for position, name in enumerate(node.input):
+        # The last input of a schema may repeat, as in Concat. An omitted input has no name.
+        formal = schema.inputs[min(position, len(schema.inputs) - 1)]
+        if name and formal.type_str == variable:
+            inputs[position] = b.op("Cast", Value(b, name), to=stand_in).name
+    graph.replace_inputs(node, inputs)
+
+    for name, formal in zip(node.output, schema.outputs, strict=False):
+        if formal.type_str == variable:
+            graph.set_dtype(name, stand_in)
+            restored = b.op("Cast", Value(b, name), to=dtype)
+            graph.insert_node_on_output(graph.get_node_by_output(restored.name), name)
+
+
+def _stand_in(dtype: int, supported: frozenset[int]) -> int | None:
+    """Return the dtype to compute in, or None if `dtype` needs no stand-in or has none."""
+    if dtype in supported:
+        return None
+    for candidate in _STAND_INS.get(dtype, ()):
+        if candidate in supported:
+            return candidate
+    return None

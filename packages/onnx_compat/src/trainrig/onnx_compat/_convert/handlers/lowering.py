@@ -1,7 +1,7 @@
-"""Runs our handlers just ahead of tf2onnx's, and turns whatever is left over into an error.
+"""Runs our handlers just ahead of tf2onnx's.
 
-Ours go first and from the outputs backward, so each sees its producers as TensorFlow made them,
-with TensorFlow's shapes.
+tf2onnx converts a graph in one function, `tensorflow_onnx_mapping`, which it also calls for the
+body of each loop and branch. `with_handlers` wraps that function.
 """
 
 import functools
@@ -9,105 +9,84 @@ from collections.abc import Callable, Container
 from typing import Any
 
 from ..._core.types import FIRST_OPSET
-from ..._errors import NodeError, summary
 from .builder import Builder, Value
-from .complex_numbers import split_complex
-from .kernels import widen_for_kernels
+from .kernels import cast_for_kernels
 from .registry import HANDLERS
-
-NO_HANDLER = "has no ONNX handler"
-_ITERATIVE = "is an iterative decomposition, which ONNX has no operator for"
-_HASH = "hashes bytes, which ONNX has no operator for; hash before the model, or use a lookup"
-_TEXT = "processes text, which ONNX has no operator for; tokenize before the model"
-_PYTHON = "calls back into Python; write it with Keras or TensorFlow ops"
-_REASONS = {
-    ("Svd", "SelfAdjointEig", "Eig", "MatrixSquareRoot", "MatrixLogarithm"): _ITERATIVE,
-    ("StringToHash", "SparseCross", "Fingerprint"): _HASH,
-    ("String", "Regex", "StaticRegex", "Unicode", "Substr"): _TEXT,
-    ("PyFunc", "EagerPyFunc"): _PYTHON,
-    ("StatelessRandom", "StatelessTruncated"): "draws random numbers at inference",
-}
+from .signal.splitting import split_complex
+from .stock import HandlerTable, ops_with_user_handlers, raising_failures
 
 
-def with_handlers(stock: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap `tf2onnx.tfonnx.tensorflow_onnx_mapping`."""
+def with_handlers(stock_mapping: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `tf2onnx.tfonnx.tensorflow_onnx_mapping`.
 
-    @functools.wraps(stock)
-    def mapping(graph: Any, table: dict[str, Any], *args: Any, **options: Any) -> Any:
+    In the wrapped function, a handler of the user's goes before ours, and ours before tf2onnx's.
+    A node that none of them converts raises `NodeError`. Below `FIRST_OPSET` ours stay out, and
+    only that error is added.
+    """
+
+    @functools.wraps(stock_mapping)
+    def mapping(graph: Any, table: HandlerTable, *args: Any, **options: Any) -> Any:
         if options.get("is_tflite"):
-            return stock(graph, table, *args, **options)
+            # This call turns TFLite ops into TensorFlow ops. A second one converts those.
+            return stock_mapping(graph, table, *args, **options)
+
         if graph.opset >= FIRST_OPSET:
-            users = {kind for kind, (handler, _) in table.items() if _is_users(handler)}
-            split_complex(graph, users)
-            _lower(graph, users)
-        failures: list[NodeError] = []
-        guarded = dict(table)
-        for node in graph.get_nodes():
-            if node.need_skip():
-                continue
-            if node.type not in table:
-                if graph.opset < FIRST_OPSET and node.type in HANDLERS:
-                    reason = f"needs opset {FIRST_OPSET} or later, not {graph.opset}"
-                    raise NodeError(node.name, node.type, reason)
-                reasons = (why for kinds, why in _REASONS.items() if node.type.startswith(kinds))
-                raise NodeError(node.name, node.type, next(reasons, NO_HANDLER))
-            handler, settings = table[node.type]
-            guarded[node.type] = (_Guard(handler, node.type, failures), settings)
-        result = stock(graph, guarded, *args, **options)
-        if failures:
-            raise failures[0]
-        for node in graph.get_nodes():
-            # tf2onnx leaves these in front of loops, counting on an optimizer pass to remove them.
-            if node.type == "Identity" and len(node.input) > 1:
-                graph.replace_inputs(node, node.input[:1])
+            left_to_user = ops_with_user_handlers(table)
+            split_complex(graph, skip=left_to_user)
+            _lower(graph, skip=left_to_user)
+
+        with raising_failures(graph, table) as guarded_table:
+            result = stock_mapping(graph, guarded_table, *args, **options)
+        _drop_extra_identity_inputs(graph)
+
         if graph.opset >= FIRST_OPSET:
-            widen_for_kernels(graph)
+            cast_for_kernels(graph)
         return result
 
     return mapping
 
 
-class _Guard:
-    """Keeps a handler's first error with its node; tf2onnx would log it and carry on."""
+def _lower(graph: Any, *, skip: Container[str]) -> None:
+    """Run our handlers on every node, except those of the op types in `skip`.
 
-    def __init__(self, handler: Callable[..., Any], kind: str, failures: list[NodeError]) -> None:
-        self.handler, self.kind, self.failures = handler, kind, failures
-
-    def __call__(self, graph: Any, node: Any, **options: Any) -> None:
-        if self.failures:
-            return
-        try:
-            self.handler(graph, node, **options)
-        except Exception as error:  # tf2onnx's handlers raise errors of every type.
-            failure = NodeError(node.name, self.kind, f"failed in tf2onnx: {summary(error)}")
-            failure.__cause__ = error
-            self.failures.append(failure)
-
-
-def _is_users(handler: Any) -> bool:
-    if isinstance(handler, _Guard):
-        return _is_users(handler.handler)
-    # tf2onnx wraps `custom_op_handlers` in a function of this name.
-    return handler.__name__ == "compat_handler" or not handler.__module__.startswith("tf2onnx.")
-
-
-def _lower(graph: Any, skip: Container[str]) -> None:
+    The walk goes from the outputs backward, so that each handler sees its producers as TensorFlow
+    made them, with TensorFlow's shapes. A handler can thus replace a pattern of several nodes.
+    """
     b = Builder(graph)
     b.used.update(graph.outputs)
     changed = False
     for node in reversed(list(graph.get_nodes())):
         if b.used.isdisjoint(node.output):
+            # Nothing reads it any more, as with a Bitcast inside a pattern that was replaced.
+            # Its handler might refuse it, and fail the export for nothing.
             continue
-        if node.type in HANDLERS and node.type not in skip and not node.need_skip():
-            with b.converting(node) as op:
-                results = HANDLERS[op.type](b, op)
-                if results is not None:
-                    results = [results] if isinstance(results, Value) else results
-                    for old, new in zip(op.outputs, results, strict=True):
-                        b.replace(old, new)
-                    changed = True
-                    continue
-        b.used.update(node.input, node.get_implicit_inputs())
+        is_ours = node.type in HANDLERS and node.type not in skip and not node.need_skip()
+        if is_ours and _lower_node(b, node):
+            changed = True
+        else:
+            b.used.update(node.input, node.get_implicit_inputs())
     if changed:
-        graph.delete_unused_nodes(graph.outputs)
-        graph.topological_sort(graph.get_nodes())
+        b.remove_replaced_nodes()
+
+
+def _lower_node(b: Builder, node: Any) -> bool:
+    """Replace a node by what its handler writes. Return False if the handler declines."""
+    with b.converting(node) as op:
+        results = HANDLERS[op.type](b, op)
+        if results is None:
+            return False
+        if isinstance(results, Value):
+            results = [results]
+        for old, new in zip(op.outputs, results, strict=True):
+            b.replace(old, new)
+    return True
+
+
+def _drop_extra_identity_inputs(graph: Any) -> None:
+    """Mend the Identity nodes with several inputs that tf2onnx leaves in front of loops.
+
+    It counts on an optimizer pass to remove them, but an export may have to skip that pass.
+    """
+    for node in graph.get_nodes():
+        if node.type == "Identity" and len(node.input) > 1:
+            graph.replace_inputs(node, node.input[:1])
