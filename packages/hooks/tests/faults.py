@@ -12,6 +12,7 @@ from math import inf, nan
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 
@@ -42,6 +43,20 @@ def fault(op, phase="forward", module="suspect"):
 
 def healthy(build):
     HEALTHY[build.__name__] = build
+
+
+def op_that_assigns(index):
+    """Return the op that torch runs for `x[index] = inf`, which differs between 2.13 and 2.16."""
+    x, names = torch.zeros(2), []
+
+    class Names(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            names.append(op.overloadpacket.__name__)
+            return op(*args, **(kwargs or {}))
+
+    with Names():
+        x[index] = inf
+    return names[-1]
 
 
 def causal():
@@ -213,7 +228,7 @@ def partial_write_beside_a_harmless_nan():
     return net(fn)
 
 
-@fault("copy_")
+@fault(op_that_assigns(0))
 def assigned_constant():
     def fn(x):
         x = x.clone()
@@ -647,7 +662,7 @@ def left_padding_with_the_row_maximum_subtracted():
     return net(fn)
 
 
-@fault("index_put_")
+@fault(op_that_assigns(torch.tensor([True, False])))
 def padding_assigned_to_a_mask_under_a_sliding_window():
     def fn(x):
         window = torch.zeros(6, 6).masked_fill(causal() | causal().mT.tril(-3), -inf)

@@ -53,9 +53,8 @@ class HookManager:
             args, value = (), x
         else:
             raise TypeError("expected exactly one value: call manager(value) or manager(x=value)")
-        # Over a copy, since a hook or another thread may change the dict meanwhile. Making a list
-        # is atomic. Making a tuple can start a garbage collection, during which other threads run.
-        for hook in [*self.hooks.values()]:
+        # Over a copy, since a hook or another thread may change the dict meanwhile.
+        for hook in self.hooks.copy().values():
             hook(_MODULE, args, value)
 
 
