@@ -97,10 +97,8 @@ class AbsorbedInfs:
         if alternative is None:
             return None
         # The storage may since have been resized, or be viewed as another dtype.
-        if (
-            alternative.values.dtype != values.dtype
-            or alternative.values.nbytes != storage.nbytes()
-        ):
+        kept = alternative.values
+        if kept.dtype != values.dtype or kept.nbytes != storage.nbytes():
             return None
         return alternative
 

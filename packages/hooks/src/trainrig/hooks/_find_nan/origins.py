@@ -149,9 +149,8 @@ class Origins:
     def _stored_ids(self, values: Tensor) -> Tensor:
         storage, length = values.untyped_storage(), storage_length(values)
         flat = self._ids_by_storage.get(storage)
-        if (
-            flat is None or len(flat) != length
-        ):  # it may have been resized, or viewed as another dtype
+        # The storage may since have been resized, or be viewed as another dtype.
+        if flat is None or len(flat) != length:
             with torch.inference_mode(mode=False):
                 flat = torch.zeros(length, dtype=torch.int32, device=values.device)
             self._ids_by_storage[storage] = flat

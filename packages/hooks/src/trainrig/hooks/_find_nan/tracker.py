@@ -147,6 +147,8 @@ class Tracker:
             for values, ids, alternative in zip(outputs, all_ids, alternatives, strict=True):
                 self._record_output(call, values, ids, alternative)
 
+        # Hand the alternatives on to later ops. If they differ for the first time, then this op is
+        # the one that absorbed an Inf.
         for values, alternative in zip(outputs, alternatives, strict=True):
             if not absorbed_inf:
                 differs = differing_elements(values, alternative)
@@ -221,12 +223,12 @@ class Tracker:
         # An Inf that has become NaN, as in `inf - inf`, gets a further link in its chain.
         is_nan = numbers.isnan()
         for origin in self._origins.among(ids * is_nan):
-            if origin.value != NAN:
-                if origin.number not in call.turned_nan:
-                    call.turned_nan[origin.number] = self._add_turned_nan(call, origin)
-                ids.masked_fill_(
-                    is_nan & (ids == origin.number), call.turned_nan[origin.number].number
-                )
+            if origin.value == NAN:
+                continue
+            if origin.number not in call.turned_nan:
+                call.turned_nan[origin.number] = self._add_turned_nan(call, origin)
+            link = call.turned_nan[origin.number]
+            ids.masked_fill_(is_nan & (ids == origin.number), link.number)
 
         own = ids == OWN
         if own.any():
@@ -271,9 +273,8 @@ class Tracker:
     def _add_absorbed(self, op: Op, values: Tensor, parent: Origin) -> Origin:
         """Make the origin of the finite `values` that `op` made of the parent's Inf."""
         location = self._locator.locate(op.name)
-        return self._origins.add(
-            location, f"{float(values[0]):.3g}", parent.suspicion, parent=parent
-        )
+        value = f"{float(values[0]):.3g}"
+        return self._origins.add(location, value, parent.suspicion, parent=parent)
 
     def _add_turned_nan(self, call: _BadCall, parent: Origin) -> Origin:
         """Make the origin of the NaN that the op made of the parent's Inf."""

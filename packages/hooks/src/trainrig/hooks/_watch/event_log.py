@@ -28,9 +28,8 @@ class ResultPool:
         with torch.inference_mode(mode=False):
             # The first row is for least values, and the second for greatest.
             self.buffer = torch.zeros(2, _SLOTS_PER_POOL, dtype=dtype, device=device)
-        self.slots: list[
-            tuple[Tensor, Tensor]
-        ] = []  # views of the buffer's columns, made on demand
+        # Views of the buffer's columns, made on demand.
+        self.slots: list[tuple[Tensor, Tensor]] = []
         self.events: list[tuple[int, list[int]]] = []  # the time and codes of each used slot
 
     def next_slot(self) -> tuple[Tensor, Tensor]:
@@ -91,10 +90,8 @@ class EventLog:
                 try:
                     aminmax(tensor.data if tensor.requires_grad else tensor, out=pool.slots[used])
                     return
-                except (
-                    RuntimeError,
-                    IndexError,
-                ):  # sparse, nested or empty: slower to ask than try
+                except (RuntimeError, IndexError):
+                    # It is sparse, nested or empty. Asking first would slow all other tensors.
                     pool.events.pop()
                     self._now -= TICK
         self._record_any_tensor(tensor, codes, strict=strict)
