@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 import tensorflow as tf
 from keras import ops
 
@@ -37,6 +38,7 @@ def test_loop_that_ends_on_the_data(path):
     assert_converts(path, halve, normal(3, 4))
 
 
+@pytest.mark.slow
 def test_scans(path):
     def scans(x):
         steps = tf.transpose(x, [1, 0, 2])
@@ -53,6 +55,7 @@ def test_scans_that_do_not_write_in_order(path):
     assert_converts(path, scans, normal(4, 3))
 
 
+@pytest.mark.slow
 def test_keras_scan(path):
     assert_converts(
         path, lambda x: ops.scan(lambda c, y: (c + y, c * y), x[0], x), normal(4, 3), dynamic=()

@@ -9,6 +9,8 @@ from trainrig.onnx_compat import ExportError, export
 
 from ..helpers import integers, normal, op_types, run, sequential
 
+pytestmark = pytest.mark.slow
+
 
 def assert_exports(model, path, x, **options):
     for weight in model.weights:

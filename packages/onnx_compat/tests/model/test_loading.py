@@ -18,6 +18,7 @@ from ..helpers import names, normal, run, sequential
 
 @pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")
 @pytest.mark.parametrize("name", ["a.keras", "a.h5", "renamed.bin", "saved"])
+@pytest.mark.slow
 def test_files(tmp_path, path, name):
     stack = (
         layers.Normalization(mean=[1, 2, 3], variance=[2, 2, 1]),

@@ -67,11 +67,13 @@ def test_only_needed_patches_are_applied(monkeypatch):
     assert still_needed == ["handlers"]  # Its probe reads tf2onnx's table, which we leave alone.
 
 
+@pytest.mark.slow
 def test_export_needs_no_patch(path):
     stack = layers.Conv1D(4, 2, groups=2, activation="gelu"), layers.Masking(), layers.GRU(2)
     assert export(sequential((None, 4), *stack), path).verified
 
 
+@pytest.mark.slow
 class TestPatched:
     @pytest.fixture(autouse=True, scope="class")
     @staticmethod

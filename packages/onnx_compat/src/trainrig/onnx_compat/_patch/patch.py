@@ -58,7 +58,7 @@ def patch_tf2onnx() -> Patch:
 
     Afterward `tf2onnx.convert.from_keras`, its siblings and `model.export(format="onnx")` work on
     NumPy 2 and Keras 3. They raise ExportError for an op they cannot convert, but do not verify.
-    Each patch is applied only if a probe shows its fault. Calling this again, from any thread,
+    Each patch is applied only if a check shows its fault. Calling this again, from any thread,
     changes nothing more.
 
     >>> with patch_tf2onnx() as patch:
