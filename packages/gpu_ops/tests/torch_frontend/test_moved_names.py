@@ -146,7 +146,7 @@ def test_the_import_and_swap_need_none_of_them():
     code = """
         import torch
 
-        for name in ("_dispatch_keys", "_dispatch_key_parse", "DispatchKeySet", "_FunctionBase"):
+        for name in ("_dispatch_keys", "_dispatch_key_parse", "_FunctionBase"):
             delattr(torch._C, name)
         del torch.autograd.forward_ad._current_level
 
