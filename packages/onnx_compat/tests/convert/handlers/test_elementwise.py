@@ -54,6 +54,7 @@ def test_binary_ops_on_special_values(path, function):
     assert_converts(path, function, *PAIRS)
 
 
+@pytest.mark.slow
 def test_unary_ops_on_special_values(path):
     kinds = [m.log1p, m.expm1, m.erfc, m.is_inf, m.is_finite, m.lgamma, m.digamma, m.erfinv, m.sign]
     kinds += [ops.nan_to_num, m.softplus, m.bessel_i0e, tf.nn.relu]

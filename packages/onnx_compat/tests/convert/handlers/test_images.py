@@ -30,6 +30,7 @@ def test_resize_of_bytes_to_a_computed_size(path):
     assert_converts(path, resized, x, dynamic=(0, 1, 2), atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("align_corners", [False, True])
 def test_legacy_resize(path, align_corners):
     def resized(x):

@@ -62,6 +62,7 @@ def test_counts(path):
     assert_converts(path, counts, integers(0, 6, 3, 7), normal(3, 7))
 
 
+@pytest.mark.slow
 def test_slice_updates(path):
     def updates(x, start):
         patched = ops.slice_update(x, tf.stack([0, start[0], -1 + 2]), x[:, :2, :2] * 2)
@@ -124,6 +125,7 @@ def test_one_hot_out_of_range(path):
     assert_converts(path, encode, integers(-5, 7, 3, 4))
 
 
+@pytest.mark.slow
 def test_moves(path):
     def moves(x, shift):
         rolls = tf.roll(x, [-9, 2, 1], [1, -1, 1]), tf.roll(x, shift[0], 0)

@@ -71,6 +71,7 @@ def test_composites(path):
     assert_converts(path, everything, normal(2, 3, 3), normal(2, 3, 3, seed=1), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_offset_diagonals(path):
     def diagonals(x):
         parts = [tf.linalg.diag_part(x, k=k) for k in (-1, 0, 2)]

@@ -15,6 +15,7 @@ def parts(*values):
     return [(m.real(z), m.imag(z)) for z in values]
 
 
+@pytest.mark.slow
 def test_complex_transforms_at_every_rank(path):
     def transforms(x, y):
         z = tf.complex(x, y)
