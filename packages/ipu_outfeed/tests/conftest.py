@@ -1,6 +1,12 @@
 import os
 import sys
 
+import pytest
+
+from trainrig.ipu_outfeed import OutfeedQueue
+
+from .moving import later_release
+
 # Two devices for the tests of replicas. The frameworks read this when they are first imported.
 os.environ["JAX_NUM_CPU_DEVICES"] = "2"
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -17,10 +23,13 @@ THIRD_PARTY_WARNINGS = [
     "Explicitly requested dtype int64 requested in ShapeDtypeStruct:UserWarning",
 ]
 
-if os.environ.get("KERAS_BACKEND", "tensorflow") != "tensorflow":
+BACKEND = os.environ.get("KERAS_BACKEND", "tensorflow")
+
+if BACKEND != "tensorflow":
     # These back ends must work without TensorFlow, which Keras would spend seconds importing.
     sys.modules["tensorflow"] = None
-    collect_ignore_glob = ["*/test_tensorflow*.py", "*/test_tf_keras.py"]
+    # The tests of replicas start every back end themselves, so once is enough.
+    collect_ignore_glob = ["*/test_tensorflow*.py", "*/test_tf_keras.py", "*/test_replicas.py"]
 
 
 def pytest_addoption(parser):
@@ -32,3 +41,29 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     for warning in THIRD_PARTY_WARNINGS:
         config.addinivalue_line("filterwarnings", f"ignore:{warning}")
+
+
+@pytest.fixture
+def queue():
+    return OutfeedQueue()
+
+
+@pytest.fixture
+def moved():
+    """Like `monkeypatch`, for taking a framework's private names away."""
+    with later_release() as patch:
+        yield patch
+
+
+@pytest.fixture(autouse=True)
+def torch_compiler(request):
+    """For Keras on torch, start each test with no compiled code, and generate none unless asked."""
+    if BACKEND != "torch":
+        yield
+        return
+    import torch
+
+    torch.compiler.reset()
+    backend = None if request.config.getoption("--inductor") else "aot_eager"
+    with torch.compiler.set_stance(force_backend=backend):
+        yield

@@ -7,6 +7,8 @@ label 2, with a model that outputs 0.
 import copy
 import pickle
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import keras
@@ -115,3 +117,10 @@ def test_a_model_saved_with_a_wrapped_loss_has_the_plain_one_and_runs():
     logs = model.evaluate(labels, labels, callbacks=[recorder], verbose=0, return_dict=True)
     assert logs == {"loss": 5, "mean_absolute_error": 1}
     assert recorder.validation["loss"] == [5]
+
+
+def test_a_process_that_has_imported_nothing_finds_a_moved_module():
+    code = "import pickle, sys; print(pickle.load(sys.stdin.buffer)[1].values['loss'])"
+    stored = (STORED / "steps.pickle").read_bytes()
+    done = subprocess.run([sys.executable, "-c", code], input=stored, capture_output=True)
+    assert done.stdout.strip() == b"4.0", done.stderr

@@ -1,0 +1,50 @@
+"""Sends a value on its way to the host, by the means that fit where the caller is running."""
+
+import sys
+from typing import Any
+
+from .._core import arrays, delivery, tree
+from .._core.routes import Route, Sink
+from .jax import support as jax_support
+from .keras_private import probing_a_cell
+from .torch import private as torch_private
+
+
+def send(sink: Sink, value: Any) -> None:
+    """Send a nest of tensors to a sink: now if they are concrete, else whenever the code runs.
+
+    Only frameworks that the caller has loaded are asked, and this package's code for each of them
+    is imported at first use.
+    """
+    leaves, spec = tree.flatten(value)
+    leaves = [arrays.unwrap(leaf) for leaf in leaves]
+    if sink.buffer is not None:
+        sink.buffer.spec = spec
+
+    # This comes first because torch.compile traces this very function, and could not trace the
+    # search of the stack below.
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.compiler.is_compiling():
+        from .torch.enqueue import enqueue_traced
+
+        enqueue_traced(sink, spec, leaves)
+        return
+
+    if probing_a_cell():
+        return
+    route = Route(sink, spec)
+
+    if any(map(arrays.is_torch, leaves)):  # no other framework can be tracing these
+        if not torch_private.recomputing():
+            delivery.deliver(route, leaves)
+        return
+
+    # A Python number or a NumPy array says nothing of who is tracing, so ask each framework.
+    if sys.modules.get("tensorflow") is not None:
+        from .tensorflow import enqueue as tensorflow_enqueue
+
+        if tensorflow_enqueue.try_enqueue(route, leaves):
+            return
+    if sys.modules.get("jax") is not None and jax_support.try_enqueue(route, leaves):
+        return
+    delivery.deliver(route, leaves)

@@ -1,0 +1,209 @@
+"""Every use of Keras's private API. Importing this does not load Keras.
+
+`kind` is Keras's word in the names of a model's methods: "train", "test" or "predict".
+"""
+
+import functools
+import inspect
+import sys
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from .._core import frameworks
+from .._core.frameworks import KERAS
+from .._core.patching import Patch, patched
+from .._core.stack import Functions
+
+# The first release that this module is known to fit. With an earlier one, a queue makes do with
+# whichever of the names below it finds.
+OLDEST = (3, 12)
+
+_SYMBOLIC_SCOPE = "keras.src.backend.common.symbolic_scope"
+
+# The private attributes of a model that capturing its steps relies on.
+_MODEL_ATTRIBUTES = {
+    "jax": ("_compile_loss", "_jit_compile", "_jax_state_synced", "jax_state_sync"),
+    "tensorflow": ("_compile_loss", "_jit_compile", "_make_function", "_distribute_strategy"),
+    "torch": ("_compile_loss", "_jit_compile"),
+}
+# The public methods of a model that take each kind of step and tell callbacks of it or may be
+# called by one.
+_RUN_METHODS = {"train": ("fit", "train_on_batch"), "test": ("evaluate", "test_on_batch")}
+# The parts of the state that Keras threads through a JAX loop, in their order.
+_JAX_STATE = {
+    "train": (
+        "trainable_variables",
+        "non_trainable_variables",
+        "optimizer_variables",
+        "metrics_variables",
+    ),
+    "test": ("trainable_variables", "non_trainable_variables", "metrics_variables"),
+    "predict": ("trainable_variables", "non_trainable_variables"),
+}
+# From this release, Keras on JAX stacks the batches of an execution and scans over them.
+_FIRST_WITH_JAX_SCAN = (3, 16)
+
+
+def check_internals(model: Any, backend: str, *, tool: str) -> None:
+    """Raise unless Keras has the private names that capturing the model's steps relies on."""
+    missing = [name for name in _MODEL_ATTRIBUTES[backend] if not hasattr(model, name)]
+    if not hasattr(sys.modules.get(_SYMBOLIC_SCOPE), "in_symbolic_scope"):
+        missing.append("in_symbolic_scope")
+    # A model has this attribute only once it has run, so see whether Keras's code sets it.
+    if backend == "jax" and not _mentions(run_methods("train"), "_jax_state"):
+        missing.append("_jax_state")
+    if missing:
+        raise KERAS.lacks(", ".join(missing), tool=tool)
+
+
+def _mentions(functions: Functions, attribute: str) -> bool:
+    return any(attribute in code.co_names for code in functions.codes.values())
+
+
+# Calls that Keras makes only to learn shapes
+
+
+def building_symbolically() -> bool:
+    """Whether Keras is calling layers and losses on made-up data, to learn their shapes."""
+    # torch.compile traces this function, so it uses no cache.
+    scope = sys.modules.get(_SYMBOLIC_SCOPE)
+    if scope is not None and hasattr(scope, "in_symbolic_scope"):
+        return bool(scope.in_symbolic_scope())
+    if sys.modules.get("keras") is not None and KERAS.release >= OLDEST and KERAS.is_running():
+        raise KERAS.lacks("in_symbolic_scope", tool="enqueue in a Keras model")
+    return False
+
+
+def probing_a_cell() -> bool:
+    """Whether an RNN layer is calling its cell for shapes alone, as on TensorFlow and torch.
+
+    For 3 time steps, the back end's function `rnn` calls the cell 4 times: once directly, to learn
+    the shape of its output, and 3 times through the body of its loop. With `unroll=True` there is
+    no such probe, and the 3 real calls are the direct ones.
+    """
+    keras = sys.modules.get("keras")
+    if keras is None:
+        return False
+    rnn = _rnn_function(keras)
+    if rnn is None:
+        if _rnn_layer_methods(keras).running():
+            name = "backend function rnn(step_function, ..., unroll)"
+            raise KERAS.lacks(name, tool="enqueue in the cell of an RNN")
+        return False
+    if not rnn:
+        return False
+
+    for frame, callee in rnn.calls_with_callee():
+        arguments = frame.f_locals
+        calls_cell_directly = callee.f_code is getattr(arguments["step_function"], "__code__", None)
+        if calls_cell_directly and not arguments["unroll"]:
+            return True
+    return False
+
+
+# The caches below take the module as their key, since `keras.config.set_backend` imports it anew.
+
+
+@functools.cache
+def _rnn_function(keras: ModuleType) -> Functions | None:
+    """Return the back end's `rnn` if it probes, an empty set if not, and None if it has moved."""
+    backend = keras.backend.backend()
+    if backend not in ("tensorflow", "torch"):
+        return Functions.of()
+    rnn = frameworks.lookup(f"keras.src.backend.{backend}.rnn:rnn")
+    if callable(rnn) and {"step_function", "unroll"} <= inspect.signature(rnn).parameters.keys():
+        return Functions.of(rnn)
+    if KERAS.release < OLDEST:
+        return Functions.of()
+    return None
+
+
+@functools.cache
+def _rnn_layer_methods(keras: ModuleType) -> Functions:
+    layer = keras.layers.RNN
+    return Functions.of(layer.call, getattr(layer, "inner_loop", None))
+
+
+# Runs and executions
+
+
+def run_methods(kind: str) -> Functions:
+    """Return Keras's own methods that take this kind of step, such as `Model.fit`."""
+    return _run_methods(sys.modules["keras"], kind)
+
+
+@functools.cache
+def _run_methods(keras: ModuleType, kind: str) -> Functions:
+    # Experiment trackers put a `fit` of their own on `Model`, above the one of its base class.
+    methods = []
+    for owner in keras.Model.__mro__:
+        for name in _RUN_METHODS[kind]:
+            methods.append(vars(owner).get(name))
+    return Functions.of(*methods)
+
+
+def loop_around(model: Any, kind: str, step: Any) -> Any:
+    """Return Keras's own function for one execution, around a step that compiles itself."""
+    patches = [
+        Patch(model, f"{kind}_step", step),
+        # Keras makes a function only if the model has none, and stores it under this name.
+        Patch(model, f"{kind}_function", value=None),
+        Patch(model, "_jit_compile", value=False),
+    ]
+    with patched(patches):
+        # Through the class, because `attach` shadows this method on the instance.
+        make_function = getattr(type(model), f"make_{kind}_function")
+        make_function(model)
+        return getattr(model, f"{kind}_function")
+
+
+def has_stock_tensorflow_loop(model: Any, kind: str) -> bool:
+    """Whether the loop around the step is Keras's plain one: not overridden, unrolled or split."""
+    if kind == "predict":  # its loop also joins the outputs of the steps
+        return False
+    stock_model = sys.modules["keras"].Model
+    for method in (f"make_{kind}_function", "_make_function"):
+        if getattr(type(model), method) is not getattr(stock_model, method):
+            return False
+    return model._distribute_strategy is None and model.unrolled_steps_per_execution == 1
+
+
+def jax_partial_batch_type() -> Any:
+    """Return the type of an epoch's leftover batches, or None if this Keras stacks no batches."""
+    path = "keras.src.trainers.data_adapters.data_adapter_utils:PartialBatchList"
+    if KERAS.release < _FIRST_WITH_JAX_SCAN:
+        return frameworks.lookup(path)
+    return KERAS.require(path, tool="attach and Recorder with steps_per_execution above 1")
+
+
+def restore_jax_state(model: Any, kind: str, state: Sequence[Any]) -> None:
+    """Put the state back in the variables, which Keras empties while a JAX loop runs."""
+    model._jax_state = dict(zip(_JAX_STATE[kind], state, strict=True))
+    model._jax_state_synced = False
+    model.jax_state_sync()
+
+
+# The losses given to `compile`
+
+
+class OutputLoss(NamedTuple):
+    """The loss object of one of a model's outputs."""
+
+    name: str
+    loss: Any
+
+
+def compiled_loss(model: Any) -> Any:
+    """Return the object whose `build` resolves the model's losses, or None if it has none."""
+    return model._compile_loss
+
+
+def output_losses(model: Any) -> list[OutputLoss]:
+    """Return the loss of each output, in the order they are computed; none until they are built."""
+    compiled = model._compile_loss
+    if compiled is None:
+        return []
+    if not hasattr(compiled, "_flat_losses"):
+        raise KERAS.lacks("_flat_losses", tool='Recorder("per_sample_loss")')
+    return [OutputLoss(item.name, item.loss) for item in compiled._flat_losses or []]

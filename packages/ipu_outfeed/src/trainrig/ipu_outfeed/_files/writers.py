@@ -1,0 +1,169 @@
+"""Where recorded files may go, what every writer does, and the writers of per-step scalars."""
+
+import abc
+import csv
+import importlib
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .step import Step
+
+PathLike = str | os.PathLike[str]
+
+# The start of a URL such as gs://bucket. A scheme of one letter would be a Windows drive.
+_URL = re.compile(r"[a-zA-Z][\w+.-]+:/")
+# The columns of a CSV file that come before the scalars.
+_POSITION_COLUMNS = ("phase", "epoch", "batch", "number")
+# How much of a file's first line is compared with the header, and how much an error shows.
+_HEADER_CHARACTERS = 4096
+_SHOWN_CHARACTERS = 80
+
+
+def local_path(argument: str, path: PathLike) -> Path:
+    """Return a user's path on this machine, with `~` expanded; `argument` is its name in errors."""
+    if not isinstance(path, (str, os.PathLike)):
+        raise TypeError(f"{argument} must be a path, got {path!r}")
+    # Path would take gs://bucket for a local folder named "gs:".
+    if _URL.match(os.fspath(path)):
+        raise ValueError(
+            f"{argument} must be a local path, got {os.fspath(path)!r}; mount the storage, or "
+            "copy the files"
+        )
+    return Path(path).expanduser()
+
+
+def make_folder(path: Path, worker: str | None) -> Path:
+    """Make and return this process's folder: `path` itself, or a worker's subfolder of it."""
+    if worker:
+        path = path / worker
+    path.mkdir(parents=True, exist_ok=True)
+    return path.absolute()  # in case the working directory changes during training
+
+
+class Writer(abc.ABC):
+    """Writes steps to one kind of file.
+
+    Each is made from the user's path, the names of the recorded scalars, and this process's worker
+    name or None. Making one fails if the path is unusable, which is before any step is taken.
+    """
+
+    @abc.abstractmethod
+    def write(self, steps: Sequence[Step]) -> None:
+        """Take the steps of one execution."""
+
+    def flush(self) -> None:  # noqa: B027
+        """Write whatever is held back."""
+
+    def close(self) -> None:
+        """Flush, and release files and threads until the next `write`."""
+        self.flush()
+
+
+def _scalar(value: Any) -> Any:
+    """Return the value itself, or the mean where a step has several or an unreduced one."""
+    if isinstance(value, list):
+        return np.mean([_scalar(item) for item in value])
+    if value.dtype.itemsize < np.dtype(np.float32).itemsize:
+        value = value.astype(np.float32)  # half precision would lose digits in a mean
+    if value.ndim:
+        return value.mean()
+    return value[()]
+
+
+class CsvWriter(Writer):
+    """Appends whole rows after each execution, so a killed run keeps all its finished steps."""
+
+    def __init__(self, path: Path, scalars: Sequence[str], worker: str | None) -> None:
+        if worker:
+            path = path.with_stem(f"{path.stem}.{worker}")
+        self._path = path.absolute()
+        self._scalars = scalars
+        self._columns = [*_POSITION_COLUMNS, *scalars]
+
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.is_file() and path.stat().st_size:
+            _check_header(path, self._columns)
+            _end_last_line(path)
+        self.write([])  # gives a new file its header
+
+    def write(self, steps: Sequence[Step]) -> None:
+        rows = list(map(self._row, steps))
+        with self._path.open("ab") as file:
+            if file.tell() == 0:  # the file is new, or was removed during the run
+                rows.insert(0, self._columns)
+            # No cell can hold a comma or a quote, so none needs quoting.
+            text = "".join(",".join(row) + "\n" for row in rows)
+            file.write(text.encode())
+
+    def _row(self, step: Step) -> list[str]:
+        epoch = "" if step.epoch is None else str(step.epoch)
+        cells = [step.phase, epoch, str(step.batch), str(step.number)]
+        for name in self._scalars:
+            if name in step.values:
+                cells.append(str(_scalar(step.values[name])))
+            else:  # validation has no grad_norm
+                cells.append("")
+        return cells
+
+
+def _check_header(path: Path, columns: list[str]) -> None:
+    """Refuse a file whose columns are not ours, since new rows would land under wrong names.
+
+    Another program may have saved the file since, with quotes or spaces around the names.
+    """
+    with path.open(encoding="utf-8-sig", errors="backslashreplace") as file:
+        lines_with_text = filter(None, map(str.strip, file))
+        header = next(lines_with_text, "")[:_HEADER_CHARACTERS]
+    (names,) = csv.reader([header], skipinitialspace=True)
+    if list(map(str.strip, names)) != columns:
+        raise FileExistsError(
+            f"cannot add to {path}: its first line is {header[:_SHOWN_CHARACTERS]!r}, not "
+            f"{','.join(columns)!r} in UTF-8; choose another path, or remove the file"
+        )
+
+
+def _end_last_line(path: Path) -> None:
+    """Add the final line break that an editor may have removed."""
+    with path.open("a+b") as file:
+        file.seek(-1, os.SEEK_END)
+        if file.read(1) != b"\n":
+            file.write(b"\n")
+
+
+class TensorBoardWriter(Writer):
+    """Writes `step_<name>` to the runs `train` and `validation`, as Keras lays them out."""
+
+    def __init__(self, path: Path, scalars: Sequence[str], worker: str | None) -> None:
+        try:
+            summary = importlib.import_module("tensorboard.summary")
+        except ModuleNotFoundError as error:
+            raise ModuleNotFoundError(
+                f"writing for TensorBoard needs {error.name!r}; install "
+                "trainrig-ipu-outfeed[tensorboard]",
+                name=error.name,
+            ) from error
+        self._folder = make_folder(path, worker)
+        self._scalars = scalars
+        self._open_run = summary.Writer
+        self._runs: dict[str, Any] = {}  # by phase; each has an open file and a thread
+
+    def write(self, steps: Sequence[Step]) -> None:
+        for step in steps:
+            if step.phase not in self._runs:
+                self._runs[step.phase] = self._open_run(str(self._folder / step.phase))
+            run = self._runs[step.phase]
+            for name in self._scalars:
+                if name in step.values:
+                    run.add_scalar(f"step_{name}", _scalar(step.values[name]), step.number)
+        for run in self._runs.values():
+            run.flush()
+
+    def close(self) -> None:
+        while self._runs:
+            _, run = self._runs.popitem()
+            run.close()

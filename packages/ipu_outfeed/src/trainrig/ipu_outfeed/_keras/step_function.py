@@ -1,0 +1,199 @@
+"""Takes the place of a model's train, test or predict function, and delivers what it captures."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any, NamedTuple
+
+from .._backends.keras_private import run_methods
+from .._core import delivery
+from .._core.block import Block
+from .._core.buffer import Buffer
+from . import support
+from .quantities import QuantityHooks
+from .runners.base import Runner
+
+# The attribute of Keras's function that holds its `StepFunction`.
+_ATTRIBUTE = "_outfeed_step_function"
+
+
+class Listener(NamedTuple):
+    """A recorder's request for the next execution."""
+
+    names: Sequence[str]
+    """The quantities that it wants."""
+    receive: Callable[[list[Block]], None]
+    """Takes the steps that finished, even if the execution then failed."""
+    interrupted: Callable[[], None]
+    """Called after `receive` if the execution ended in an error."""
+
+
+class _Waiting(NamedTuple):
+    listener: Listener
+    run: FrameType | None
+    """The call of `fit` or its kin in which it asked, or None in a loop of the user's own."""
+
+
+class _Capture(NamedTuple):
+    """What takes the steps for one set of quantities. Each set needs a step compiled for it."""
+
+    runner: Runner
+    hooks: QuantityHooks
+
+
+class StepFunction:
+    """Stands in for `plain`, the function that Keras made, while anyone wants its steps captured.
+
+    It is stored on that function, so what it has compiled is reused by later runs, and a new
+    `compile` discards both together.
+    """
+
+    def __init__(self, model: Any, kind: str, plain: Any) -> None:
+        self.model = model
+        self.kind = kind
+        self.plain = plain
+        # Whether `attach` wants every execution captured, with or without a listener.
+        self.attached = False
+
+        self._phase = support.PHASE_OF_KIND[kind]
+        self._waiting: dict[object, _Waiting] = {}  # by recorder
+        self._captures: dict[frozenset[str], _Capture] = {}
+        # The buffers of the queues that earlier executions fed, and so the next one probably will.
+        self._buffers: weakref.WeakSet[Buffer] = weakref.WeakSet()
+
+    @classmethod
+    def installed(cls, model: Any, kind: str) -> "StepFunction | None":
+        """Return the stand-in that the model has now, if it has one."""
+        function = getattr(model, f"{kind}_function")
+        if isinstance(function, cls):
+            return function
+        return None
+
+    @classmethod
+    def install(cls, model: Any, kind: str) -> "StepFunction":
+        """Put a stand-in in the place of the model's function, unless one is there; return it."""
+        function = getattr(model, f"{kind}_function")
+        if isinstance(function, cls):
+            return function
+        if _ATTRIBUTE not in vars(function):
+            vars(function)[_ATTRIBUTE] = cls(model, kind, function)
+        stand_in: StepFunction = vars(function)[_ATTRIBUTE]
+        vars(model)[f"{kind}_function"] = stand_in
+        return stand_in
+
+    def uninstall(self) -> None:
+        """Give the model its plain function back, unless it has got another one meanwhile."""
+        if getattr(self.model, f"{self.kind}_function") is self:
+            vars(self.model)[f"{self.kind}_function"] = self.plain
+
+    def listen_once(self, owner: object, listener: Listener) -> None:
+        """Hand the next execution of the current run to `listener`.
+
+        It is once only because Keras tells a callback nothing when `fit` ends in an exception. A
+        lasting listener would then go on to record later runs that it was never passed to.
+        """
+        run = next(run_methods(self.kind).calls(), None)
+        self._waiting[owner] = _Waiting(listener, run)
+
+    def stop_listening(self, owner: object) -> None:
+        """Withdraw a request whose execution never came."""
+        self._waiting.pop(owner, None)
+        self._uninstall_if_unwanted()
+
+    def __call__(self, *args: Any) -> Any:
+        """Take one execution, and return what the plain function would."""
+        listeners = self._take_due_listeners()
+        self._uninstall_if_unwanted()
+        if not (self.attached or listeners):
+            return self.plain(*args)
+
+        runner, hooks = self._capture_for(listeners)
+        blocks: list[Block] = []
+        result = None
+        try:
+            runner.catch_up()
+            self._require_room()  # a queue that is still full stops the run before another step
+            try:
+                with delivery.running(self._phase), hooks.installed():
+                    result = runner.run(args, blocks)
+            finally:
+                self._deliver(blocks, listeners)
+            self._require_room()
+        except StopIteration:  # the end of the data, which is no error
+            raise
+        except BaseException:
+            runner.abandon(args, result)
+            for listener in listeners:
+                listener.interrupted()
+            raise
+        return result
+
+    def _take_due_listeners(self) -> list[Listener]:
+        """Remove and return the listeners that wait for this execution.
+
+        Other callbacks run between a recorder's request and the execution that it means. If one
+        calls `test_on_batch` during `evaluate`, that is an inner run, and the recorder waits on. If
+        one raises, the recorder's run is over, and its request is dropped at the next execution.
+        """
+        if not self._waiting:
+            return []
+        # One walk of the stack serves all listeners. It usually stops at the innermost run.
+        runs = run_methods(self.kind).calls()
+        this_run = next(runs, None)
+
+        due = []
+        of_other_runs = {}
+        for owner, waiting in self._waiting.items():
+            if waiting.run is None or waiting.run is this_run:
+                due.append(waiting.listener)
+            else:
+                of_other_runs[owner] = waiting
+
+        self._waiting = {}
+        if of_other_runs:
+            outer_runs = list(runs)
+            for owner, waiting in of_other_runs.items():
+                if waiting.run in outer_runs:
+                    self._waiting[owner] = waiting
+        return due
+
+    def _uninstall_if_unwanted(self) -> None:
+        if not (self.attached or self._waiting):
+            self.uninstall()
+
+    def _capture_for(self, listeners: list[Listener]) -> _Capture:
+        wanted: set[str] = set()
+        for listener in listeners:
+            wanted.update(listener.names)
+        names = frozenset(wanted)
+        if names not in self._captures:
+            runner = _runner_class()(self.model, self.kind, self.plain)
+            self._captures[names] = _Capture(runner, QuantityHooks(self.model, names))
+        return self._captures[names]
+
+    def _deliver(self, blocks: list[Block], listeners: list[Listener]) -> None:
+        for block in blocks:
+            for buffer, runs in delivery.runs_by_queue(block).items():
+                self._buffers.add(buffer)
+                buffer.receive(runs, self._phase)
+        for listener in listeners:
+            listener.receive(blocks)
+
+    def _require_room(self) -> None:
+        for buffer in self._buffers:
+            buffer.require_room()
+
+
+def _runner_class() -> type[Runner]:
+    """Import the runner of Keras's back end, and no other framework."""
+    if support.backend() == "tensorflow":
+        from .runners.tensorflow import TensorFlowRunner
+
+        return TensorFlowRunner
+    if support.backend() == "jax":
+        from .runners.jax import JaxRunner
+
+        return JaxRunner
+    from .runners.torch import TorchRunner
+
+    return TorchRunner

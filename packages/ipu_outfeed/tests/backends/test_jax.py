@@ -1,0 +1,141 @@
+import functools
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from numpy.testing import assert_array_equal
+
+from trainrig.ipu_outfeed import OutfeedFullError, OutfeedQueue
+from trainrig.ipu_outfeed._backends.jax import private, support
+from trainrig.ipu_outfeed._backends.jax.harvest import harvest
+
+TRANSFORMS = {
+    "plain": lambda f: f,
+    "jit": jax.jit,
+    "grad": jax.grad,
+    "jit of grad": lambda f: jax.jit(jax.grad(f)),
+    "grad of jit": lambda f: jax.grad(jax.jit(f)),
+    "grad of remat": lambda f: jax.grad(jax.checkpoint(f)),
+    "jit of grad of remat": lambda f: jax.jit(jax.grad(jax.checkpoint(f))),
+    "second derivative": lambda f: jax.grad(jax.grad(f)),
+    "jvp": lambda f: lambda x: jax.jvp(f, (x,), (jnp.float32(1),))[1],
+}
+each_transform = pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
+
+
+def doubling(enqueue, wrap=lambda f: f):
+    def function(x):
+        def body(carry, _):
+            enqueue(carry, x)
+            return carry * x, None
+
+        return jax.lax.scan(wrap(body), jnp.float32(1), length=5)[0]
+
+    return function
+
+
+@each_transform
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint])
+@pytest.mark.slow
+def test_a_scan_enqueues_once_per_step(queue, transform, wrap):
+    constants = OutfeedQueue()
+
+    def enqueue(carry, x):
+        queue.enqueue({"carry": carry})
+        constants.enqueue(7)
+        constants.enqueue(x.astype(int))
+
+    got = transform(doubling(enqueue, wrap))(jnp.float32(2))
+    assert got == transform(doubling(lambda *_: None))(jnp.float32(2))
+    assert_array_equal(queue.dequeue()["carry"], [1, 2, 4, 8, 16])
+    assert_array_equal(constants.dequeue(), [7, 2] * 5)
+
+
+@each_transform
+def test_each_call_enqueues_once(queue, transform):
+    def cube(x):
+        queue.enqueue(x * x)
+        return x**3
+
+    function = transform(cube)
+    for x in (2.0, 3.0):
+        function(jnp.float32(x))
+        queue.enqueue(np.float32(0))
+    assert_array_equal(queue.dequeue(), [4, 0, 9, 0])
+
+
+def test_loops_and_branches_enqueue_only_when_they_run(queue):
+    def body(i):
+        jax.lax.cond(i % 2, lambda: queue.enqueue(i), lambda: None)
+        return i + 1
+
+    jax.jit(lambda n: jax.lax.while_loop(lambda i: i < n, body, 0))(6)
+    assert_array_equal(queue.dequeue(), [1, 3, 5])
+
+
+def test_vmap_gives_one_entry_with_the_mapped_axis_first(queue):
+    x = np.arange(6).reshape(2, 3)
+    jax.vmap(queue.enqueue, in_axes=1)(x)
+    assert_array_equal(queue.dequeue(), [x.T])
+
+
+def test_tracing_alone_delivers_nothing(queue):
+    jax.eval_shape(lambda x: queue.enqueue({"a": x}), 1.0)
+    assert queue.enqueued
+    assert len(queue.dequeue()["a"]) == 0
+
+
+def test_sharded_arrays_arrive_whole_and_shard_map_is_refused(queue):
+    mesh = Mesh(jax.devices(), "data")
+    x = jax.device_put(jnp.arange(4), NamedSharding(mesh, PartitionSpec("data")))
+    assert len(x.devices()) == 2
+    jax.jit(lambda x: queue.enqueue(x * 2))(x)
+    assert_array_equal(queue.dequeue(), [[0, 2, 4, 6]])
+    mapped = jax.shard_map(queue.enqueue, mesh=mesh, in_specs=PartitionSpec("data"), out_specs=None)
+    with pytest.raises(NotImplementedError, match="enqueue it outside"):
+        jax.jit(mapped)(x)
+
+
+def test_a_full_queue_stops_the_loop_and_recovers():
+    queue = OutfeedQueue(max_bytes=3 * 260)
+    function = jax.jit(doubling(lambda carry, _: queue.enqueue(carry)))
+    with pytest.raises((jax.errors.JaxRuntimeError, OutfeedFullError), match="max_bytes"):
+        function(2.0).block_until_ready()
+    assert_array_equal(queue.dequeue(), [1, 2, 4])
+    jax.jit(queue.enqueue)(5.0)
+    assert_array_equal(queue.dequeue(), [5])
+
+
+@pytest.mark.parametrize("fix", ["install jax>=", "install an earlier JAX"])
+def test_an_unfit_jax_is_refused_only_where_it_is_used(queue, monkeypatch, fix):
+    monkeypatch.setattr(support, "_load", functools.cache(support._load.__wrapped__))
+    if fix == "install jax>=":
+        monkeypatch.setattr(jax, "__version__", "0.4.30")
+    else:
+        monkeypatch.setitem(sys.modules, private.__name__, None)
+    queue.enqueue(1)
+    with pytest.raises(RuntimeError, match=fix):
+        jax.jit(lambda: queue.enqueue(2))()
+    assert_array_equal(queue.dequeue(), [1])
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, jax.checkpoint, "custom_jvp", "custom_vjp"])
+def test_harvest_reaches_into_calls(queue, wrap):
+    def inner(x):
+        queue.enqueue(x)
+        return x * x
+
+    if wrap == "custom_jvp":
+        function = jax.custom_jvp(inner)
+        function.defjvp(lambda xs, ts: (inner(xs[0]), 2 * xs[0] * ts[0]))
+    elif wrap == "custom_vjp":
+        function = jax.custom_vjp(inner)
+        function.defvjp(lambda x: (inner(x), x), lambda x, g: (2 * x * g,))
+    else:
+        function = wrap(inner)
+    for outer, expected in ((function, 9), (jax.grad(function), 6)):
+        result, taken = jax.jit(lambda x, outer=outer: harvest(outer, x))(3.0)
+        assert (result, taken.leaves, list(queue)) == (expected, [[3]], [])

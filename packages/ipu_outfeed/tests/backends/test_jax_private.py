@@ -1,0 +1,122 @@
+"""When one of JAX's names moves, the tool that needs it says so, and the others go on."""
+
+import re
+import sys
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax._src import ad_checkpoint, callback, core, sharding_impls
+from jax._src.interpreters import ad, mlir, partial_eval
+from jax._src.lax.control_flow import loops
+from jax.extend.core import primitives
+from numpy.testing import assert_array_equal
+
+from trainrig.ipu_outfeed._backends.jax import harvest, private, support
+
+from ..moving import rename
+
+
+def refused(tool, name):
+    version = re.escape(jax.__version__)
+    return pytest.raises(RuntimeError, match=f"JAX {version} is not supported by {tool}.*{name}")
+
+
+def scan_of_a_constant(queue):
+    def body(carry, _):
+        queue.enqueue(7)
+        return jnp.sin(carry), None
+
+    return lambda x: jax.lax.scan(body, x, length=3)[0]
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "transform"),
+    [
+        (loops, "_scan_known_hoisting", jax.grad),
+        (partial_eval, "partial_eval_jaxpr_nounits", lambda f: jax.grad(jax.checkpoint(f))),
+    ],
+    ids=["grad", "grad of remat"],
+)
+def test_a_scan_is_refused_if_and_only_if_it_hoists_unseen(queue, moved, module, name, transform):
+    hoists = hasattr(loops, "_scan_known_hoisting")  # JAX 0.12 does not
+    if hoists:
+        if module is not loops:  # these call it as an attribute of its module
+            rename(moved, loops, name)
+            rename(moved, ad_checkpoint, name)
+        rename(moved, module, name)
+        with refused("enqueue in a differentiated scan", "out of the loop"):
+            transform(scan_of_a_constant(queue))(1.0)
+    else:
+        transform(scan_of_a_constant(queue))(1.0)
+        assert_array_equal(queue.dequeue(), [7] * 3)
+
+    jax.jit(scan_of_a_constant(queue))(1.0)
+    jax.grad(lambda x: queue.enqueue(8) or x)(1.0)
+    assert_array_equal(queue.dequeue(), [7, 7, 7, 8])
+
+
+def test_the_name_of_the_scans_rule_does_not_matter(queue, moved):
+    rename(moved, loops, "_scan_partial_eval_custom")
+    jax.grad(jax.checkpoint(scan_of_a_constant(queue)))(1.0)
+    assert_array_equal(queue.dequeue(), [7] * 3)
+
+
+def test_the_table_of_linearisation_rules_is_needed_only_to_differentiate(queue, moved):
+    rename(moved, ad, "primitive_linearizations")
+    with refused("enqueue under differentiation", "primitive_linearizations"):
+        jax.grad(jax.checkpoint(scan_of_a_constant(queue)))(1.0)
+    jax.jit(scan_of_a_constant(queue))(1.0)
+    assert_array_equal(queue.dequeue(), [7] * 3)
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [(callback, "emit_python_callback"), (callback, "_callback_op_sharding")],
+    ids=["emit", "sharding"],
+)
+def test_without_host_callbacks_a_step_still_returns_its_entries(queue, moved, module, name):
+    moved.delattr(module, name)
+    with refused("enqueue through a host callback", name):
+        jax.jit(lambda x: queue.enqueue(x))(1.0)
+    _, taken = jax.jit(lambda x: harvest.harvest(queue.enqueue, x))(3.0)
+    assert taken.leaves == [[3]]
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [(sharding_impls, "ShardingContext"), (mlir, "TokenSet")],
+    ids=["axes", "tokens"],
+)
+def test_a_class_that_lowering_needs_is_named(queue, moved, module, name):
+    # JAX could not lower anything without these, so call the rule as it would.
+    route = private.Route(queue._sink, "leaf")
+    moved.delattr(module, name)
+    with refused("enqueue through a host callback", name):
+        private._lower_to_callback(None, route=route)
+
+
+def test_a_name_that_every_enqueue_needs_stops_only_jax_code(queue, moved):
+    moved.delitem(sys.modules, private.__name__)
+    with pytest.MonkeyPatch.context() as while_loading:  # JAX itself needs it back
+        while_loading.delattr(core, "trace_state_clean")
+        queue.enqueue(1)
+    with refused("enqueue in JAX code", "trace_state_clean"):
+        jax.make_jaxpr(lambda: queue.enqueue(2))()
+    assert_array_equal(queue.dequeue(), [1])
+
+
+def test_a_name_that_only_capture_needs_leaves_plain_loops_working(queue, moved):
+    moved.delitem(sys.modules, harvest.__name__)
+    moved.delattr(primitives, "remat_p")
+    with refused("attach", "remat_p"):
+        support.check_capture(tool="attach")
+    jax.jit(lambda x: queue.enqueue(x))(1.0)
+    assert_array_equal(queue.dequeue(), [1])
+
+
+def test_the_name_of_a_call_primitive_does_not_matter(queue, moved):
+    moved.setattr(primitives.remat_p, "name", "remat3")
+    inner = jax.checkpoint(lambda x: queue.enqueue(x))
+    _, taken = jax.jit(lambda x: harvest.harvest(inner, x))(3.0)
+    assert (taken.leaves, list(queue)) == ([[3]], [])

@@ -1,0 +1,91 @@
+import sys
+
+import numpy as np
+import pytest
+from numpy.testing import assert_equal
+from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
+
+from trainrig.ipu_outfeed._files.writers import CsvWriter, TensorBoardWriter
+
+from .steps import losses, read_csv
+
+
+def test_csv_keeps_every_bit_of_a_float(tmp_path):
+    numbers = np.array([1 / 3, 1e-30, np.inf, np.nan], np.float32)
+    CsvWriter(tmp_path / "new/a.csv", ["loss", "grad_norm"], None).write(losses(*numbers))
+    rows = read_csv(tmp_path / "new/a.csv")
+    assert_equal(np.array([row["loss"] for row in rows], np.float32), numbers)
+    assert {row["grad_norm"] for row in rows} == {""}
+
+
+@pytest.mark.parametrize("start", ["", "\ufeff"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize("ended", [True, False])
+def test_csv_continues_an_earlier_file(tmp_path, start, newline, ended):
+    path = tmp_path / "a.csv"
+    text = f"{start}phase,epoch,batch,number,loss{newline}train,0,0,0,7.0{newline * ended}"
+    path.write_bytes(text.encode())
+    CsvWriter(path, ["loss"], None).write(losses(8))
+    assert [row["loss"] for row in read_csv(path)] == ["7.0", "8.0"]
+
+
+@pytest.mark.parametrize(
+    "header", ['"phase","epoch","batch","number","loss"', "phase, epoch, batch, number, loss "]
+)
+def test_csv_continues_a_file_that_another_program_saved(tmp_path, header):
+    (path := tmp_path / "a.csv").write_text(f"{header}\n")
+    CsvWriter(path, ["loss"], None).write(losses(8))
+    assert path.read_text().splitlines() == [header, "train,0,0,0,8.0"]
+
+
+def test_csv_leaves_a_foreign_file_alone(tmp_path):
+    (path := tmp_path / "a.csv").write_text("epoch,accuracy")
+    with pytest.raises(FileExistsError, match="epoch,accuracy"):
+        CsvWriter(path, ["loss"], None)
+    assert path.read_text() == "epoch,accuracy"
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        b"\n \r\nphase,epoch,batch,number,loss\n",
+        b"phase,epoch,batch,number,loss\rtrain,0,0,0,7.0\r\n",
+        b"phase,epoch,batch,number,loss\nentra\xeenement,0,0,0,7.0\n",
+    ],
+    ids=["empty lines first", "carriage returns", "a row in Latin-1"],
+)
+def test_csv_adds_to_an_edited_file_and_changes_none_of_its_bytes(tmp_path, start):
+    (path := tmp_path / "a.csv").write_bytes(start)
+    CsvWriter(path, ["loss"], None).write(losses(8))
+    assert path.read_bytes() == start + b"train,0,0,0,8.0\n"
+
+
+@pytest.mark.parametrize(
+    ("content", "shown"),
+    [("phase,epoch,batch,number,loss\n".encode("utf-16"), "xff.*xfe"), (b"x" * 200_000, "xxx")],
+    ids=["UTF-16", "one long line"],
+)
+def test_csv_shows_the_start_of_a_file_that_it_cannot_add_to(tmp_path, content, shown):
+    (path := tmp_path / "a.csv").write_bytes(content)
+    with pytest.raises(FileExistsError, match=f"its first line is .*{shown}.* in UTF-8"):
+        CsvWriter(path, ["loss"], None)
+    assert path.read_bytes() == content
+
+
+def test_tensorboard_reads_each_step(tmp_path):
+    writer = TensorBoardWriter(tmp_path, ["loss"], None)
+    writer.write(losses(4, 5, phase="validation"))
+    (path,) = (tmp_path / "validation").iterdir()
+    points = [
+        (event.step, value.tag, value.tensor.float_val[0])
+        for event in EventFileLoader(str(path)).Load()
+        for value in event.summary.value
+    ]
+    assert points == [(0, "step_loss", 4), (1, "step_loss", 5)]
+    writer.close()
+
+
+def test_tensorboard_names_its_extra(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorboard.summary", None)
+    with pytest.raises(ModuleNotFoundError, match=r"\[tensorboard\]"):
+        TensorBoardWriter(tmp_path, ["loss"], None)
