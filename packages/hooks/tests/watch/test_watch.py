@@ -429,15 +429,16 @@ def test_graph_break(fn, phase):
 
 @pytest.mark.slow
 def test_inductor():
+    # Two rows: with one, torch 2.14 cannot compile a checkpointed Linear, watched or not.
     model = checkpointed(mlp(Fn(torch.sqrt)), reentrant=False)
     with watch(model) as watcher, torch.no_grad():
         model.body.fc1.weight.fill_(1)
         model.body.fc1.bias.zero_()
         compiled = torch.compile(model, fullgraph=True)
         with torch.enable_grad():
-            compiled(torch.ones(4)).sum().backward()
+            compiled(torch.ones(2, 4)).sum().backward()
             watcher.check()
-            compiled(torch.zeros(4)).sum().backward()
+            compiled(torch.zeros(2, 4)).sum().backward()
             assert caught(watcher) == ("body.act", "backward")
-            compiled(-torch.ones(4)).sum().backward()
+            compiled(-torch.ones(2, 4)).sum().backward()
             assert caught(watcher) == ("body.act", "forward")
