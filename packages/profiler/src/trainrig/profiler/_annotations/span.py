@@ -4,20 +4,22 @@ import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
 from .._frameworks import compilers_private, registry
 
-# The idle check calls these four. They are globals, and none runs Python code, because the check is
-# a quarter of an idle annotation's cost. At first they ask whether a framework has been imported.
+# The idle check uses these. They are globals, and none runs Python code, because the check is a
+# quarter of an idle annotation's cost. At first they ask whether a framework has been imported.
 # Once it has, `_use_checks_of` replaces them with the framework's own.
 _jax_on: Callable[[], object] = functools.partial(sys.modules.get, "jax")
 _tensorflow_on: Callable[[], object] = functools.partial(sys.modules.get, "tensorflow")
-_torch_on: Callable[[], object] = functools.partial(sys.modules.get, "torch")
 # Under a transformation such as jit, JAX's current trace is another object than the eager one.
 _jax_trace: Callable[[], object] = bool
 _jax_eager_trace = _jax_trace()
+# torch has no function to ask, but a variable in one of its modules.
+_torch_variables: Mapping[str, object] = sys.modules
+_torch_switch = "torch"
 
 # Whether torch.compile is tracing the caller. `bool()` stands for "no" until torch is imported.
 dynamo_tracing: Callable[[], bool] = bool
@@ -29,17 +31,23 @@ _awaited = set(registry.NAMES)
 @compilers_private.run_as_is
 def active() -> bool:
     """Whether an annotation may have work to do. It also takes note of new frameworks."""
-    if not (_jax_on() or _jax_trace() is not _jax_eager_trace or _tensorflow_on() or _torch_on()):
-        return False
-    discovered = registry.discover()
-    for name in _awaited.intersection(discovered):
-        _use_checks_of(name)
-    return True
+    if (
+        _jax_on()
+        or _jax_trace() is not _jax_eager_trace
+        or _tensorflow_on()
+        or _torch_variables.get(_torch_switch)
+    ):
+        if _awaited:
+            for name in _awaited.intersection(registry.discover()):
+                _use_checks_of(name)
+        return True
+    return False
 
 
 def _use_checks_of(name: str) -> None:
     """Switch to a framework's own checks. One that annotations cannot reach is never on."""
-    global _jax_on, _jax_trace, _jax_eager_trace, _tensorflow_on, _torch_on, dynamo_tracing
+    global _jax_on, _jax_trace, _jax_eager_trace, _tensorflow_on
+    global _torch_variables, _torch_switch, dynamo_tracing
     checks = registry.idle_checks[name]
     if name == "jax":
         # `_jax_on` goes last: until then it sends other threads down the slow path, which is safe.
@@ -49,7 +57,7 @@ def _use_checks_of(name: str) -> None:
         _tensorflow_on = checks.recording
     else:
         dynamo_tracing = checks.compiling
-        _torch_on = checks.recording
+        _torch_variables, _torch_switch = checks.variables, checks.switch
     _awaited.discard(name)
 
 
@@ -58,27 +66,21 @@ def bad_name(name: object) -> TypeError:
     return TypeError(f"an annotation's name must be a str, got {name!r}; pass str(name)")
 
 
-class _Caller(NamedTuple):
-    """A thread and an asyncio task on it. Each nests its own `with` blocks."""
-
-    thread: int
-    task: int
-
-
-def _current_caller() -> _Caller:
+def _current_caller() -> tuple[int, int]:
+    """Identify the thread and the asyncio task, which each nest their own `with` blocks."""
     task = None
     if asyncio := sys.modules.get("asyncio"):
         try:
             task = asyncio.current_task()
         except (AttributeError, RuntimeError):  # still being imported, or no loop runs here
             task = None
-    return _Caller(threading.get_ident(), id(task))
+    return threading.get_ident(), id(task)
 
 
 class _Entry(NamedTuple):
     """One entry into an annotation that has not ended yet."""
 
-    caller: _Caller
+    caller: tuple[int, int]
     spans: contextlib.ExitStack
 
 
@@ -107,7 +109,7 @@ class TraceContext:
     _traced: bool
 
     def __init__(self, /, name: str, **metadata: object) -> None:
-        if type(name) is not str and not isinstance(name, str):  # the first test is the faster
+        if not isinstance(name, str):
             raise bad_name(name)
         self._name = name
         self._metadata = metadata
@@ -115,8 +117,12 @@ class TraceContext:
 
     def __enter__(self) -> Self:
         # This repeats the test in `active`, since the call would add a tenth to the idle cost.
-        maybe = _jax_on() or _jax_trace() is not _jax_eager_trace or _tensorflow_on() or _torch_on()
-        if maybe and active():
+        if (
+            _jax_on()
+            or _jax_trace() is not _jax_eager_trace
+            or _tensorflow_on()
+            or _torch_variables.get(_torch_switch)
+        ) and active():
             self._open_spans()
         return self
 
@@ -180,6 +186,8 @@ class StepTraceContext(TraceContext):
 
 def _new(cls: type[TraceContext], /, *args: object, **kwargs: object) -> TraceContext:
     """Do what the class would do if it had no `__new__`. See `_trace_as_null_contexts`."""
+    if cls is TraceContext or cls is StepTraceContext:
+        return object.__new__(cls)
     inherited = super(TraceContext, cls).__new__
     if inherited is object.__new__:
         return inherited(cls)
@@ -201,8 +209,8 @@ def _trace_as_null_contexts() -> None:
     `nullcontext`, torch compiles the code on both sides of that call. Under a context manager of
     any class that it does not know, it gives up on the whole function.
 
-    Only a `__new__` can swap the object, and having one makes every idle annotation a third
-    slower. So the class gets it when torch.compile first meets an annotation, and not before.
+    Only a `__new__` can swap the object, and having one makes every idle annotation over a
+    third slower. So the class gets it when torch.compile first meets an annotation, and not before.
     """
     if "__new__" not in vars(TraceContext):
         TraceContext.__new__ = staticmethod(_new)  # type: ignore[assignment]

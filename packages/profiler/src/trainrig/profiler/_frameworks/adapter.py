@@ -11,10 +11,13 @@ from .. import _labels
 class IdleChecks(NamedTuple):
     """A framework's cheapest ways to say that an annotation has nothing to do.
 
-    Every annotation calls them, so none may run Python code. The defaults always say so.
+    Every annotation uses them, so none may run Python code. The defaults always say so.
     """
 
     recording: Callable[[], object] = bool
+    # Or, where a variable says so instead of a function: `variables[switch]`.
+    variables: Mapping[str, object] = {}
+    switch: str = ""
     # Under a JAX transformation, `current_trace()` is not `eager_trace`.
     current_trace: Callable[[], object] = bool
     eager_trace: object = False

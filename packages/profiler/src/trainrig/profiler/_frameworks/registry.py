@@ -92,23 +92,29 @@ def any_staging() -> bool:
 
 def open_spans(name: str, metadata: Mapping[str, object]) -> ExitStack:
     """Enter an annotation wherever it belongs, and return what closes it."""
-    current_route = route  # read once, since another thread may end the recording
-    muted = current_route.muted if current_route else ()
-    with ExitStack() as stack:
-        receivers = []
+    stack = ExitStack()
+    try:
         for adapter in _annotated:
             scope = adapter.scope(name)
             if scope is not None:
                 stack.enter_context(scope)
-            if adapter.recording() and adapter not in muted:
-                receivers.append(adapter)
+        _open_recorded_spans(stack, name, metadata)
+    except BaseException:
+        stack.close()
+        raise
+    return stack
 
-        # A span opened while staging would time the tracing of the code, and only once.
-        if receivers and not any_staging():
-            label, suffix = _labels.escape_name(name), _labels.suffix(metadata)
-            if current_route:
-                current_route.names.add(label)
-                current_route.mark_thread()
-            for adapter in receivers:
-                stack.enter_context(adapter.span(label, suffix))
-        return stack.pop_all()
+
+def _open_recorded_spans(stack: ExitStack, name: str, metadata: Mapping[str, object]) -> None:
+    current_route = route  # read once, since another thread may end the recording
+    muted = current_route.muted if current_route else ()
+    receivers = [adapter for adapter in _annotated if adapter.recording() and adapter not in muted]
+    # A span opened while staging would time the tracing of the code, and only once.
+    if not receivers or any_staging():
+        return
+    label, suffix = _labels.escape_name(name), _labels.suffix(metadata)
+    if current_route:
+        current_route.names.add(label)
+        current_route.mark_thread()
+    for adapter in receivers:
+        stack.enter_context(adapter.span(label, suffix))

@@ -3,7 +3,6 @@
 import contextlib
 import sys
 import time
-import types
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +11,10 @@ from typing import Any, NamedTuple
 from .. import _labels
 from . import lookup
 from .adapter import Adapter, IdleChecks, Recorder
+
+# torch sets this variable while any of its profilers is on.
+_SWITCH_MODULE = "torch.autograd.profiler"
+_SWITCH = "_is_profiler_enabled"
 
 _CAUSES = "finding the cause of a recompile"
 _METRICS = ("recompile_reason", "start_time_us", "end_time_us", "co_name")
@@ -25,7 +28,7 @@ class TorchAdapter(Adapter):
         self._find_annotation(tool)
         self._fast_annotation = lookup.find("torch._C._profiler:_RecordFunctionFast", tool)
         compiling = lookup.find("torch.compiler:is_dynamo_compiling", tool)
-        return IdleChecks(recording=self._is_enabled, compiling=compiling)
+        return IdleChecks(variables=self._variables, switch=_SWITCH, compiling=compiling)
 
     def prepare_recording(self) -> None:
         tool = "recording"
@@ -34,13 +37,11 @@ class TorchAdapter(Adapter):
 
     def _find_annotation(self, tool: str) -> None:
         self._annotation = lookup.find("torch.profiler:record_function", tool)
-        # The switch is a variable that torch rebinds. This reads it without running Python code.
-        module, switch = "torch.autograd.profiler", "_is_profiler_enabled"
-        lookup.find(f"{module}:{switch}", tool)
-        self._is_enabled = types.MethodType(vars(sys.modules[module]).get, switch)
+        lookup.find(f"{_SWITCH_MODULE}:{_SWITCH}", tool)
+        self._variables = vars(sys.modules[_SWITCH_MODULE])
 
     def recording(self) -> bool:
-        return bool(self._is_enabled())
+        return bool(self._variables[_SWITCH])
 
     @contextlib.contextmanager
     def span(self, name: str, suffix: str = "") -> Iterator[None]:
