@@ -6,7 +6,7 @@ import sys
 import jax
 import jax.numpy as jnp
 import pytest
-from jax._src import ad_checkpoint, callback, core, sharding_impls
+from jax._src import callback, core, sharding_impls
 from jax._src.interpreters import ad, mlir, partial_eval
 from jax._src.lax.control_flow import loops
 from jax.extend.core import primitives
@@ -30,21 +30,28 @@ def scan_of_a_constant(queue):
     return lambda x: jax.lax.scan(body, x, length=3)[0]
 
 
+def rename_the_hoisting_function(moved):
+    rename(moved, loops, "_scan_known_hoisting")
+
+
+def hoist_through_another_function(moved):
+    """The old function stays, so no lookup fails, and only the self-check can notice."""
+    split = partial_eval.partial_eval_jaxpr_nounits
+    moved.setattr(partial_eval, f"{split.__name__}_renamed", lambda *a: split(*a), raising=False)
+    rename(moved, loops, split.__name__)
+
+
 @pytest.mark.parametrize(
-    ("module", "name", "transform"),
+    ("change", "transform"),
     [
-        (loops, "_scan_known_hoisting", jax.grad),
-        (partial_eval, "partial_eval_jaxpr_nounits", lambda f: jax.grad(jax.checkpoint(f))),
+        (rename_the_hoisting_function, jax.grad),
+        (hoist_through_another_function, lambda f: jax.grad(jax.checkpoint(f))),
     ],
     ids=["grad", "grad of remat"],
 )
-def test_a_scan_is_refused_if_and_only_if_it_hoists_unseen(queue, moved, module, name, transform):
-    hoists = hasattr(loops, "_scan_known_hoisting")  # JAX 0.12 does not
-    if hoists:
-        if module is not loops:  # these call it as an attribute of its module
-            rename(moved, loops, name)
-            rename(moved, ad_checkpoint, name)
-        rename(moved, module, name)
+def test_a_scan_is_refused_if_and_only_if_it_hoists_unseen(queue, moved, change, transform):
+    if hasattr(loops, "_scan_known_hoisting"):  # JAX 0.12 does not hoist
+        change(moved)
         with refused("enqueue in a differentiated scan", "out of the loop"):
             transform(scan_of_a_constant(queue))(1.0)
     else:

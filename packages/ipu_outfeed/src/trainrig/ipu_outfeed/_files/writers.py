@@ -19,7 +19,7 @@ PathLike = str | os.PathLike[str]
 _URL = re.compile(r"[a-zA-Z][\w+.-]+:/")
 # The columns of a CSV file that come before the scalars.
 _POSITION_COLUMNS = ("phase", "epoch", "batch", "number")
-# How much of a file's first line is compared with the header, and how much an error shows.
+# How much of an existing file is read for its header, and how much of that an error shows.
 _HEADER_CHARACTERS = 4096
 _SHOWN_CHARACTERS = 80
 
@@ -117,8 +117,8 @@ def _check_header(path: Path, columns: list[str]) -> None:
     Another program may have saved the file since, with quotes or spaces around the names.
     """
     with path.open(encoding="utf-8-sig", errors="backslashreplace") as file:
-        lines_with_text = filter(None, map(str.strip, file))
-        header = next(lines_with_text, "")[:_HEADER_CHARACTERS]
+        lines = file.read(_HEADER_CHARACTERS).strip().splitlines()
+    header = lines[0] if lines else ""
     (names,) = csv.reader([header], skipinitialspace=True)
     if list(map(str.strip, names)) != columns:
         raise FileExistsError(
