@@ -10,7 +10,6 @@ import json
 import math
 import os
 import re
-import signal
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -30,9 +29,9 @@ _PROGRAM = "trainrig-profile"
 _SUCCESS = 0
 _REGRESSION = 1
 _ERROR = 2
-# A shell reports death by a signal as 128 plus its number. SIGPIPE's is 13, where there is one.
-_INTERRUPTED = 128 + signal.SIGINT
-_BROKEN_PIPE = 128 + 13
+# These two are what a shell reports for a death by SIGINT and by SIGPIPE.
+_INTERRUPTED = 130
+_BROKEN_PIPE = 141
 
 _DECIMAL = r"\d+\.?\d*|\.\d+"
 _LONGEST_CAPTURE_SECONDS = 24 * 60 * 60

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 from .._frameworks import compilers_private, registry
 
 # The idle check uses these. They are globals, and none runs Python code, because the check is a
-# quarter of an idle annotation's cost. At first they ask whether a framework has been imported.
+# fifth of an idle annotation's cost. At first they ask whether a framework has been imported.
 # Once it has, `_use_checks_of` replaces them with the framework's own.
 _jax_on: Callable[[], object] = functools.partial(sys.modules.get, "jax")
 _tensorflow_on: Callable[[], object] = functools.partial(sys.modules.get, "tensorflow")

@@ -77,12 +77,11 @@ def _read(path: Path) -> bytes:
     with compression.open_unpacked(path) as file:
         if not path.is_file():  # a pipe, which can be read only once
             return file.read(MAX_BYTES + 1)
+        head = file.read(HEAD_BYTES)
         # Measuring first keeps a small file that unpacks hugely out of memory.
         file.seek(MAX_BYTES)
         if file.read(1):
             raise TraceError(TOO_LARGE)
-        file.seek(0)
-        head = file.read(HEAD_BYTES)
         if not may_be_trace(head):
             return head
         file.seek(0)

@@ -8,16 +8,8 @@ from contextlib import ExitStack
 from .. import _labels
 from . import lookup
 from .adapter import Adapter, IdleChecks
-from .jax_private import JaxAdapter
-from .tensorflow_private import TensorFlowAdapter
-from .torch_private import TorchAdapter
 
-_ADAPTER_TYPES: dict[str, type[Adapter]] = {
-    "jax": JaxAdapter,
-    "tensorflow": TensorFlowAdapter,
-    "torch": TorchAdapter,
-}
-NAMES = tuple(_ADAPTER_TYPES)
+NAMES = ("jax", "tensorflow", "torch")
 
 # These two are replaced and never altered, since other threads iterate over them.
 adapters: dict[str, Adapter] = {}  # of every framework that has been imported
@@ -67,9 +59,23 @@ def _has_been_imported(name: str) -> bool:
     return module is not None and not getattr(spec, "_initializing", False)
 
 
+def _new_adapter(name: str) -> Adapter:
+    # Imported only now, so that the command, which uses no framework, starts sooner.
+    from .jax_private import JaxAdapter
+    from .tensorflow_private import TensorFlowAdapter
+    from .torch_private import TorchAdapter
+
+    types: dict[str, type[Adapter]] = {
+        "jax": JaxAdapter,
+        "tensorflow": TensorFlowAdapter,
+        "torch": TorchAdapter,
+    }
+    return types[name]()
+
+
 def _add_adapter(name: str) -> None:
     global adapters, _annotated
-    adapter = _ADAPTER_TYPES[name]()
+    adapter = _new_adapter(name)
     try:
         idle_checks[name] = adapter.prepare_annotations()
     except RuntimeError as problem:

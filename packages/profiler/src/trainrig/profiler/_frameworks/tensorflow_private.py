@@ -1,5 +1,6 @@
 """TensorFlow's profiler, with every private name of it that the package uses."""
 
+import tempfile
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -49,8 +50,6 @@ class TensorFlowAdapter(Adapter):
             tf.test.experimental.sync_devices()
 
     def start(self, *, python_tracer: bool) -> Recorder:
-        import tempfile
-
         import tensorflow as tf
 
         options = tf.profiler.experimental.ProfilerOptions(

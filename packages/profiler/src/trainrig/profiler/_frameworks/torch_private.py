@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import tempfile
 import time
 import warnings
 from collections.abc import Iterator
@@ -84,8 +85,6 @@ class _Recorder(NamedTuple):
     started_ns: int
 
     def stop(self) -> bytes:
-        import tempfile
-
         from .._formats.from_kineto import from_kineto  # annotating must not load NumPy
 
         self.profile.stop()

@@ -1,8 +1,9 @@
 """The tables and loops of a summary, as both the terminal and the HTML page show them."""
 
 import re
-import statistics
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from .wording import time_text
 
@@ -73,9 +74,10 @@ def loops(summary: dict[str, Any]) -> list[Loop]:
 
 def _describe(name: str, steps: list[Row]) -> str:
     times = [step["duration_us"] for step in steps]
+    median = float(np.median(times))  # `statistics` would add to the time of every summary
     noun = "steps" if len(steps) > 1 else "step"
     relation = "inferred from" if steps[0]["inferred"] else "of"
     return (
-        f"{len(steps)} {noun} {relation} `{name}`: median {time_text(statistics.median(times))}, "
+        f"{len(steps)} {noun} {relation} `{name}`: median {time_text(median)}, "
         f"from {time_text(min(times))} to {time_text(max(times))}"
     )

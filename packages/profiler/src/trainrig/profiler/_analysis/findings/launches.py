@@ -39,11 +39,13 @@ def find_launch_bound(
     has_steps = bool(steps.names[0])
     launches, many = _launches(table, loop, has_steps=has_steps)
     count = steps.median_count(table.start[launches])
+    if count < many:
+        return []
 
     lost = steps.covered_by(idle.select(idle.lengths < LONG_GAP_US))
     share = float(np.quantile(steps.shares(lost), _UNDISTURBED_QUANTILE))
     working = float(np.median(steps.covered_by(table.busy)))
-    if count < many or share < _SHARE_OF_STEP or np.median(lost) < _GAPS_OVER_WORK * working:
+    if share < _SHARE_OF_STEP or np.median(lost) < _GAPS_OVER_WORK * working:
         return []
 
     each = working / count
