@@ -18,21 +18,7 @@ def refused(tool, name):
 
 
 def differentiate_a_checkpoint(queue, reentrant):
-    def cube(x):
-        queue.enqueue(x)
-        return x**3
-
-    x = torch.tensor(2.0, requires_grad=True)
-    x.register_hook(queue.enqueue)
-    checkpointing.checkpoint(cube, x * 1, use_reentrant=reentrant).backward()
-
-
-@each_kind
-def test_the_names_of_torchs_functions_and_classes_do_not_matter(queue, moved, reentrant):
-    rename(moved, torch.autograd.graph, "_engine_run_backward")
-    rename(moved, torch.autograd, "_engine_run_backward")
-    for name in ("_checkpoint_hook", "CheckpointFunction", "unpack_hook"):
-        rename(moved, checkpointing, name)
+    """Enqueue 2 in the forward pass, and a gradient of 2 from a hook."""
     # The reentrant kind runs the hook in an inner backward pass, called by checkpointing's code.
     weight = torch.tensor(3.0, requires_grad=True)
     weight.register_hook(queue.enqueue)
@@ -41,6 +27,15 @@ def test_the_names_of_torchs_functions_and_classes_do_not_matter(queue, moved, r
         lambda x: queue.enqueue(x) or x * weight, x, use_reentrant=reentrant
     )
     product.backward()
+
+
+@each_kind
+def test_the_names_of_torchs_functions_and_classes_do_not_matter(queue, moved, reentrant):
+    rename(moved, torch.autograd.graph, "_engine_run_backward")
+    rename(moved, torch.autograd, "_engine_run_backward")
+    for name in ("_checkpoint_hook", "CheckpointFunction", "unpack_hook"):
+        rename(moved, checkpointing, name)
+    differentiate_a_checkpoint(queue, reentrant)
     assert_array_equal(queue.dequeue(), [2, 2])
 
 

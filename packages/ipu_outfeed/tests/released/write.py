@@ -1,7 +1,8 @@
 """Writes what a user of the installed release might have stored, into the current folder.
 
 Run it once for each release, in an empty folder named for the version. Never write a folder again:
-its files stand for those that users still have.
+its files stand for those that users still have. Use the oldest supported Keras, which cannot load
+the models that later ones save.
 """
 
 import pickle
