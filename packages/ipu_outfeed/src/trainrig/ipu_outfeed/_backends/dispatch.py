@@ -30,7 +30,8 @@ def send(sink: Sink, value: Any) -> None:
         enqueue_traced(sink, spec, leaves)
         return
 
-    if probing_a_cell():
+    # Recorded quantities never come from inside a cell, which spares them that search.
+    if sink.buffer is not None and probing_a_cell():
         return
     route = Route(sink, spec)
 
