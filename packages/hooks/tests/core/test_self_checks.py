@@ -1,9 +1,11 @@
 """When torch changes, each tool gives the right result or an error that says what happened."""
 
+import functools
 import json
 import os
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -14,7 +16,7 @@ from torch import nn
 from trainrig.hooks import capture, compare, edit, find_nan, watch
 from trainrig.hooks._core import self_checks, torch_private
 
-from ..helpers import checkpointed, hook_count, mlp
+from ..helpers import assert_identical, checkpointed, gradients, hook_count, mlp
 
 CHECKPOINTED = {"edit non-reentrant", "edit reentrant"}
 REPLAYING = {*CHECKPOINTED, "edit", "capture gradients"}
@@ -50,6 +52,7 @@ NEEDED_BY = {
         "capture wrapped"
     },
     "torch.jit._script:RecursiveScriptModule": set(),
+    "torch.jit._script:ScriptModule": set(),
     "_checkpoint_wrapped_module": {"capture wrapped"},
     "_orig_mod": {"capture compiled"},
     "_modules": {*OBSERVING, "compare", "find_nan", "watch"},
@@ -169,3 +172,70 @@ def test_checks_neither_feel_nor_change_the_callers_state():
     with torch.inference_mode():
         assert find_nan(nn.Tanh(), lambda: model(x)) is None
     assert torch.equal(torch.get_rng_state(), random_state)
+
+
+def use_every_tool(model, x):
+    """Return a result of each tool. `model` checkpoints, so that the checks of that run too."""
+    with add_one(model):
+        loss = model(x).sum()
+    edited = gradients(model, loss)
+    with watch(model) as watcher:
+        model(x).sum().backward()
+    watcher.check()
+    assert find_nan(model, lambda: model(x).sum().backward()) is None
+    assert compare(model, model, x).culprit is None
+    return edited
+
+
+@pytest.mark.usefixtures("first_use")
+@pytest.mark.parametrize(
+    "kind", ["forward", "forward_pre", "module_registration", "buffer_registration"]
+)
+def test_global_module_hooks_see_only_the_users_modules(kind):
+    model, seen = checkpointed(mlp(), reentrant=False), set()
+    register = getattr(nn.modules.module, f"register_module_{kind}_hook")
+    with register(lambda module, *details: seen.add(module)):
+        use_every_tool(model, torch.ones(4))
+    assert seen <= set(model.modules())
+
+
+@pytest.mark.usefixtures("first_use")
+@pytest.mark.parametrize(
+    "replacement",
+    [
+        functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=False),
+        lambda function, *args, **options: function(*args),
+    ],
+    ids=["partial", "none"],
+)
+@pytest.mark.parametrize("before_import", [False, True])
+def test_a_program_may_replace_the_checkpoint_function(monkeypatch, replacement, before_import):
+    monkeypatch.setattr(torch.utils.checkpoint, "checkpoint", replacement)
+    if before_import:
+        monkeypatch.setattr(self_checks, "_checkpoint", replacement)
+    use_every_tool(checkpointed(mlp(), reentrant=False), torch.ones(4))
+
+
+@pytest.mark.usefixtures("first_use")
+def test_checks_wait_while_no_thread_can_start(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    model, x = checkpointed(mlp(), reentrant=False), torch.ones(4)
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", refuse)
+        got = use_every_tool(model, x)
+    assert not self_checks._passed
+    assert_identical(got, use_every_tool(model, x))
+
+
+@pytest.mark.usefixtures("first_use")
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
+def test_checks_stay_out_of_compiled_autograd():
+    model, graphs = mlp(), []
+    compiled_autograd = torch_private.compiler().compiled_autograd
+    with compiled_autograd._enable(lambda graph: graphs.append(graph) or graph):
+        assert find_nan(model, lambda: model(torch.ones(4))) is None
+        assert graphs == []
+        model(torch.ones(4)).sum().backward()
+    assert len(graphs) == 1

@@ -428,6 +428,20 @@ def test_graph_break(fn, phase):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning:torch")
+def test_compiled_step_that_calls_backward():
+    # The compiler then also reads the eager hooks that the backward pass runs.
+    torch.compiler.reset()
+    model = mlp()
+    step = torch.compile(lambda x: model(x).sum().backward(), backend="aot_eager")
+    with watch(model) as watcher:
+        step(torch.ones(4))
+        watcher.check()
+        step(torch.full((4,), nan))
+    assert caught(watcher) == ("fc1", "forward")
+
+
+@pytest.mark.slow
 def test_inductor():
     # Two rows: with one, torch 2.14 cannot compile a checkpointed Linear, watched or not.
     model = checkpointed(mlp(Fn(torch.sqrt)), reentrant=False)

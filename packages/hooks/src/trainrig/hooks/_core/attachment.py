@@ -91,8 +91,9 @@ def sites_of(modules: dict[str, nn.Module]) -> list[Site]:
 
 
 def takes_hooks(module: nn.Module) -> bool:
-    """Tell whether a hook can be added. Modules from `torch.jit.script` refuse one."""
-    if not isinstance(module, torch.jit.ScriptModule):
+    """Tell whether a hook can be added. Scripted TorchScript modules refuse one."""
+    # torch is withdrawing TorchScript name by name, and plain modules must not depend on it.
+    if not isinstance(module, getattr(torch.jit, "ScriptModule", ())):
         return True
     try:
         module.register_forward_hook(inert).remove()

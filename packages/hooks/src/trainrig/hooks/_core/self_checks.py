@@ -5,8 +5,12 @@ no longer recognised, say, `edit` would give wrong gradients without a word. So 
 on something private it calls `require`, which tries that thing on a tensor of one or two elements.
 
 Each check is named for its subject, returns whether all is well, and passes once per process.
+It must neither feel nor touch the program around it. A thread of its own sees to most of that, but
+not to global module hooks. So no check calls a module, or registers a child or a buffer.
 """
 
+import functools
+import inspect
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -23,6 +27,13 @@ Check = Callable[[], bool]
 
 _passed: set[Check] = set()
 
+# Without any wrapper that a program has put around it.
+_checkpoint = inspect.unwrap(checkpoint)
+
+
+class _NoThreadError(Exception):
+    """The process may start no thread, as when it is at its limit or shutting down."""
+
 
 def require(tool: str, *checks: Check) -> None:
     """Raise a RuntimeError that names `tool` and torch's version, unless all checks pass."""
@@ -32,6 +43,8 @@ def require(tool: str, *checks: Check) -> None:
         subject = check.__name__.replace("_", " ")
         try:
             passed = _run_in_new_thread(check)
+        except _NoThreadError:
+            return  # which says nothing about torch; the next use tries again
         except Exception as error:
             raise unsupported(tool, subject) from error
         if not passed:
@@ -64,8 +77,12 @@ def _run_in_new_thread(check: Check) -> bool:
             outcome.append(error)
 
     thread = threading.Thread(target=run, name="trainrig.hooks self-check")
-    thread.start()
-    thread.join()
+    with torch_private.eager_autograd():
+        try:
+            thread.start()
+        except RuntimeError as error:
+            raise _NoThreadError from error
+        thread.join()
     (result,) = outcome
     if isinstance(result, Exception):
         raise result
@@ -98,29 +115,28 @@ _visit_custom_function: Callable[[Tensor, Callable[[Any], object]], Tensor] = _D
 
 
 def submodules() -> bool:
-    """A shared child is listed under both of its names."""
-    shared = nn.Identity()
-    return list(torch_private.children(nn.Sequential(shared, shared))) == ["0", "1"]
+    """What we read as a module's children is what torch lists, a shared one under both names."""
+    parent, shared = nn.Identity(), nn.Identity()
+    torch_private.children(parent).update(a=shared, b=shared)
+    return list(dict(parent.named_modules(remove_duplicate=False))) == ["", "a", "b"]
 
 
 def buffers() -> bool:
-    """A buffer is listed though it is None."""
+    """What we read as a module's buffers is what torch lists."""
     module = nn.Identity()
-    module.register_buffer("cache", None)
-    return torch_private.buffers(module) == {"cache": None}
+    torch_private.buffer_table(module)["cache"] = torch.ones(1, device="cpu")
+    return list(dict(module.named_buffers())) == ["cache"]
 
 
 def hook_order() -> bool:
     """A hook can take the place of one that was removed."""
     module = nn.Identity()
-    calls = []
-    original = module.register_forward_hook(lambda *call: None)
-    module.register_forward_hook(lambda *call: calls.append("later"))
+    original = module.register_forward_hook(print)
+    later = module.register_forward_hook(print)
     original.remove()
-    stand_in = module.register_forward_hook(lambda *call: calls.append("stand-in"))
+    stand_in = module.register_forward_hook(print)
     torch_private.keep_order(module, stand_in.id, original.id)
-    module(_leaf())
-    return calls == ["stand-in", "later"]
+    return list(stand_in.hooks_dict_ref() or ()) == [stand_in.id, later.id]
 
 
 # Tensors
@@ -216,6 +232,21 @@ def autograd_nodes() -> bool:
 # Gradient checkpointing
 
 
+def _unless_checkpoint_is_replaced(check: Check) -> Check:
+    """Pass `check` untried if a program has put a function of its own in place of `checkpoint`.
+
+    Some force one kind of checkpoint that way, or none. A trial would then blame torch.
+    """
+
+    @functools.wraps(check)
+    def guarded() -> bool:
+        home = getattr(_checkpoint, "__module__", None) or ""
+        return not home.startswith("torch.") or check()
+
+    return guarded
+
+
+@_unless_checkpoint_is_replaced
 def checkpoint_detection() -> bool:
     """Both kinds of checkpoint give a sign that they may enclose a call."""
     signs = []
@@ -224,11 +255,12 @@ def checkpoint_detection() -> bool:
         signs.append(torch_private.has_saved_tensor_hooks())
         return x
 
-    checkpoint(body, _leaf(), use_reentrant=False, preserve_rng_state=False)
+    _checkpoint(body, _leaf(), use_reentrant=False, preserve_rng_state=False)
     _visit_custom_function(_leaf(), lambda _: signs.append(torch_private.inside_custom_function()))
     return signs == [True, True] and not torch_private.may_be_checkpointed()
 
 
+@_unless_checkpoint_is_replaced
 def non_reentrant_checkpoints() -> bool:
     """Such a checkpoint is found, and recomputes with the function that we give it."""
 
@@ -238,6 +270,7 @@ def non_reentrant_checkpoints() -> bool:
     return _recomputation_can_be_wrapped(find, use_reentrant=False)
 
 
+@_unless_checkpoint_is_replaced
 def reentrant_checkpoints() -> bool:
     """Such a checkpoint is found, and recomputes with the function that we give it."""
 
@@ -268,10 +301,11 @@ def _recomputation_can_be_wrapped(
         setattr(owner, attribute, wrapper)
         return x.exp()
 
-    checkpoint(body, _leaf(), use_reentrant=use_reentrant, preserve_rng_state=False).backward()
+    _checkpoint(body, _leaf(), use_reentrant=use_reentrant, preserve_rng_state=False).backward()
     return calls == ["wrapper", "recomputation"]
 
 
+@_unless_checkpoint_is_replaced
 def recomputation_frames() -> bool:
     """The stack shows that a checkpoint is recomputing."""
     namespace = torch_private.checkpointing_globals()
@@ -282,7 +316,7 @@ def recomputation_frames() -> bool:
             seen.append(any(frame.f_globals is namespace for frame in frames()))
         return x.exp()
 
-    checkpoint(body, _leaf(), use_reentrant=False, preserve_rng_state=False).backward()
+    _checkpoint(body, _leaf(), use_reentrant=False, preserve_rng_state=False).backward()
     return seen == [True]
 
 

@@ -12,7 +12,7 @@ import operator
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -85,9 +85,13 @@ def is_moved_wrapper(module: nn.Module) -> bool:
 children: Callable[[nn.Module], dict[str, nn.Module | None]] = operator.attrgetter("_modules")
 
 
+# The table in which a module keeps its own buffers.
+buffer_table: Callable[[nn.Module], dict[str, Tensor | None]] = operator.attrgetter("_buffers")
+
+
 def buffers(module: nn.Module) -> dict[str, Tensor | None]:
     """Return the module's own buffers; `named_buffers` would hide those that are None."""
-    return dict(module._buffers.items())
+    return dict(buffer_table(module).items())
 
 
 def keep_order(module: nn.Module, hook_id: int, original_id: int) -> None:
@@ -303,9 +307,8 @@ def reentrant_checkpoints(stack: Iterable[FrameType]) -> Iterator[Checkpoint]:
 
 def checkpointing_globals() -> dict[str, Any]:
     """Return the `f_globals` of the frames in which torch recomputes a checkpoint."""
-    checkpoint = importlib.import_module("torch.utils.checkpoint").checkpoint
-    namespace: dict[str, Any] = inspect.unwrap(checkpoint).__globals__
-    return namespace
+    # Not by way of `checkpoint` itself, which programs often replace with a function of their own.
+    return vars(importlib.import_module("torch.utils.checkpoint"))
 
 
 # Operators
@@ -371,6 +374,15 @@ def dispatches_itself(kind: type) -> bool:
 def compiler() -> Any:
     """Return the front end of `torch.compile`. The first call imports it, which takes a second."""
     return importlib.import_module("torch._dynamo")
+
+
+def eager_autograd() -> AbstractContextManager[object]:
+    """Return a context without compiled autograd, which otherwise takes every thread's passes."""
+    compiled_autograd: Any = sys.modules.get("torch._dynamo.compiled_autograd")
+    if not getattr(compiled_autograd, "compiled_autograd_enabled", False):
+        return nullcontext()
+    disabled: AbstractContextManager[object] = compiled_autograd._disable()
+    return disabled
 
 
 def never_compile_alone(code: CodeType) -> None:

@@ -54,7 +54,7 @@ class CompiledReport:
         # Not as decorators, which would load the compiler on import.
         torch.compiler.allow_in_graph(_watch_call)
         torch.compiler.assume_constant_result(_may_be_shared)
-        with torch.inference_mode(mode=False):
+        with torch.inference_mode(False):  # noqa: FBT003 (torch.compile refuses the keyword)
             self.forward = torch.zeros((), dtype=torch.int64, device=device)
             self.backward = self.forward.clone()
         self.key = next(_keys)
@@ -83,7 +83,7 @@ class GraphWriter:
         self.key = report.key
         self.code = code
         self.depth = depth  # how many watched modules enclose this one
-        with torch.inference_mode(mode=False):
+        with torch.inference_mode(False):  # noqa: FBT003 (torch.compile refuses the keyword)
             self.code_tensor = report.forward.new_tensor(code)
 
     def trace_call(self, args: Any, kwargs: Any, output: Any) -> None:

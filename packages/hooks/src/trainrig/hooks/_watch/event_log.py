@@ -25,7 +25,7 @@ class ResultPool:
     """Ready-made slots for the results of reductions of one dtype on one device."""
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
-        with torch.inference_mode(mode=False):
+        with torch.inference_mode(False):  # noqa: FBT003 (torch.compile refuses the keyword)
             # The first row is for least values, and the second for greatest.
             self.buffer = torch.zeros(2, _SLOTS_PER_POOL, dtype=dtype, device=device)
         # Views of the buffer's columns, made on demand.
@@ -36,7 +36,7 @@ class ResultPool:
         """Return the first unused slot. It counts as used once it has an entry in `events`."""
         used = len(self.events)
         if used == len(self.slots):
-            with torch.inference_mode(mode=False):
+            with torch.inference_mode(False):  # noqa: FBT003 (torch.compile refuses the keyword)
                 self.slots.append((self.buffer[0, used], self.buffer[1, used]))
         return self.slots[used]
 
