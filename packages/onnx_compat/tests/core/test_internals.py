@@ -57,7 +57,7 @@ def stops(tool, framework, name):
 
 
 def test_private_apis_are_where_we_expect_them():
-
+    assert not keras_private.allows_python_code()
     model = sequential((2,), layers.Dense(1, name="last"))
     assert keras_private.tensor_name(model.outputs[0]) == "last"
     assert model.layers[0] in keras_private.all_layers(model)

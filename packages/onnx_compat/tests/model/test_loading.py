@@ -1,6 +1,8 @@
 """Models that come from files, and what is said about those that do not load."""
 
+import json
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import keras
 import numpy as np
@@ -112,3 +114,109 @@ def test_other_damage_is_told_in_the_words_of_keras(tmp_path, member, content):
     with pytest.raises(ValueError, match="cannot load") as caught:
         load(tmp_path / "bad.keras")
     assert str(caught.value).endswith(summary(caught.value.__cause__))
+
+
+def rewrite(file, member, change):
+    with zipfile.ZipFile(file) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    members[member] = change(members[member])
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+
+
+class Block(layers.Layer):
+    """Rebuilds its own part, so Keras never has to know `Gate`."""
+
+    def __init__(self, class_name="cat", gate=None, **options):
+        super().__init__(**options)
+        self.gate = Gate()
+
+    def build(self, shape):
+        self.gate.build(shape)
+
+    def call(self, x):
+        return self.gate(x)
+
+    def get_config(self):
+        gate = keras.saving.serialize_keras_object(self.gate)
+        return {**super().get_config(), "class_name": "cat", "gate": gate}
+
+
+@pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")
+def test_an_object_that_keras_never_needs_is_not_blamed(tmp_path):
+    file = tmp_path / "a.keras"
+    sequential((3,), Block()).save(file)
+    with pytest.raises(ValueError, match=r"custom object 'Block' \(and 'Gate'\);"):
+        load(file)
+    with keras.saving.custom_object_scope({"Block": Block}):
+        load(file)
+        rewrite(file, "model.weights.h5", lambda _: b"junk")
+        with pytest.raises(ValueError, match="cannot load") as caught:
+            load(file)
+    assert str(caught.value).endswith(summary(caught.value.__cause__))
+
+
+@pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")
+def test_unknown_object_is_named_while_the_caller_handles_another_error(tmp_path):
+    sequential((3,), Gate()).save(tmp_path / "a.keras")
+    try:
+        raise KeyError("unrelated")
+    except KeyError:
+        with pytest.raises(ValueError, match="custom object 'Gate';"):
+            load(tmp_path / "a.keras")
+
+
+@pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")
+@pytest.mark.filterwarnings("ignore:The object being serialized includes a `lambda`")
+def test_lambda_is_blamed_only_in_safe_mode(tmp_path):
+    file = tmp_path / "a.keras"
+    sequential((3,), layers.Lambda(lambda x: x * 2), layers.Dense(2, squash)).save(file)
+    with pytest.raises(ValueError, match="holds Python code"):
+        load(file)
+
+    # The switch is per thread, and has no public way back.
+    with ThreadPoolExecutor(1, initializer=keras.config.enable_unsafe_deserialization) as thread:
+        assert "custom object 'squash'" in str(thread.submit(load, file).exception())
+        rewrite(file, "config.json", lambda text: text.replace(b'"units"', b'"unknown"'))
+        rewrite(file, "config.json", lambda text: text.replace(b'"squash"', b"null"))
+        error = thread.submit(load, file).exception()
+    assert str(error).endswith(summary(error.__cause__))
+
+
+def test_own_function_with_the_name_of_a_merging_layer_is_unknown():
+    saved = {"module": "builtins", "class_name": "function", "config": "multiply"}
+    assert saved_config.unknown_names(saved) == ["multiply"]
+
+
+@pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")
+@pytest.mark.parametrize("package", ["tf_keras.src", "keras.src", "keras"])
+def test_functional_model_of_keras_2_is_no_custom_object(tmp_path, package):
+    def as_keras_2(text):
+        return json.dumps({**json.loads(text), "module": f"{package}.engine.functional"})
+
+    x = keras.Input((3,))
+    keras.Model(x, layers.Dense(2)(x)).save(tmp_path / "a.keras")
+    rewrite(tmp_path / "a.keras", "config.json", as_keras_2)
+    with pytest.raises(ValueError, match=r"saved by Keras 2.*write a SavedModel"):
+        load(tmp_path / "a.keras")
+
+
+def test_lambda_layer_of_keras_2_loads_from_h5_only():
+    in_h5 = {"class_name": "Lambda", "config": {"function_type": "lambda"}}
+    assert not saved_config.needs_keras_2(in_h5)
+    assert saved_config.needs_keras_2({**in_h5, "module": "keras.layers"})
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "empty or damaged"),
+        (b"\x12\x00" * 2, "several graphs"),  # Two empty entries in the field `meta_graphs`.
+        (b"junk" * 9, "Cannot parse"),
+    ],
+)
+def test_saved_model_without_exactly_one_graph(tmp_path, content, message):
+    (tmp_path / "saved_model.pb").write_bytes(content)
+    with pytest.raises(ValueError, match=message):
+        load(tmp_path)

@@ -53,6 +53,12 @@ def tensor_name(tensor: Any) -> str:
     return getattr(tensor, "name", None) or ""
 
 
+def allows_python_code() -> bool:
+    """Tell whether the user turned safe mode off, which overrides `load_model(safe_mode=True)`."""
+    # It is None until `keras.config.enable_unsafe_deserialization()` is called.
+    return internals.member("keras.src.saving.serialization_lib", "in_safe_mode")() is False
+
+
 def data_layer() -> Any:
     """Return the base class of the preprocessing layers."""
     return internals.member("keras.src.layers.preprocessing.data_layer", "DataLayer")

@@ -1,6 +1,7 @@
 """The private parts of TensorFlow that we rely on. Each raises IncompatibleFramework if moved."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
@@ -10,6 +11,7 @@ from . import internals
 
 _CONTEXT = "tensorflow.python.eager.context"
 _EXECUTE = "tensorflow.python.eager.execute"
+_LOADER = "tensorflow.python.saved_model.loader_impl"
 
 
 def eager_mode() -> Any:
@@ -28,6 +30,11 @@ def called_graph(op: Any, function: Any) -> Any:
     if not hasattr(found, "graph"):
         raise NodeError(op.name, op.type, "calls a TensorFlow 1 function, which has no ONNX form")
     return found.graph
+
+
+def count_saved_graphs(folder: Path) -> int:
+    """Count the graphs in a SavedModel, or raise OSError if its file does not parse."""
+    return len(internals.member(_LOADER, "parse_saved_model")(str(folder)).meta_graphs)
 
 
 def run_eagerly(op: Any, inputs: Sequence[Any]) -> list[Any]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 import tempfile
 import zipfile
 import zlib
@@ -13,7 +14,9 @@ import h5py  # type: ignore[import-untyped]
 import keras
 import tensorflow as tf
 
+from .._core.keras_private import allows_python_code
 from .._core.log import logger
+from .._core.tensorflow_private import count_saved_graphs
 from .._errors import UnknownObject, summary
 from . import saved_config
 
@@ -48,14 +51,16 @@ def load(path: Path) -> Any:
         try:
             return tf.saved_model.load(str(folder))
         except Exception as error:  # A damaged file can fail anywhere in TensorFlow or protobuf.
-            raise _saved_model_error(path, error) from error
+            raise _saved_model_error(path, folder, error) from error
 
     file = _inspect(path)
+    callers_error = sys.exception()  # Set if the caller is in an `except` block.
     try:
         with _named_with(path, file.suffix) as readable:
             return _load_keras(readable, file.config)
     except Exception as error:  # A damaged file can fail in any layer of three libraries.
-        raise _keras_error(path, file, error) from error
+        first_error = _first_in_chain(error, after=callers_error)
+        raise _keras_error(path, file, error, first_error) from error
 
 
 def _inspect(path: Path) -> _KerasFile:
@@ -139,32 +144,54 @@ def _load_keras(path: Path, config: Any) -> Any:
         keras.config.set_dtype_policy(before)
 
 
-def _saved_model_error(path: Path, error: Exception) -> ValueError:
+def _saved_model_error(path: Path, folder: Path, error: Exception) -> ValueError:
     reason = summary(error)
-    # TensorFlow asks for `tags` unless it finds exactly one MetaGraph, even if it finds none.
-    # Should that wording change, users get TensorFlow's own.
-    if "MetaGraph" in str(error) and "tags" in str(error):
-        reason = "its saved_model.pb is empty or damaged, or holds several graphs; save it again"
+    # Unless there is exactly one graph, TensorFlow asks for `tags`, which users cannot pass here.
+    with contextlib.suppress(OSError):  # The file does not parse, and `error` says so.
+        if count_saved_graphs(folder) != 1:
+            reason = (
+                "its saved_model.pb is empty or damaged, or holds several graphs; save it again"
+            )
     return ValueError(f"cannot load {path}: {reason}")
 
 
-def _keras_error(path: Path, file: _KerasFile, error: Exception) -> ValueError:
+def _first_in_chain(error: BaseException, *, after: BaseException | None) -> BaseException:
+    """Return the error that started it all. Keras wraps it once for each enclosing layer."""
+    while error.__context__ is not None and error.__context__ is not after:
+        error = error.__context__
+    return error
+
+
+def _keras_error(
+    path: Path, file: _KerasFile, error: Exception, first_error: BaseException
+) -> ValueError:
     """Say why Keras could not load a file.
 
-    The two usual causes show in the file's configuration. Keras's own error has no class for
-    either, and buries them under that whole configuration.
+    The usual causes show in the file's configuration. Keras's own error has no class for any of
+    them, and buries them under that whole configuration.
     """
-    if saved_config.holds_python_code(file.config):
+    if saved_config.needs_keras_2(file.config):
+        return ValueError(
+            f"cannot load {path}: it was saved by Keras 2, in a form that Keras 3 cannot read; "
+            "load it with tf_keras, write a SavedModel with model.export(folder), and export that"
+        )
+
+    # An unknown name need not be the fault. A custom layer may rebuild its own parts, in a file
+    # whose weights are damaged. Keras names the object that it stopped at, whatever its wording.
+    names = saved_config.unknown_names(file.config)
+    if any(name in str(first_error) for name in names):
+        return _unknown_object_error(path, file, names)
+
+    if saved_config.holds_python_code(file.config) and not allows_python_code():
         return ValueError(
             f"cannot load {path}: it holds Python code (a Lambda layer), which Keras's safe mode "
             "will not run; if you trust the file, load it in Python with safe_mode=False and pass "
             "the model to export()"
         )
+    return ValueError(f"cannot load {path}: {summary(error)}")
 
-    names = saved_config.unknown_names(file.config)
-    if not names:
-        return ValueError(f"cannot load {path}: {summary(error)}")
 
+def _unknown_object_error(path: Path, file: _KerasFile, names: list[str]) -> UnknownObject:
     listed = repr(names[0])
     if len(names) > 1:
         listed += f" (and {', '.join(map(repr, names[1:]))})"

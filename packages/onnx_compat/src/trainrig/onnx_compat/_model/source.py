@@ -46,6 +46,7 @@ class Source:
         except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError) as error:
             # Some channels_first and dilated ops have a CPU kernel in XLA only. TensorFlow has no
             # error class for that, so should its wording change, users get the error itself.
+            # Other errors must not be retried: XLA accepts an index that is out of range.
             if "support" not in error.message:
                 raise
             results = tf.function(self.call, jit_compile=True, autograph=False)(*tensors)
