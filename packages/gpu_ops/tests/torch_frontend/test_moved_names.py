@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch._functorch import partitioners
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 
 from trainrig.gpu_ops import torch as ours
 from trainrig.gpu_ops.torch import _private
@@ -126,6 +127,36 @@ def test_what_a_compiled_seed_needs(monkeypatch, change):
     with pytest.raises(RuntimeError, match=names_torch_and(tool)):
         compiled(torch.ones(4, requires_grad=True))
     assert plain_dropout_works()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("budget", [1.0, 0.0])
+def test_the_check_of_the_tags_does_not_disturb_the_compile_that_it_runs_in(budget):
+    """The check traces a node of its own, here while checkpointing is tagging the real ones."""
+
+    def block(x):
+        return ours.dropout(3 * ours.dropout(x))
+
+    def output():
+        torch.compiler.reset()
+        compiled = torch.compile(
+            lambda x: block(checkpoint(block, x, use_reentrant=False)),
+            fullgraph=True,
+            backend="aot_eager_decomp_partition",
+        )
+        x = torch.ones(256, requires_grad=True)
+        torch.manual_seed(0)
+        out = compiled(x)
+        out.sum().backward()
+        assert torch.equal(x.grad, out)
+        return out
+
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        during_the_check = output()
+        assert _private._check_that_policies_arrive.cache_info().currsize == 1
+        after_the_check = output()
+    assert torch.equal(during_the_check, after_the_check)
+    assert "recompute" not in torch.fx.traceback.get_current_meta()
 
 
 def test_torchs_own_name_for_tangents_is_followed(monkeypatch):
