@@ -55,7 +55,7 @@ def at_most(target):
 rows = [
     compare("TraceContext", "TraceAnnotation", at_most(1.5)),
     compare("TraceContext, metadata", "TraceAnnotation, metadata", at_most(1.5)),
-    compare("TraceContext", "record_function", lambda a, b: f"peer/ours {(b / a).at_least(10)}"),
+    compare("TraceContext", "record_function", lambda a, b: f"peer/ours {(b / a).at_least(15)}"),
     compare("trace_function", "annotate_function", at_most(0.6)),
 ]
 print_table(["ours", "peer", "our time", "its time", "ratio and target"], rows)

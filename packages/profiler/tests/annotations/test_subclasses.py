@@ -132,3 +132,63 @@ def test_under_torch_compile_whichever_use_it_meets_first(first):
         """,
         first,
     )
+
+
+@pytest.mark.slow
+def test_the_first_annotation_that_torch_compile_meets_can_be_anywhere():
+    python("""
+        import inspect, torch
+        from torch.utils.checkpoint import checkpoint
+        from trainrig.profiler import StepTraceContext, TraceContext
+
+        graphs, calls = [], []
+        def backend(graph, inputs):
+            graphs.append(graph)
+            return graph
+
+        def annotated(x):
+            with TraceContext("inner"):
+                return x.sin()
+
+        def after_a_break_and_a_side_effect(x):
+            x = x + 1
+            torch._dynamo.graph_break()
+            calls.append(1)
+            with torch.no_grad(), StepTraceContext("step", 1):
+                x = x * 2
+                torch._dynamo.graph_break()
+                return x.cos()
+
+        def in_a_checkpoint(x):
+            return checkpoint(annotated, x + 1, use_reentrant=False)
+
+        class Scaled:
+            def __new__(cls, *args):
+                made = super().__new__(cls)
+                made.scale = 5
+                return made
+
+        class Mixed(TraceContext, Scaled):
+            pass
+
+        class Plain(TraceContext):
+            pass
+
+        def with_a_base_that_has_its_own_new(x):
+            with Plain("before"), Mixed("mixed") as span, Plain("after"):
+                return x * span.scale
+
+        signature = inspect.signature(TraceContext)
+        x = torch.ones(2, requires_grad=True)
+        for step, count in [
+            (after_a_break_and_a_side_effect, 3),
+            (in_a_checkpoint, 1),
+            (with_a_base_that_has_its_own_new, 1),
+        ]:
+            graphs.clear()
+            assert torch.equal(torch.compile(step, backend=backend)(x), step(x))
+            assert len(graphs) == count, (step, graphs)
+            assert inspect.signature(TraceContext) == signature
+            del TraceContext.__new__  # so that the next is a first meeting too
+        assert calls == [1, 1] and torch.is_grad_enabled()
+    """)

@@ -87,7 +87,12 @@ def test_xspace_plain_and_gzipped_with_zeros_and_bad_text(tmp_path):
     for content in (data, gzip.compress(data)):
         (tmp_path / "t.json").write_bytes(content)
         got = [(e.name, e.start_us, e.metadata) for e in load(tmp_path / "t.json").events()]
-        assert got == [("\ufffd\ufffd", start, {"flops": 3}) for start in (0, 5, 9)]
+        assert got == [(r"\xff\xfe", start, {"flops": 3}) for start in (0, 5, 9)]
+
+
+def test_a_lone_surrogate_is_spelt_out_when_written(tmp_path):
+    (tmp_path / "t").write_bytes(xspace("caf\udce9"))
+    assert {event.name for event in load(tmp_path / "t").events()} == {r"caf\udce9"}
 
 
 def test_xspace_fields_left_out_because_they_are_zero(tmp_path):

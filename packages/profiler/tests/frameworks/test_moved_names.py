@@ -248,3 +248,45 @@ def test_ordinary_cache_misses_are_not_taken_for_a_change_in_jax():
         with jax.default_matmul_precision("highest"):
             step({"x": np.ones((2, 2))})
     assert summarize(recording.trace).findings[0].evidence["count"] >= 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["_torchdynamo_inline", "_dynamo_marked_constant", "UnspecializeRestartAnalysis"]
+)
+def test_compiled_code_stays_right_without_a_name_that_annotations_use(name):
+    python(
+        """
+        import sys, torch, torch._dynamo.exc, types
+        from trainrig.profiler import StepTraceContext, TraceContext, record
+        from trainrig.profiler._annotations import span
+
+        # A mark that torch no longer reads is as good as absent from our functions.
+        functions = [*vars(span).values(), TraceContext.__enter__]
+        functions += [TraceContext.__init__, StepTraceContext.__init__]
+        # torch's own code keeps the real module, and only a new look-up finds this copy.
+        errors = sys.modules["torch._dynamo.exc"] = types.ModuleType("torch._dynamo.exc")
+        vars(errors).update(vars(torch._dynamo.exc))
+        holders = [errors, *filter(callable, functions)]
+        holders = [holder for holder in holders if sys.argv[1] in getattr(holder, "__dict__", ())]
+        assert holders
+        for holder in holders:
+            delattr(holder, sys.argv[1])
+
+        calls = []
+        def step(x):
+            calls.append(1)
+            with StepTraceContext("step", 1), TraceContext("work"):
+                x = x + 1
+                torch._dynamo.graph_break()
+                return x * 2
+
+        compiled = torch.compile(step, backend="eager")
+        assert compiled(torch.ones(1)) == 4
+        with record() as recording, TraceContext("outside"):
+            assert compiled(torch.ones(1)) == 4
+        assert calls == [1, 1]
+        assert len(list(recording.trace.events("outside"))) == 1
+        """,
+        name,
+    )

@@ -104,3 +104,20 @@ def test_spans_still_record():
     assert [event.metadata for event in trace.events("shared")] == [{}]
     assert [event.metadata for event in trace.events("train")] == [{"step_num": 7, "epoch": 2}]
     assert [step["number"] for step in profiler.summarize(trace).steps] == [7]
+
+
+def test_a_trace_of_json_as_cloudpickle_stored_it():
+    """Such a pickle holds one Python version's bytecode, so its state is built here instead."""
+
+    def unpickle_empty(module, name):
+        cls = pickle.loads(f"ctrainrig.profiler.{module}\n{name}\n.".encode())
+        return cls.__new__(cls)
+
+    stream = unpickle_empty("_json_stream", "Stream")
+    stream.text = Path("torch.export.json").read_text()
+    raw = unpickle_empty("_raw", "Raw")
+    raw.metadata = lambda row: stream.event_at(row)
+    trace = unpickle_empty("_trace", "Trace")
+    trace.__setstate__({"path": "stored.json", "origin_ns": 5, "warnings": [], "_raw": raw})
+    assert (trace.path, trace.origin_ns) == ("stored.json", 5)
+    assert list(trace.events()) == list(profiler.load("torch.export.json").events())

@@ -40,6 +40,14 @@ _MOVED = {
         "summarize": "_analysis.summary:summarize",
     },
     "_trace": {"Event": "_formats.trace:Event", "Trace": "_formats.trace:Trace"},
+    # cloudpickle could store a `Trace` of JSON, with these parts. `Trace` keeps only the text.
+    "_intervals": {"Intervals": "_model.intervals:Intervals"},
+    "_json_stream": {"Stream": "_formats.json_stream:Stream"},
+    "_raw": {
+        "Attribute": "_model.columns:Attribute",
+        "Raw": "_model.columns:Columns",
+        "Track": "_model.columns:Track",
+    },
 }
 
 

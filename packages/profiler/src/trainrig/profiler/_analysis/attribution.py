@@ -9,7 +9,7 @@ import numpy as np
 
 from .._formats.hlo import LIBRARY, Program, program_key
 from .._model import event_names
-from .._model.columns import Array, Codes
+from .._model.columns import Array, Codes, distinct
 from .._model.nesting import self_times
 from .._model.table import EventTable, Kind
 
@@ -87,11 +87,11 @@ def _group_by(*columns: Array) -> _Groups:
     for column in columns:
         base = int(column.max(initial=0)) + 2
         if int(key.max(initial=0)) * base >= 2**62:  # renumber, before it overflows
-            key = np.unique(key, return_inverse=True)[1]
-        key = key * base + column + 1
-    distinct = np.unique(key)
-    group = np.searchsorted(distinct, key)
-    examples = np.zeros(len(distinct), int)
+            _, key = distinct(key)
+        key *= base
+        key += column + 1
+    keys, group = distinct(key)
+    examples = np.zeros(len(keys), int)
     examples[group] = np.arange(len(key))
     return _Groups(examples.tolist(), group)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._model.columns import Array
+from .._model.columns import Array, distinct
 from .._model.nesting import self_times
 from .._model.table import EventTable, Kind
 from .attribution import NO_SCOPE, Ops, Site
@@ -55,9 +55,12 @@ def device_rows(table: EventTable) -> list[Row]:
     rows = []
     for device, name in enumerate(table.devices):
         ops = np.flatnonzero(table.device == device)
-        busy = table.cover(ops)
-        compute = table.cover(ops[table.kind[ops] == Kind.COMPUTE])
-        communication = table.cover(ops[table.kind[ops] == Kind.COMMUNICATION])
+        kinds = table.kind[ops]
+        computes = kinds == Kind.COMPUTE
+        # `cover` sorts, so the same ops are not covered twice.
+        busy = table.busy if len(table.devices) == 1 else table.cover(ops)
+        compute = busy if computes.all() else table.cover(ops[computes])
+        communication = table.cover(ops[kinds == Kind.COMMUNICATION])
         span = float(busy.end[-1] - busy.start[0])
         row = {
             "name": name,
@@ -73,11 +76,10 @@ def device_rows(table: EventTable) -> list[Row]:
     return rows
 
 
-def _by_name(table: EventTable, events: Array, self_us: Array) -> dict[int, Row]:
-    """Return a row for each name among some events, by the name's code."""
-    names = table.name[events]
+def _by_name(table: EventTable, names: Array, total_us: Array, self_us: Array) -> dict[int, Row]:
+    """Add up some events, given each one's name and times. Return the rows by the name's code."""
     count = np.bincount(names)
-    total = np.bincount(names, table.duration(events))
+    total = np.bincount(names, total_us)
     own = np.bincount(names, self_us)
     rows = {}
     for code in np.flatnonzero(count).tolist():
@@ -92,13 +94,12 @@ def _by_name(table: EventTable, events: Array, self_us: Array) -> dict[int, Row]
 
 def op_rows(table: EventTable, ops: Ops) -> list[Row]:
     """Return a row for each op's name, with the scope and line where it spends the most time."""
-    rows = _by_name(table, ops.rows, ops.self_us)
+    names, total_us = table.name[ops.rows].astype(int), table.duration(ops.rows)
+    rows = _by_name(table, names, total_us, ops.self_us)
     # One number for each pair of name and site.
     site_count = max(len(ops.sites), 1)
-    pairs, pair_of_op = np.unique(
-        table.name[ops.rows].astype(int) * site_count + ops.site, return_inverse=True
-    )
-    time = np.bincount(pair_of_op, table.duration(ops.rows))
+    pairs, pair_of_op = distinct(names * site_count + ops.site)
+    time = np.bincount(pair_of_op, total_us)
     # In order of time, so that each name's largest site is written last.
     for pair in pairs[np.argsort(time, kind="stable")].tolist():
         name, site = divmod(pair, site_count)
@@ -112,7 +113,8 @@ def annotation_rows(table: EventTable) -> list[Row]:
     annotations = np.flatnonzero(is_annotation)
     above = table.enclosing(is_annotation, among=is_annotation)
     self_us = self_times(annotations, above, table.start, table.end)
-    return list(_by_name(table, annotations, self_us).values())
+    rows = _by_name(table, table.name[annotations], table.duration(annotations), self_us)
+    return list(rows.values())
 
 
 def scope_rows(ops: Ops) -> list[Row]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import sys
 import threading
 from collections.abc import Callable, Mapping
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple, Self
 from .._frameworks import compilers_private, registry
 
 # The idle check uses these. They are globals, and none runs Python code, because the check is a
-# fifth of an idle annotation's cost. At first they ask whether a framework has been imported.
+# quarter of an idle annotation's cost. At first they ask whether a framework has been imported.
 # Once it has, `_use_checks_of` replaces them with the framework's own.
 _jax_on: Callable[[], object] = functools.partial(sys.modules.get, "jax")
 _tensorflow_on: Callable[[], object] = functools.partial(sys.modules.get, "tensorflow")
@@ -109,7 +110,7 @@ class TraceContext:
     _traced: bool
 
     def __init__(self, /, name: str, **metadata: object) -> None:
-        if not isinstance(name, str):
+        if type(name) is not str and not isinstance(name, str):  # the first test is the faster
             raise bad_name(name)
         self._name = name
         self._metadata = metadata
@@ -179,26 +180,40 @@ class StepTraceContext(TraceContext):
     __slots__ = ()
 
     def __init__(self, /, name: str, step_num: int, **metadata: object) -> None:
-        super().__init__(name)
+        # This repeats `TraceContext.__init__`, since calling it would add a third to the idle cost.
+        if type(name) is not str and not isinstance(name, str):
+            raise bad_name(name)
+        self._name = name
         # `_r` makes the span a root event, from which XProf derives its steps.
+        self._metadata = {"step_num": step_num, "_r": 1, **metadata}
+        self._open = None
+
+    @compilers_private.traced_in_place_of(__init__)
+    def _init_step_when_traced(self, /, name: str, step_num: int, **metadata: object) -> None:
+        self._init_when_traced(name)
         self._metadata = {"step_num": step_num, "_r": 1, **metadata}
 
 
 def _new(cls: type[TraceContext], /, *args: object, **kwargs: object) -> TraceContext:
     """Do what the class would do if it had no `__new__`. See `_trace_as_null_contexts`."""
-    if cls is TraceContext or cls is StepTraceContext:
+    if cls is TraceContext or cls is StepTraceContext or not _another_base_has_new(cls):
         return object.__new__(cls)
-    inherited = super(TraceContext, cls).__new__
-    if inherited is object.__new__:
-        return inherited(cls)
-    return inherited(cls, *args, **kwargs)
+    return super(TraceContext, cls).__new__(cls, *args, **kwargs)
 
 
 @compilers_private.traced_in_place_of(_new)
 def _new_when_traced(cls: type[TraceContext], /, *args: object, **kwargs: object) -> Any:
     if cls is TraceContext or cls is StepTraceContext:
         return contextlib.nullcontext()
-    return object.__new__(cls)  # a subclass, whose own methods must run
+    # A subclass gets a real object, since its own methods must run.
+    if _another_base_has_new(cls):
+        return super(TraceContext, cls).__new__(cls, *args, **kwargs)
+    return object.__new__(cls)
+
+
+@compilers_private.run_as_is
+def _another_base_has_new(cls: type[TraceContext]) -> bool:
+    return super(TraceContext, cls).__new__ is not object.__new__
 
 
 @compilers_private.run_as_is
@@ -213,5 +228,7 @@ def _trace_as_null_contexts() -> None:
     third slower. So the class gets it when torch.compile first meets an annotation, and not before.
     """
     if "__new__" not in vars(TraceContext):
+        # `inspect` takes a class's signature from its `__new__`, if it has one.
+        vars(_new).update(__signature__=inspect.signature(TraceContext.__init__))
         TraceContext.__new__ = staticmethod(_new)  # type: ignore[assignment]
         compilers_private.trace_again()

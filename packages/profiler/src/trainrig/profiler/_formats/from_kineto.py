@@ -17,7 +17,7 @@ _BOOKKEEPING = ("Ev Idx", "External id", "Record function id")
 def from_kineto(data: bytes, recompiles: Iterable[tuple[int, dict[str, Any]]]) -> bytes:
     """Return a serialised XSpace, with a note for each (Unix time in ns, metadata) recompile."""
     columns = chrome.read(json_stream.decode(data))
-    space = schema.Space(warnings=list(map(str.encode, columns.losses)))
+    space = schema.Space(warnings=list(map(schema.encode, columns.losses)))
 
     facts = {START_TIME: columns.origin_ns}
     if columns.rank is not None:
@@ -54,8 +54,7 @@ def _add_events(space: Any, host: PlaneWriter, columns: Columns) -> None:
             writers[plane].plane.id = len(writers) - 1
         writer = writers[plane]
         if code not in lines:
-            thread = track.thread.encode("utf-8", "replace")
-            lines[code] = writer.plane.lines.add(id=track.id, name=thread)
+            lines[code] = writer.plane.lines.add(id=track.id, name=schema.encode(track.thread))
 
         metadata = columns.contents.metadata(index)
         for key in _BOOKKEEPING:

@@ -39,7 +39,7 @@ _LONGEST_MENDED_EVENT = 1 << 20
 
 
 def _backslashreplace_in_json(error: UnicodeError) -> tuple[str, int]:
-    """`backslashreplace`, with the backslash escaped so that a JSON string stays valid."""
+    r"""`backslashreplace`, with the backslash doubled: JSON has no escape such as `\xe9`."""
     replacement, end = codecs.backslashreplace_errors(error)
     return str(replacement).replace("\\", "\\\\"), end
 
@@ -49,7 +49,9 @@ codecs.register_error(_ERROR_HANDLER, _backslashreplace_in_json)
 
 
 def decode(data: bytes) -> str:
-    r"""Return JSON's bytes as text, as `json.loads` would, but spell out any that are invalid.
+    r"""Return JSON's bytes as text, with any that are invalid spelt out.
+
+    As in `json.loads`, the first bytes tell UTF-8 from UTF-16 and UTF-32, and a BOM is dropped.
 
     >>> print(json.loads(decode(b'"caf\xe9"')))
     caf\xe9

@@ -12,10 +12,6 @@ from .trace import Trace
 
 Source = Trace | str | os.PathLike[str]
 
-# Once glibc has freed a block this large, it reuses smaller ones instead of handing each back to
-# the system. Otherwise a tenth of a summary's time goes to page faults in NumPy's temporaries.
-_LARGE_BLOCK_BYTES = 31 << 20
-
 
 def load(path: str | os.PathLike[str]) -> Trace:
     """Read an `.xplane.pb`, Kineto or Chrome JSON file, or the newest run in a log folder.
@@ -57,7 +53,6 @@ def _load_folder(folder: str | os.PathLike[str]) -> list[Trace]:
 
 
 def _load_file(path: Path) -> Trace:
-    bytes(_LARGE_BLOCK_BYTES)
     try:
         # The bytes go straight to `parse`, which can then free them early.
         table = parse(_read(path), str(path))

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from . import schema
-from .schema import text
+from .schema import encode, text
 
 # Two planes that hold no events: the compiled programs, and facts about the whole run.
 PROGRAMS = "/host:metadata"
@@ -58,17 +58,13 @@ def start_time_ns(space: Any) -> int:
     return start if isinstance(start, int) else 0
 
 
-def _encode(value: object) -> bytes:
-    return str(value).encode("utf-8", "replace")
-
-
 class PlaneWriter:
     """Adds to the plane of the given name, which it creates if the space has none."""
 
     def __init__(self, space: Any, name: str) -> None:
         self.plane = find_plane(space, name)
         if self.plane is None:
-            self.plane = space.planes.add(name=_encode(name))
+            self.plane = space.planes.add(name=encode(name))
         reader = PlaneReader(self.plane)
         self._stat_ids: dict[str, int] = {name: key for key, name in reader.stat_names.items()}
         self._event_types = {text(kind.name): kind for kind in reader.event_types.values()}
@@ -77,7 +73,7 @@ class PlaneWriter:
     def _add_entry(self, table: Any, name: str) -> Any:
         self._last_id += 1
         entry = table.add(key=self._last_id).value
-        entry.id, entry.name = self._last_id, _encode(name)
+        entry.id, entry.name = self._last_id, encode(name)
         return entry
 
     def stat_id(self, name: str) -> int:
@@ -105,7 +101,7 @@ class PlaneWriter:
             elif isinstance(value, bytes):
                 stat.blob = value
             else:
-                stat.text = _encode(value)
+                stat.text = encode(value)
 
     def event(
         self, name: str, offset_ps: int, duration_ps: int, values: Mapping[str, object]

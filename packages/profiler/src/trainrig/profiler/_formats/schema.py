@@ -96,5 +96,10 @@ TerminateRequest = _message("TerminateRequest")
 
 
 def text(data: bytes) -> str:
-    """Return a field that XLA declares as a string."""
-    return data.decode("utf-8", "replace")
+    """Return a field that XLA declares as a string, with any invalid byte spelt out."""
+    return data.decode("utf-8", "backslashreplace")
+
+
+def encode(value: object) -> bytes:
+    """Return a value's text for such a field, with any lone surrogate spelt out."""
+    return str(value).encode("utf-8", "backslashreplace")

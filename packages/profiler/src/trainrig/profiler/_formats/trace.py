@@ -60,8 +60,18 @@ class Trace:
         return {"attributes": vars(self), "file": table_of(self).columns.contents.serialize()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_raw" in state:
+            state = _upgraded(state)
         vars(self).update(state["attributes"])
         _tables[self] = parse(state["file"], self.path)
+
+
+def _upgraded(state: dict[str, Any]) -> dict[str, Any]:
+    """Convert what cloudpickle stored of a trace in release 0.1.0, whose JSON is in a closure."""
+    metadata = state["_raw"].metadata
+    closure = dict(zip(metadata.__code__.co_freevars, metadata.__closure__, strict=True))
+    attributes = {name: state[name] for name in ("path", "origin_ns", "warnings")}
+    return {"attributes": attributes, "file": closure["stream"].cell_contents.text.encode()}
 
 
 # The table that each trace wraps. It is kept here, and not in an attribute, so that the rest of

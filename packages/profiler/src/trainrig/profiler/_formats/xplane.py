@@ -15,8 +15,8 @@ from .planes import ENVIRONMENT, PROGRAMS, PlaneReader, start_time_ns
 from .schema import text
 from .xplane_events import Chunk
 
-# Events are decoded this many at a time, which keeps the temporaries in the processor's cache.
-_CHUNK = 1 << 13
+# Events are decoded this many at a time. Fewer spend longer in Python, and more in page faults.
+_CHUNK = 1 << 14
 _LOSS = re.compile(r"drop|overflow|truncat|exceed|too many", re.I)
 # On the host, these are the same for all events of one name and program.
 _PER_PROGRAM = ("hlo_op", "hlo_module")

@@ -48,4 +48,4 @@ def trace_again() -> None:
     except RuntimeError as problem:
         lookup.warn(problem)
         return
-    raise restart(restart_reason="trainrig.profiler met its first annotation in compiled code")
+    raise restart

@@ -38,6 +38,20 @@ class Codes(dict[H, int], Generic[H]):
         return code
 
 
+def distinct(keys: Array) -> tuple[Array, Array]:
+    """Return the different keys in order, and each key's index among them. None may be negative.
+
+    >>> [array.tolist() for array in distinct(np.array([3, 0, 3, 2]))]
+    [[0, 2, 3], [2, 0, 2, 1]]
+    """
+    if keys.max(initial=0) > len(keys):
+        different = np.unique(keys)
+        return different, np.searchsorted(different, keys)
+    # Small keys can be counted, which is several times faster than sorting them.
+    occurs = np.bincount(keys) > 0
+    return np.flatnonzero(occurs), (np.cumsum(occurs) - 1)[keys]
+
+
 class Track(NamedTuple):
     """A thread, a stream or a derived line."""
 

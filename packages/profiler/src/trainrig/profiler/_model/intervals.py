@@ -90,7 +90,9 @@ class Intervals:
         count = np.maximum(np.searchsorted(many.start, few.end, "left") - first, 0)
         # All those runs end to end: first=[2, 7] and count=[3, 1] give [2, 3, 4, 7].
         run_offset = np.cumsum(count) - count
-        met = np.arange(count.sum()) + np.repeat(first - run_offset, count)
-        start = np.maximum(np.repeat(few.start, count), many.start[met])
-        end = np.minimum(np.repeat(few.end, count), many.end[met])
+        met = np.repeat(first - run_offset, count)
+        met += np.arange(len(met))
+        start, end = many.start[met], many.end[met]
+        np.maximum(start, np.repeat(few.start, count), out=start)
+        np.minimum(end, np.repeat(few.end, count), out=end)
         return Intervals(start, end).select(start < end)

@@ -23,7 +23,8 @@ def parents(track: Array, start: Array, end: Array) -> Array:
     track_changes = np.flatnonzero(track[1:] != track[:-1]) + 1
     for low, high in itertools.pairwise([0, *track_changes.tolist(), len(track)]):
         on_track = _parents_on_track(start[low:high], end[low:high])
-        parent[low:high] = np.where(on_track >= 0, on_track + low, -1)
+        np.add(on_track, low, out=on_track, where=on_track >= 0)
+        parent[low:high] = on_track
     return parent
 
 
@@ -85,6 +86,9 @@ def self_times(rows: Array, above: Array, start: Array, end: Array) -> Array:
     children that run from 1 to 5 and from 3 to 6 take 5 from their parent, and not 7.
     """
     children = rows[above[rows] >= 0]
+    own: Array = end[rows] - start[rows]
+    if not len(children):
+        return own.clip(min=0)
     children = children[np.argsort(above[children], kind="stable")]
     owner = above[children]
 
@@ -96,6 +100,5 @@ def self_times(rows: Array, above: Array, start: Array, end: Array) -> Array:
     counted_until = np.minimum(end[children], end[owner])
     counted = np.maximum(counted_until - counted_from, 0)
 
-    in_children = np.bincount(np.searchsorted(rows, owner), counted, minlength=len(rows))
-    own: Array = np.maximum(end[rows] - start[rows] - in_children, 0)
-    return own
+    own -= np.bincount(np.searchsorted(rows, owner), counted, minlength=len(rows))
+    return own.clip(min=0)

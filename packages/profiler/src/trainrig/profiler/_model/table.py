@@ -173,6 +173,8 @@ class EventTable:
 
     def inside(self, chosen: Array, among: Array | None = None) -> Array:
         """Return a mask of the events that lie within a chosen one. See `enclosing` for `among`."""
+        if not chosen.any():
+            return np.zeros(len(self), bool)
         return self.enclosing(chosen, among) >= 0
 
     # Rows
