@@ -1,6 +1,7 @@
 """When one of JAX's names moves, the tool that needs it says so, and the others go on."""
 
 import re
+import subprocess
 import sys
 
 import jax
@@ -61,6 +62,41 @@ def test_a_scan_is_refused_if_and_only_if_it_hoists_unseen(queue, moved, change,
     jax.jit(scan_of_a_constant(queue))(1.0)
     jax.grad(lambda x: queue.enqueue(8) or x)(1.0)
     assert_array_equal(queue.dequeue(), [7, 7, 7, 8])
+
+
+@pytest.mark.usefixtures("moved")
+def test_the_self_check_passes_where_jit_is_disabled_except_around_the_scan(queue):
+    jax.config.update("jax_disable_jit", val=True)
+    try:
+        with jax.disable_jit(disable=False):
+            jax.grad(scan_of_a_constant(queue))(1.0)
+    finally:
+        jax.config.update("jax_disable_jit", val=False)
+    assert_array_equal(queue.dequeue(), [7] * 3)
+
+
+TRAINING_IN_A_THREAD = """
+import threading, jax
+from trainrig.ipu_outfeed import OutfeedQueue
+
+def train():
+    threading.main_thread().join()
+    queue = OutfeedQueue()
+    def body(carry, _):
+        queue.enqueue(7)
+        return jax.lax.sin(carry), None
+    jax.grad(lambda x: jax.lax.scan(body, x, length=3)[0])(1.0)
+    print(queue.dequeue())
+
+threading.Thread(target=train).start()
+"""
+
+
+@pytest.mark.slow
+def test_the_self_check_passes_in_a_thread_that_outlives_the_main_one():
+    command = [sys.executable, "-c", TRAINING_IN_A_THREAD]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert result.stdout.strip() == "[7 7 7]", result.stderr
 
 
 def test_the_name_of_the_scans_rule_does_not_matter(queue, moved):
@@ -127,3 +163,14 @@ def test_the_name_of_a_call_primitive_does_not_matter(queue, moved):
     inner = jax.checkpoint(lambda x: queue.enqueue(x))
     _, taken = jax.jit(lambda x: harvest.harvest(inner, x))(3.0)
     assert (taken.leaves, list(queue)) == ([[3]], [])
+
+
+@pytest.mark.usefixtures("moved")
+def test_the_self_check_passes_where_constants_are_evaluated_at_once(queue):
+    def body(carry, _):
+        queue.enqueue(carry)
+        return carry * 2, None
+
+    with jax.ensure_compile_time_eval():
+        jax.grad(lambda x: jax.lax.scan(body, x, length=3)[0])(1.0)
+    assert_array_equal(queue.dequeue(), [1, 2, 4])

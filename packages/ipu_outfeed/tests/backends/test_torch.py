@@ -44,6 +44,20 @@ def test_a_training_loop_delivers_each_step_without_recompiling(queue, compile):
 
 
 @pytest.mark.slow
+def test_an_import_between_steps_does_not_recompile(queue, compile, monkeypatch):
+    for name in list(sys.modules):
+        if name.partition(".")[0] == "keras":  # as in a program that uses torch alone
+            monkeypatch.delitem(sys.modules, name)
+    step = compile(lambda x: queue.enqueue(x))
+    with torch.compiler.set_stance("default"):
+        step(torch.tensor(1))
+    monkeypatch.setitem(sys.modules, "imported_later", None)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        step(torch.tensor(2))
+    assert queue.dequeue().tolist() == [1, 2]
+
+
+@pytest.mark.slow
 def test_order_repeats_ragged_batches_and_other_queues(compile):
     @compile
     def step(queue, x):

@@ -62,12 +62,17 @@ def test_csv_adds_to_an_edited_file_and_changes_none_of_its_bytes(tmp_path, star
 
 @pytest.mark.parametrize(
     ("content", "shown"),
-    [("phase,epoch,batch,number,loss\n".encode("utf-16"), "xff.*xfe"), (b"x" * 200_000, "xxx")],
-    ids=["UTF-16", "one long line"],
+    [
+        ("phase,epoch,batch,number,loss\n".encode("utf-16"), "line is .*xff.*xfe.* in UTF-8"),
+        (b"x" * 10_000, "line is 'x{80}', not"),
+        (b"x" * 200_000, "no CSV file"),
+        (b"\n \n", "line is '', not"),
+    ],
+    ids=["UTF-16", "a long line", "too long for the csv module", "blank"],
 )
-def test_csv_shows_the_start_of_a_file_that_it_cannot_add_to(tmp_path, content, shown):
+def test_csv_says_why_it_cannot_add_to_a_file(tmp_path, content, shown):
     (path := tmp_path / "a.csv").write_bytes(content)
-    with pytest.raises(FileExistsError, match=f"its first line is .*{shown}.* in UTF-8"):
+    with pytest.raises(FileExistsError, match=shown):
         CsvWriter(path, ["loss"], None)
     assert path.read_bytes() == content
 

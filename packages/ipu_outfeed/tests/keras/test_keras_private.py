@@ -73,20 +73,46 @@ class Probing(keras.callbacks.Callback):
 def test_runs_are_told_apart_whatever_their_functions_are_named(moved):
     for method in (keras.Model.evaluate.__wrapped__, keras.Model.test_on_batch):
         moved.setattr(method, "__code__", method.__code__.replace(co_name="renamed"))
+    assert probed_losses() == [0, 1, 4]
+
+
+def tracked(function):
+    """Wrap a function as a careless tracker would, with no `functools.wraps`."""
+    return lambda *args, **kwargs: function(*args, **kwargs)
+
+
+def probed_losses():
     recorder, model = Recorder(), zero_model(steps_per_execution=1)
     model.evaluate(*counting(3), batch_size=1, callbacks=[recorder, Probing()], verbose=0)
-    assert recorder.validation["loss"] == [0, 1, 4]
+    return recorder.validation["loss"]
 
 
 def test_runs_are_told_apart_under_a_trackers_own_methods(moved):
-    def tracked(method):
-        return lambda *args, **kwargs: method(*args, **kwargs)
-
     for name in ("evaluate", "test_on_batch"):
         moved.setattr(keras.Model, name, tracked(getattr(keras.Model, name)))
-    recorder, model = Recorder(), zero_model(steps_per_execution=1)
-    model.evaluate(*counting(3), batch_size=1, callbacks=[recorder, Probing()], verbose=0)
-    assert recorder.validation["loss"] == [0, 1, 4]
+    assert probed_losses() == [0, 1, 4]
+
+
+def test_a_trackers_wrapper_around_a_callback_is_not_taken_for_a_run(moved):
+    moved.setattr(keras.Model, "evaluate", tracked(keras.Model.evaluate))
+    moved.setattr(Recorder, "on_test_batch_begin", tracked(Recorder.on_test_batch_begin))
+    assert probed_losses() == [0, 1, 4]
+
+
+@pytest.mark.usefixtures("moved")
+def test_runs_are_told_apart_while_and_after_a_tracker_hides_the_trainers_methods():
+    owner = next(base for base in keras.Model.__mro__ if base.__module__ == trainer.__name__)
+    with pytest.MonkeyPatch.context() as tracker:
+        for name in ("fit", "train_on_batch", "evaluate", "test_on_batch"):
+            tracker.setattr(owner, name, tracked(vars(owner)[name]))
+        assert probed_losses() == [0, 1, 4]
+    assert probed_losses() == [0, 1, 4]
+
+
+def test_a_fit_that_reaches_its_function_in_another_way_is_refused(moved):
+    rename(moved, trainer, "train_function")
+    with refused("Recorder", "train_function in fit"):
+        Recorder().set_model(zero_model())
 
 
 def test_moved_output_losses_stop_only_the_per_sample_loss(moved):

@@ -6,11 +6,11 @@
 import functools
 import inspect
 import sys
-from collections.abc import Sequence
-from types import ModuleType
+from collections.abc import Iterator, Sequence
+from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
-from .._core import frameworks
+from .._core import frameworks, stack
 from .._core.frameworks import KERAS
 from .._core.patching import Patch, patched
 from .._core.stack import Functions
@@ -19,17 +19,12 @@ from .._core.stack import Functions
 # whichever of the names below it finds.
 OLDEST = (3, 12)
 
-_SYMBOLIC_SCOPE = "keras.src.backend.common.symbolic_scope"
-
 # The private attributes of a model that capturing its steps relies on.
 _MODEL_ATTRIBUTES = {
     "jax": ("_compile_loss", "_jit_compile", "_jax_state_synced", "jax_state_sync"),
     "tensorflow": ("_compile_loss", "_jit_compile", "_make_function", "_distribute_strategy"),
     "torch": ("_compile_loss", "_jit_compile"),
 }
-# The public methods of a model that take each kind of step and tell callbacks of it or may be
-# called by one.
-_RUN_METHODS = {"train": ("fit", "train_on_batch"), "test": ("evaluate", "test_on_batch")}
 # The parts of the state that Keras threads through a JAX loop, in their order.
 _JAX_STATE = {
     "train": (
@@ -48,26 +43,50 @@ _FIRST_WITH_JAX_SCAN = (3, 16)
 def check_internals(model: Any, backend: str, *, tool: str) -> None:
     """Raise unless Keras has the private names that capturing the model's steps relies on."""
     missing = [name for name in _MODEL_ATTRIBUTES[backend] if not hasattr(model, name)]
-    if not hasattr(sys.modules.get(_SYMBOLIC_SCOPE), "in_symbolic_scope"):
+    if not hasattr(_symbolic_scope(), "in_symbolic_scope"):
         missing.append("in_symbolic_scope")
+    # `runs_under_way` knows a run by the function that it calls.
+    for method, attribute in (("fit", "train_function"), ("evaluate", "test_function")):
+        if _no_longer_uses(method, attribute):
+            missing.append(f"{attribute} in {method}")
     # A model has this attribute only once it has run, so see whether Keras's code sets it.
-    if backend == "jax" and not _mentions(run_methods("train"), "_jax_state"):
+    if backend == "jax" and _no_longer_uses("fit", "_jax_state"):
         missing.append("_jax_state")
     if missing:
         raise KERAS.lacks(", ".join(missing), tool=tool)
 
 
-def _mentions(functions: Functions, attribute: str) -> bool:
-    return any(attribute in code.co_names for code in functions.codes.values())
+def _no_longer_uses(method: str, attribute: str) -> bool:
+    """Whether Keras's own code for a method of `Model` is in sight, and never names `attribute`.
+
+    An experiment tracker's wrapper may hide that code, which is no reason to refuse the model.
+    """
+    for owner in sys.modules["keras"].Model.__mro__:
+        # The back end's trainer has both. Its base class has only a stub of the method.
+        if method in vars(owner) and "make_train_function" in vars(owner):
+            function = inspect.unwrap(vars(owner)[method])
+            if inspect.isfunction(function) and _is_keras_module(function.__globals__):
+                return attribute not in function.__code__.co_names
+    return False
+
+
+def _is_keras_module(namespace: dict[str, Any]) -> bool:
+    return bool(namespace.get("__name__", "").startswith("keras."))
 
 
 # Calls that Keras makes only to learn shapes
 
 
+def _symbolic_scope() -> ModuleType | None:
+    # The key must be a literal. Where a key from a variable is missing, torch.compile 2.13 guards
+    # on all of `sys.modules`, and compiles again after each import anywhere in the process.
+    return sys.modules.get("keras.src.backend.common.symbolic_scope")
+
+
 def building_symbolically() -> bool:
     """Whether Keras is calling layers and losses on made-up data, to learn their shapes."""
     # torch.compile traces this function, so it uses no cache.
-    scope = sys.modules.get(_SYMBOLIC_SCOPE)
+    scope = _symbolic_scope()
     if scope is not None and hasattr(scope, "in_symbolic_scope"):
         return bool(scope.in_symbolic_scope())
     if sys.modules.get("keras") is not None and KERAS.release >= OLDEST and KERAS.is_running():
@@ -128,19 +147,17 @@ def _rnn_layer_methods(keras: ModuleType) -> Functions:
 # Runs and executions
 
 
-def run_methods(kind: str) -> Functions:
-    """Return Keras's own methods that take this kind of step, such as `Model.fit`."""
-    return _run_methods(sys.modules["keras"], kind)
+def runs_under_way(kind: str) -> Iterator[FrameType]:
+    """Yield the frame of each run that takes this kind of step, innermost first.
 
-
-@functools.cache
-def _run_methods(keras: ModuleType, kind: str) -> Functions:
-    # Experiment trackers put a `fit` of their own on `Model`, above the one of its base class.
-    methods = []
-    for owner in keras.Model.__mro__:
-        for name in _RUN_METHODS[kind]:
-            methods.append(vars(owner).get(name))
-    return Functions.of(*methods)
+    A run is any code of Keras's that uses the model's function for that kind: `fit` and
+    `train_on_batch` use `train_function`. Looking those methods up on `Model` would not do, since
+    experiment trackers replace them with wrappers, which they may put around other functions too.
+    """
+    attribute = f"{kind}_function"
+    for frame in stack.frames():
+        if _is_keras_module(frame.f_globals) and attribute in frame.f_code.co_names:
+            yield frame
 
 
 def loop_around(model: Any, kind: str, step: Any) -> Any:

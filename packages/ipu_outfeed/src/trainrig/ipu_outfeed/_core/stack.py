@@ -7,17 +7,15 @@ up, and that can fail with an error.
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator
-from sys import _getframe
 from types import CodeType, FrameType
 from typing import Any
 
 
 def frames() -> Iterator[FrameType]:
     """Yield the frames of this thread's stack, innermost first."""
-    frame: FrameType | None = _getframe(1)
-    while frame is not None:
+    frame = inspect.currentframe()
+    while frame is not None and (frame := frame.f_back) is not None:
         yield frame
-        frame = frame.f_back
 
 
 def code_of(function: Callable[..., Any]) -> CodeType | None:
@@ -56,25 +54,16 @@ class Functions:
     def __contains__(self, frame: FrameType) -> bool:
         return id(frame.f_code) in self.codes
 
-    def calls(self) -> Iterator[FrameType]:
-        """Yield the frame of each call of these functions that is under way, innermost first."""
-        # This runs at every step, so it walks the stack itself rather than through `frames`.
-        codes = self.codes
-        frame: FrameType | None = _getframe(1)
-        while frame is not None:
-            if id(frame.f_code) in codes:
-                yield frame
-            frame = frame.f_back
-
     def running(self) -> bool:
         """Whether any of these functions is on the stack."""
-        return next(self.calls(), None) is not None
+        return next(self.calls_with_callee(), None) is not None
 
     def calls_with_callee(self) -> Iterator[tuple[FrameType, FrameType]]:
-        """Like `calls`, with the frame that each one called directly."""
+        """Yield the frame of each call under way, innermost first, with the one that it called."""
+        # This runs at every enqueue, so it walks the stack itself rather than through `frames`.
         codes = self.codes
-        callee = _getframe(1)
-        while (frame := callee.f_back) is not None:
+        callee = inspect.currentframe()
+        while callee is not None and (frame := callee.f_back) is not None:
             if id(frame.f_code) in codes:
                 yield frame, callee
             callee = frame

@@ -19,8 +19,7 @@ PathLike = str | os.PathLike[str]
 _URL = re.compile(r"[a-zA-Z][\w+.-]+:/")
 # The columns of a CSV file that come before the scalars.
 _POSITION_COLUMNS = ("phase", "epoch", "batch", "number")
-# How much of an existing file is read for its header, and how much of that an error shows.
-_HEADER_CHARACTERS = 4096
+# How much of another header an error shows.
 _SHOWN_CHARACTERS = 80
 
 
@@ -116,15 +115,28 @@ def _check_header(path: Path, columns: list[str]) -> None:
 
     Another program may have saved the file since, with quotes or spaces around the names.
     """
-    with path.open(encoding="utf-8-sig", errors="backslashreplace") as file:
-        lines = file.read(_HEADER_CHARACTERS).strip().splitlines()
-    header = lines[0] if lines else ""
-    (names,) = csv.reader([header], skipinitialspace=True)
-    if list(map(str.strip, names)) != columns:
-        raise FileExistsError(
-            f"cannot add to {path}: its first line is {header[:_SHOWN_CHARACTERS]!r}, not "
-            f"{','.join(columns)!r} in UTF-8; choose another path, or remove the file"
-        )
+    try:
+        header = _first_row(path)
+    except csv.Error as error:  # such as a cell that is too long
+        problem = f"it is no CSV file ({error})"
+    else:
+        if header == columns:
+            return
+        shown = ",".join(header)[:_SHOWN_CHARACTERS]
+        problem = f"its first line is {shown!r}, not {','.join(columns)!r} in UTF-8"
+    raise FileExistsError(
+        f"cannot add to {path}: {problem}; choose another path, or remove the file"
+    )
+
+
+def _first_row(path: Path) -> list[str]:
+    """Return the cells of the first row that is not blank, without the spaces around them."""
+    with path.open(encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
+        for row in csv.reader(file, skipinitialspace=True):
+            cells = [cell.strip() for cell in row]
+            if any(cells):
+                return cells
+    return []
 
 
 def _end_last_line(path: Path) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
-from .._backends.keras_private import run_methods
+from .._backends.keras_private import runs_under_way
 from .._core import delivery
 from .._core.block import Block
 from .._core.buffer import Buffer
@@ -92,7 +92,7 @@ class StepFunction:
         It is once only because Keras tells a callback nothing when `fit` ends in an exception. A
         lasting listener would then go on to record later runs that it was never passed to.
         """
-        run = next(run_methods(self.kind).calls(), None)
+        run = next(runs_under_way(self.kind), None)
         self._waiting[owner] = _Waiting(listener, run)
 
     def stop_listening(self, owner: object) -> None:
@@ -138,7 +138,7 @@ class StepFunction:
         if not self._waiting:
             return []
         # One walk of the stack serves all listeners. It usually stops at the innermost run.
-        runs = run_methods(self.kind).calls()
+        runs = runs_under_way(self.kind)
         this_run = next(runs, None)
 
         due = []

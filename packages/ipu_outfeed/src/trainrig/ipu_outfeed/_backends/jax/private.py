@@ -7,8 +7,8 @@ What every enqueue needs is imported here, and `support` reports a failure of th
 callbacks or differentiated scans need is looked up when one of those is met.
 """
 
-import concurrent.futures
 import functools
+import itertools
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, cast
@@ -24,7 +24,7 @@ from jax.extend import source_info_util
 from jax.extend.core import Primitive, Var, jaxprs_in_params
 from jax.extend.core.primitives import scan_p
 
-from ..._core import arrays, delivery, frameworks
+from ..._core import arrays, delivery, frameworks, stack
 from ..._core.frameworks import JAX
 from ..._core.routes import Route
 from ..._core.stack import Functions
@@ -223,40 +223,42 @@ def _hoisting(route: Route) -> bool:
         reason = "differentiating a scan moves an enqueue out of the loop"
         raise JAX.unsupported(reason, tool="enqueue in a differentiated scan")
 
-    hoist = frameworks.lookup("jax._src.lax.control_flow.loops:_scan_known_hoisting")
-    if Functions.of(hoist).running():
-        return True
-    # The rule for `jax.checkpoint` splits twice, and only its direct call of this function hoists.
+    hoist = Functions.of(frameworks.lookup("jax._src.lax.control_flow.loops:_scan_known_hoisting"))
+    remat = Functions.of(remat_rule)
     split = Functions.of(getattr(partial_eval, "partial_eval_jaxpr_nounits", None))
-    return any(callee in split for _, callee in Functions.of(remat_rule).calls_with_callee())
+    self_check = Functions.of(_scans_keep_enqueues)
+    for callee, caller in itertools.pairwise(stack.frames()):
+        if caller in self_check:  # the frames beyond it are busy with the user's scan
+            break
+        if caller in hoist:
+            return True
+        # The rule for `jax.checkpoint` splits twice, and only its direct call of `split` hoists.
+        if caller in remat and callee in split:
+            return True
+    return False
 
 
 @functools.cache
 def _scans_keep_enqueues() -> bool:
     """Trace the gradients of a scan that enqueues a constant, and see where the enqueue ends up."""
 
-    def body(carry: Any, _: None) -> tuple[Any, None]:
-        outfeed_p.bind(_PLACEHOLDER, route=_SELF_CHECK)
-        return jax.lax.sin(carry), None
+    # The constant is an argument, since `jax.ensure_compile_time_eval` would run a literal's
+    # enqueue at once.
+    def loop(start: Any, constant: Any) -> Any:
+        def body(carry: Any, _: None) -> tuple[Any, None]:
+            outfeed_p.bind(constant, route=_SELF_CHECK)
+            return jax.lax.sin(carry), None
 
-    def loop(start: Any) -> Any:
         return jax.lax.scan(body, start, length=2)[0]
 
-    def check() -> bool:
-        for function in (loop, jax.checkpoint(loop)):
-            traced = jax.make_jaxpr(jax.grad(function))(1.0)
-            found = list(find_enqueues(traced.jaxpr))
-            if len(found) != 1:
-                return False
-            _, enclosing = found[0]
-            if scan_p not in enclosing:
-                return False
-        return True
-
-    # The caller is in the middle of a transformation. A new thread starts with none under way, and
-    # with a stack that has no hoisting function on it.
-    with concurrent.futures.ThreadPoolExecutor(max_workers=1) as thread:
-        return thread.submit(check).result()
+    for function in (loop, jax.checkpoint(loop)):
+        # With jit disabled, the scan would be unrolled. The leak checker objects to a constant.
+        with jax.disable_jit(disable=False), jax.check_tracer_leaks(new_val=False):
+            traced = jax.make_jaxpr(jax.grad(function))(1.0, _PLACEHOLDER)
+        in_the_loop = [scan_p in enclosing for _, enclosing in find_enqueues(traced.jaxpr)]
+        if not in_the_loop or not all(in_the_loop):
+            return False
+    return True
 
 
 # Reading and replaying a jaxpr
