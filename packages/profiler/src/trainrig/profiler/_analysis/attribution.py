@@ -86,7 +86,7 @@ def _group_by(*columns: Array) -> _Groups:
     key = np.zeros(len(columns[0]), np.int64)
     for column in columns:
         base = int(column.max(initial=0)) + 2
-        if int(key.max(initial=0)) * base >= 2**62:  # renumber, before it overflows
+        if int(key.max(initial=0)) * base > len(key):  # small keys are faster, and cannot overflow
             _, key = distinct(key)
         key *= base
         key += column + 1

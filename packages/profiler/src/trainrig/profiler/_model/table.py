@@ -212,7 +212,12 @@ class EventTable:
         # The smallest type that holds the codes, since this touches an entry for every event.
         codes = np.full(len(self), -1, np.min_scalar_type(-1 - len(attribute.values)))
         codes[attribute.rows] = attribute.codes
-        codes = codes[self._order] if rows is None else codes.take(self._index_in_file.take(rows))
+        if rows is None:
+            codes = codes[self._order]
+        elif isinstance(self._order, slice):  # the rows are in the file's order
+            codes = codes.take(rows)
+        else:
+            codes = codes.take(self._order.take(rows))
         return Coded(codes.astype(np.int32), [*attribute.values, None])
 
     def duration(self, chosen: Array) -> Array:
