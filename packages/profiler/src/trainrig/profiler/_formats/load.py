@@ -79,5 +79,6 @@ def _read(path: Path) -> bytes:
             raise TraceError(TOO_LARGE)
         if not may_be_trace(head):
             return head
+        size = file.seek(0, os.SEEK_END)
         file.seek(0)
-        return file.read()
+        return file.read(size)  # with no size, gzip would gather pieces and then copy them all
