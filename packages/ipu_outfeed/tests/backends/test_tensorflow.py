@@ -136,10 +136,11 @@ def test_another_thread_drains_while_the_loop_runs(xla):
 
 @pytest.mark.parametrize("compile", [lambda f: f, tf.function, tf.function(jit_compile=True)])
 @pytest.mark.slow
-def test_recompute_grad_enqueues_once(queue, compile):
+@pytest.mark.parametrize("constant", [None, 3.0, np.float32(3)], ids=["tensor", "number", "numpy"])
+def test_recompute_grad_enqueues_once(queue, compile, constant):
     @tf.recompute_grad
     def square(x):
-        queue.enqueue(x)
+        queue.enqueue(x if constant is None else constant)
         return x * x
 
     def gradient(x):

@@ -80,13 +80,18 @@ def test_bfloat16_keeps_its_type(queue, compile):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_enqueues_once_and_hooks_still_do(queue, reentrant):
+@pytest.mark.parametrize(
+    "convert",
+    [torch.Tensor.detach, torch.Tensor.item, lambda x: x.detach().numpy()],
+    ids=["tensor", "number", "numpy"],
+)
+def test_checkpointing_enqueues_once_and_hooks_still_do(queue, reentrant, convert):
     def cube(x):
-        queue.enqueue(x)
+        queue.enqueue(convert(x))
         return x**3
 
     x = torch.tensor(2.0, requires_grad=True)
-    x.register_hook(queue.enqueue)
+    x.register_hook(lambda gradient: queue.enqueue(convert(gradient)))
     checkpoint(cube, x * 1, use_reentrant=reentrant).backward()
     assert_array_equal(queue.dequeue(), [2, 12])
 

@@ -165,10 +165,12 @@ def test_entries_in_and_out_of_a_loop_keep_their_order_or_are_refused():
 
 
 @pytest.mark.parametrize("unroll", [False, True])
-def test_a_recurrent_cell_enqueues_once_per_time_step(unroll):
+@pytest.mark.parametrize("stacked", [False, True])
+def test_a_recurrent_cell_enqueues_once_per_time_step(unroll, stacked):
     queue, cell = OutfeedQueue(), SpyCell(1)
     cell.send = queue.enqueue
-    model = keras.Sequential([keras.Input((3, 1)), keras.layers.RNN(cell, unroll=unroll)])
+    cells = [cell, keras.layers.GRUCell(1)] if stacked else cell
+    model = keras.Sequential([keras.Input((3, 1)), keras.layers.RNN(cells, unroll=unroll)])
     model.compile("sgd", "mse", **FAST)
     attach(model)
     model.fit(counting(6)[0].reshape(2, 3, 1), np.ones(2), batch_size=1, **QUIET)

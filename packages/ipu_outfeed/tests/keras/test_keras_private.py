@@ -1,5 +1,6 @@
 """When one of Keras's names moves, the tool that needs it says so, and the others go on."""
 
+import functools
 import importlib
 import re
 import sys
@@ -52,6 +53,34 @@ def test_a_moved_rnn_function_stops_only_the_cells_that_it_probes(queue, moved):
             run_a_cell(queue)
     Spy(queue)(np.full((1, 1), 5.0))
     assert queue.dequeue().item() == 5
+
+
+def test_a_further_probe_is_refused(queue, moved):
+    rnn = backend_rnn.rnn
+
+    @functools.wraps(rnn)
+    def probe_first(step_function, inputs, states, **options):
+        step_function(inputs[:, 0], states)
+        return rnn(step_function, inputs, states, **options)
+
+    moved.setattr(backend_rnn, "rnn", probe_first)
+    with refused("enqueue in the cell of an RNN", "function rnn"):
+        run_a_cell(queue)
+
+
+def test_a_renamed_probe_for_dropout_masks_is_refused(queue, moved):
+    name = "_maybe_config_dropout_masks"
+    rename(moved, rnn_layer, name)
+    moved.setattr(rnn_layer.RNN, f"{name}_renamed", getattr(rnn_layer.RNN, name), raising=False)
+    moved.delattr(rnn_layer.RNN, name)
+    with refused("enqueue in the cell of an RNN", "RNN layer"):
+        run_a_cell(queue)
+
+
+def test_the_self_check_leaves_no_trace_in_the_names_of_layers(queue, moved):
+    keras.backend.clear_session()
+    run_a_cell(queue)
+    assert keras.layers.RNN(SpyCell(1)).name == "rnn_1"
 
 
 def test_a_moved_symbolic_scope_stops_only_keras_code(queue, moved):

@@ -1,6 +1,7 @@
 """Sends a value on its way to the host, by the means that fit where the caller is running."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from .._core import arrays, delivery, tree
@@ -35,17 +36,20 @@ def send(sink: Sink, value: Any) -> None:
         return
     route = Route(sink, spec)
 
-    if any(map(arrays.is_torch, leaves)):  # no other framework can be tracing these
-        if not torch_private.recomputing():
-            delivery.deliver(route, leaves)
+    # A Python number or a NumPy array says nothing of who is running, so ask each framework.
+    holds_torch_tensor = any(map(arrays.is_torch, leaves))
+    if not holds_torch_tensor and _taken_by_tensorflow_or_jax(route, leaves):
         return
+    if torch is not None and torch_private.recomputing():
+        return
+    delivery.deliver(route, leaves)
 
-    # A Python number or a NumPy array says nothing of who is tracing, so ask each framework.
+
+def _taken_by_tensorflow_or_jax(route: Route, leaves: Sequence[Any]) -> bool:
+    """Offer an entry to the frameworks that may be tracing it, and say whether one took it."""
     if sys.modules.get("tensorflow") is not None:
         from .tensorflow import enqueue as tensorflow_enqueue
 
         if tensorflow_enqueue.try_enqueue(route, leaves):
-            return
-    if sys.modules.get("jax") is not None and jax_support.try_enqueue(route, leaves):
-        return
-    delivery.deliver(route, leaves)
+            return True
+    return sys.modules.get("jax") is not None and jax_support.try_enqueue(route, leaves)

@@ -7,6 +7,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
@@ -36,6 +37,8 @@ _JAX_STATE = {
     "test": ("trainable_variables", "non_trainable_variables", "metrics_variables"),
     "predict": ("trainable_variables", "non_trainable_variables"),
 }
+# The back ends whose function `rnn` calls a cell once to learn shapes.
+_BACKENDS_THAT_PROBE = ("tensorflow", "torch")
 # From this release, Keras on JAX stacks the batches of an execution and scans over them.
 _FIRST_WITH_JAX_SCAN = (3, 16)
 
@@ -95,25 +98,27 @@ def building_symbolically() -> bool:
 
 
 def probing_a_cell() -> bool:
-    """Whether an RNN layer is calling its cell for shapes alone, as on TensorFlow and torch.
+    """Whether an RNN layer is calling its cell for shapes alone. There are two such probes.
 
-    For 3 time steps, the back end's function `rnn` calls the cell 4 times: once directly, to learn
-    the shape of its output, and 3 times through the body of its loop. With `unroll=True` there is
-    no such probe, and the 3 real calls are the direct ones.
+    On TensorFlow and torch, for 3 time steps, the back end's function `rnn` calls the cell 4 times:
+    once directly, to learn the shape of its output, and 3 times through the body of its loop. With
+    `unroll=True` there is no such probe, and the 3 real calls are the direct ones.
+
+    On every back end, a stack of cells is also run once beforehand, to size the dropout masks.
     """
     keras = sys.modules.get("keras")
-    if keras is None:
+    if keras is None or not _rnn_code(keras).running():
         return False
-    rnn = _rnn_function(keras)
-    if rnn is None:
-        if _rnn_layer_methods(keras).running():
-            name = "backend function rnn(step_function, ..., unroll)"
-            raise KERAS.lacks(name, tool="enqueue in the cell of an RNN")
-        return False
-    if not rnn:
-        return False
+    if KERAS.release >= OLDEST and not _probes_are_recognised(keras):
+        reason = "its RNN layer and function rnn do not call a cell in the expected way"
+        raise KERAS.unsupported(reason, tool="enqueue in the cell of an RNN")
+    return _called_as_probe(keras)
 
-    for frame, callee in rnn.calls_with_callee():
+
+def _called_as_probe(keras: ModuleType) -> bool:
+    if _sizes_dropout_masks(keras).running():
+        return True
+    for frame, callee in _rnn_function(keras).calls_with_callee():
         arguments = frame.f_locals
         calls_cell_directly = callee.f_code is getattr(arguments["step_function"], "__code__", None)
         if calls_cell_directly and not arguments["unroll"]:
@@ -125,23 +130,58 @@ def probing_a_cell() -> bool:
 
 
 @functools.cache
-def _rnn_function(keras: ModuleType) -> Functions | None:
-    """Return the back end's `rnn` if it probes, an empty set if not, and None if it has moved."""
+def _rnn_function(keras: ModuleType) -> Functions:
+    """Return the back end's `rnn`, or an empty set if it makes no probe or has moved."""
     backend = keras.backend.backend()
-    if backend not in ("tensorflow", "torch"):
+    if backend not in _BACKENDS_THAT_PROBE:
         return Functions.of()
     rnn = frameworks.lookup(f"keras.src.backend.{backend}.rnn:rnn")
     if callable(rnn) and {"step_function", "unroll"} <= inspect.signature(rnn).parameters.keys():
         return Functions.of(rnn)
-    if KERAS.release < OLDEST:
-        return Functions.of()
-    return None
+    return Functions.of()
 
 
 @functools.cache
-def _rnn_layer_methods(keras: ModuleType) -> Functions:
+def _sizes_dropout_masks(keras: ModuleType) -> Functions:
+    return Functions.of(getattr(keras.layers.RNN, "_maybe_config_dropout_masks", None))
+
+
+@functools.cache
+def _rnn_code(keras: ModuleType) -> Functions:
+    """Return the functions beneath which a cell may be probed."""
     layer = keras.layers.RNN
-    return Functions.of(layer.call, getattr(layer, "inner_loop", None))
+    methods = Functions.of(layer.call, getattr(layer, "inner_loop", None))
+    return Functions([*methods.codes.values(), *_rnn_function(keras).codes.values()])
+
+
+@functools.cache
+def _probes_are_recognised(keras: ModuleType) -> bool:
+    """Run a small RNN, and see that the calls of its cell, less the probes, are its time steps.
+
+    This is what notices that one of the two functions above has moved.
+    """
+    time_steps = 2
+    real_calls = []
+
+    class Cell(keras.layers.Layer):  # type: ignore[misc, name-defined]
+        state_size = 1
+
+        def call(self, inputs: Any, states: Any) -> tuple[Any, Any]:
+            if not building_symbolically() and not _called_as_probe(keras):
+                real_calls.append(inputs)
+            return inputs, states
+
+    def run_layer() -> None:
+        # JAX would trace the body of its loop once, whatever the number of time steps.
+        unroll = keras.backend.backend() not in _BACKENDS_THAT_PROBE
+        layer = keras.layers.RNN([Cell()], unroll=unroll)
+        layer(keras.ops.zeros((1, time_steps, 1)))
+
+    # A new thread has an empty stack, and is outside the caller's graph and scopes. It also has
+    # counters of its own for the names of layers.
+    with ThreadPoolExecutor(max_workers=1) as thread:
+        thread.submit(run_layer).result()
+    return len(real_calls) == time_steps
 
 
 # Runs and executions

@@ -1,8 +1,8 @@
 """Which functions are running, for what the frameworks tell in no other way.
 
-A function is recognised by its code object, never by its name. A comparison of names would turn
-false in silence when a framework renames the function, whereas a code object must first be looked
-up, and that can fail with an error.
+`Functions` recognises a function by its code object. A comparison of names would turn false in
+silence when a framework renames the function, whereas a code object must first be looked up, and
+that can fail with an error. A caller that tests `frames` in another way needs a check of its own.
 """
 
 import inspect

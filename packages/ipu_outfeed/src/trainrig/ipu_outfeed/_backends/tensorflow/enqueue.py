@@ -65,7 +65,7 @@ def try_enqueue(route: Route, leaves: Sequence[Any]) -> bool:
     context = tf.distribute.get_replica_context()
     replicated = context is not None and context.num_replicas_in_sync > 1
     if step is None and not replicated and tf.executing_eagerly():
-        return any(map(tf.is_tensor, leaves)) and private.recomputing()
+        return private.recomputing()
 
     private.check_autograph_mark()
     if private.recomputing():

@@ -81,7 +81,7 @@ class TensorFlowRunner(Runner):
     def _capture(self, step: Any) -> Any:
         """Return a stand-in for the model's step that also pushes the record of its entries."""
         # A step that is a tf.function of its own is traced afresh, so that it can return more.
-        is_tf_function = hasattr(step, "python_function")
+        is_tf_function = isinstance(step, tf.types.experimental.PolymorphicFunction)
         use_xla = self.compiled or (is_tf_function and wants_xla(step))
         if is_tf_function:
             step = step.python_function
