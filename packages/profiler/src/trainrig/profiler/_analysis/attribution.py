@@ -29,9 +29,8 @@ _TENSORFLOW_PATH = re.compile(r"[\w./>-]+:\w+")
 _PATH_ATTRIBUTES = ("name", "tf_op", "level 0")
 _SITE_ATTRIBUTES = ("hlo_module", "program_id", "hlo_op", *_PATH_ATTRIBUTES, "source")
 
-# torch's Python tracer writes "train.py(12): forward", and "nn.Module: Linear_0" around a module.
+# torch's Python tracer writes "train.py(12): forward".
 _PYTHON_CALL = re.compile(r"(?!torch/|threading\.py|contextlib\.py)(.+\.py)\((\d+)\): ")
-_MODULE_PREFIX = "nn.Module: "
 
 
 class Site(NamedTuple):
@@ -151,7 +150,8 @@ def _sites_from_callers(table: EventTable, rows: Array, sites: Codes[Site]) -> A
     """torch's ops belong to the annotations and modules that were open when they were launched."""
     callers, backward = _forward_callers(table, _launches(table, rows))
 
-    is_scope = table.of_kind(Kind.ANNOTATION) | table.named(re.escape(_MODULE_PREFIX))
+    is_module = table.named(re.escape(event_names.TORCH_MODULE_PREFIX))
+    is_scope = table.of_kind(Kind.ANNOTATION) | is_module
     enclosing_scope = table.enclosing(is_scope)
     is_users_code = table.of_kind(Kind.PYTHON) & table.where_name(_source_line)
     function = table.enclosing(is_users_code)[callers]
@@ -160,7 +160,7 @@ def _sites_from_callers(table: EventTable, rows: Array, sites: Codes[Site]) -> A
     def scope_path(row: int) -> str:
         parts = []
         while row >= 0:
-            parts.append(table.name_of(row).removeprefix(_MODULE_PREFIX))
+            parts.append(table.name_of(row).removeprefix(event_names.TORCH_MODULE_PREFIX))
             row = enclosing_scope[row]
         return "/".join(reversed(parts))
 
@@ -188,7 +188,7 @@ def _forward_callers(table: EventTable, callers: Array) -> tuple[Array, Array]:
     The backward pass runs outside the model's scopes. But each of its nodes has the sequence number
     of the forward op that it differentiates.
     """
-    is_node = table.named("autograd::engine::evaluate_function")
+    is_node = table.named(event_names.TORCH_BACKWARD_NODE)
     node = table.enclosing(is_node)
     sequence = table.attribute("Sequence number").codes
     # Last first: the number moves on once an op has made a node, so that op is the last with it.

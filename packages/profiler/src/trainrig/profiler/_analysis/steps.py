@@ -196,7 +196,7 @@ def _longest_derived_line(table: EventTable) -> Array:
 def _repeated(table: EventTable) -> Array:
     """Return the rows of what best marks a loop: an optimiser, a compiled call or an annotation."""
     eager = table.where_name(lambda name: event_names.is_eager_op(event_names.function_name(name)))
-    optimiser = table.named(r"Optimizer\.step#")
+    optimiser = table.named(event_names.TORCH_OPTIMIZER_STEP)
     calls = table.of_kind(Kind.CALL) & ~eager
     compiles = table.of_kind(Kind.COMPILE)
 

@@ -16,8 +16,10 @@ from .._frameworks import compilers_private, registry
 _jax_on: Callable[[], object] = functools.partial(sys.modules.get, "jax")
 _tensorflow_on: Callable[[], object] = functools.partial(sys.modules.get, "tensorflow")
 # Under a transformation such as jit, JAX's current trace is another object than the eager one.
+# Until JAX is imported, the two must be the same. `bool` stands in because `bool()` is a call into
+# C that always returns one object, False. `lambda: False` would do the same more slowly.
 _jax_trace: Callable[[], object] = bool
-_jax_eager_trace = _jax_trace()
+_jax_eager_trace: object = False
 # torch has no function to ask, but a variable in one of its modules.
 _torch_variables: Mapping[str, object] = sys.modules
 _torch_switch = "torch"

@@ -15,19 +15,25 @@ from .._files import TraceError
 
 _decode_value = json.JSONDecoder(strict=False).raw_decode
 
+# `{"`, `{}`, a list's first value as in `[{` or `[1`, or a lone `{` or `[` in a file cut off there.
 _START_OF_JSON = re.compile(r'\s*(\{\s*["}]|\[\s*[{\]\d"\[]|[{\[]\s*\Z)')
 _START_BYTES = 4096
 _SEPARATORS = re.compile(r"[\s,]*")
 _COLON = re.compile(r"\s*:\s*")
-# The brace that ends an event: another event follows, or the end of the list.
+# The brace that ends an event: the first one in `}, {"ph"`, in `}], "traceName"`, or in `}]}` at
+# the end of the file.
 _END_OF_EVENT = re.compile(r'\}(?=\s*(?:,\s*\{\s*"ph"|\]\s*(?:,\s*"|\}?\s*\Z)))')
+# How a whole file ends: `]`, `]}`, `], "traceName": "a.json"}` or `}}`.
 _END_OF_FILE = re.compile(r"\]\s*(,[^\[\]]*)?\}?\s*\Z|\}\s*\}\s*\Z")
 _END_CHARACTERS = 4096
 # A string value ends at the quote that comes before the next key, or before the closing brace.
+# In `"name": "say "hi"", "ts": 1`, the three groups are `": "`, `say "hi"` and `"`.
 _STRING = re.compile(r'(":\s*")(.*?)("(?=\s*,\s*"[\w ()/.%-]+"\s*:|\s*\}\s*(?:[,}]|\Z)))', re.S)
+# The path in `"C:\runs\a.json"}`, where the backslashes are not escapes.
 _TRACE_NAME = re.compile(r'"(.*?)"(?=\s*(?:,\s*"|\}))')
+# A value that JSON has no word for, as in `"rate": nan,` or `"rate": -inf}`, or none: `"rate": ,`.
 _MISSING_NUMBER = re.compile(r'(":\s*)(?:-?inf|-?nan)?(?=\s*[,}])')
-# A file with one event on each line and no list around them.
+# A file with one event on each line and no list around them: `{"ph": ...}`, a newline, and `{`.
 _EVENT_LINES = re.compile(
     r'\{\s*"(ph|name|cat|pid|ts)"\s*:(?!.*"traceEvents")[^\n]{0,9999}\},?\s*\n\s*\{'
 )

@@ -145,10 +145,16 @@ class _PlaneDecoder:
             self._collector.add_chunk(chunk, self._name_by_type.take(types), track, line_start_us)
 
     def _types(self, ids: Array) -> Array:
-        """Return the type for each id of an event type."""
+        """Return the type for each id of an event type.
+
+        Say that the plane declares the ids 4, 5 and 9. Those are types 0, 1 and 2, and type 3
+        stands for all other ids. So the ids [5, 9, 7] give [1, 2, 3].
+        """
         known, undeclared = self._type_ids, len(self._type_ids) - 1
-        types: Array = (ids - known[0]).clip(0, undeclared)  # right if the ids have no gaps
-        if (known.take(types) != ids).any() or types.max() == undeclared:
+        # Ids seldom have gaps, and then subtracting the first one does the work of a search.
+        types: Array = (ids - known[0]).clip(0, undeclared)
+        needs_search = (known.take(types) != ids).any() or types.max() == undeclared
+        if needs_search:
             types = np.searchsorted(known[:-1], ids)
             types[known[types] != ids] = undeclared
         return types
@@ -180,10 +186,15 @@ class _PlaneDecoder:
     def _reused_codes(
         self, key: str, chunk: Chunk, where: Array, types: Array, programs: Array
     ) -> Array:
-        """Like `_codes`, but decode only one event of each type and program."""
-        if programs.min() < 0:
+        """Like `_codes`, but decode only one event of each type and program.
+
+        Say that "dot.3" runs a million times in program 7. Its "hlo_module" is "jit_step" each
+        time. So it is decoded for the first of them, and the rest look up the pair ("dot.3", 7),
+        in this chunk and in later ones. A "dot.3" in program 8 is another pair.
+        """
+        if programs.min() < 0:  # an event with no program could belong to any module
             return self._codes(key, chunk, where)
-        pairs = types << 32 | programs
+        pairs = types << 32 | programs  # as one integer each, which NumPy can sort and search
         known = self._known[key]
         index = np.searchsorted(known.pairs, pairs)
         unknown = np.flatnonzero(known.pairs.take(index) != pairs)
@@ -191,6 +202,7 @@ class _PlaneDecoder:
             new_pairs, first_of_each = np.unique(pairs[unknown], return_index=True)
             examples = unknown[first_of_each]
             new_codes = self._codes(key, chunk, where[examples])
+            # Inserting each where the search for it ended keeps the pairs sorted.
             known = self._known[key] = _KnownPairs(
                 np.insert(known.pairs, index[examples], new_pairs),
                 np.insert(known.codes, index[examples], new_codes),

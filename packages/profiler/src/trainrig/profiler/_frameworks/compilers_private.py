@@ -1,8 +1,10 @@
 """How torch.compile and TensorFlow's AutoGraph should treat this package's functions.
 
 The marks are the attributes that the frameworks' own decorators set. Those decorators cannot be
-used, since annotating imports no framework. Should a mark stop working, no result is wrong: torch
-reports a graph break, and the tests of annotations under both compilers fail.
+used, since annotating imports no framework. Should a mark stop working, no result is wrong, but
+torch breaks its graph at an annotation. By default it does not say so: `TORCH_LOGS=graph_breaks`
+shows the break, and `fullgraph=True` makes it an error. What notices such a change is the tests of
+annotations under both compilers.
 """
 
 from collections.abc import Callable

@@ -126,7 +126,7 @@ def _find_cpu_ops(table: EventTable, on_host: Array) -> None:
     torch &= ~table.named(event_names.TORCH_OVERHEAD)
     tensorflow = table.named(event_names.TENSORFLOW_OP)
     tensorflow &= ~table.named(event_names.TENSORFLOW_NO_WORK)
-    ops = torch | tensorflow | table.named("gloo:") | table.has("hlo_op")
+    ops = torch | tensorflow | table.named(event_names.GLOO_OP) | table.has("hlo_op")
     ops &= table.of_kind(Kind.RUNTIME)  # which so far means that it is nothing else
     # Inductor's CPU kernels leave no events, so the compiled region stands for them.
     ops |= table.named(event_names.TORCH_CALL)

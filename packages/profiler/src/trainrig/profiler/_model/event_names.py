@@ -18,6 +18,8 @@ def _any_of(*patterns: str) -> str:
 
 # Ops
 
+TORCH_OP = "aten::"
+GLOO_OP = "gloo:"
 # "model/dense/MatMul:MatMul", a node's path and its type.
 TENSORFLOW_OP = r"[A-Za-z0-9_.][\w./>-]*:[A-Z_]\w*\Z"
 # Ops of that form which only call other ops, wait for input or run Python.
@@ -52,11 +54,29 @@ MEMORY = r".*(Memcpy|Sync)|Memset|dma|%?(copy-(start|done)|infeed|outfeed)"
 CONTROL = r"%?(while|conditional|call)(\.\d+)?( |\Z)"
 PAGEABLE_COPY_TO_HOST = r"Memcpy DtoH \((?!.*Pinned)"
 
+# On a CPU, XLA closes the op "dot.3" with an event named "end: dot.3".
+XLA_END_PREFIX = "end: "
+XLA_POOL_TASK = "ThreadpoolListener::StartRegion"
+XLA_PROGRAM_RUNNING = r"ThunkExecutor::Execute \(wait for completion"
+
+# All that torch's .numpy(), .tolist() and np.asarray leave of themselves on a CPU.
+TORCH_TO_NUMPY = r"aten::resolve_neg\Z"
+# Printing a tensor runs these three, in this order.
+TORCH_IS_FINITE = r"aten::isfinite\Z"
+TORCH_MASKED_SELECT = r"aten::masked_select\Z"
+TORCH_TRUTH_TEST = r"aten::is_nonzero\Z"
+
 # Work on the host
 
-JAX_CALL = r"PjitFunction\("
+_JAX_CALL_PREFIX = "PjitFunction("
+JAX_CALL = re.escape(_JAX_CALL_PREFIX)
 TORCH_CALL = "Torch-Compiled Region"
 CALL = _any_of(JAX_CALL, TORCH_CALL)
+TENSORFLOW_EAGER_CALL = "EagerExecute"
+JAX_TRACING = "trace_to_jaxpr"
+# The whole of one compilation by Dynamo, and the events that give its number, such as "3/1".
+DYNAMO_COMPILE = r"_compile\.compile_inner|entire_frame_compile\Z"
+DYNAMO_COMPILE_ID = rf"\w+_data: .*compile_id=\S*\d+/\d+|{TORCH_CALL}: \d+/\d+"
 COMPILE = _any_of(
     r"backend_compile|lower_sharding_computation|trace_to_jaxpr_dynamic",  # JAX
     r"\w+Compiler::RunBackend",  # XLA
@@ -69,15 +89,28 @@ READ = _any_of(
     re.escape(_labels.READ),
 )
 DELIBERATE_WAIT = re.escape(_labels.WAIT)
+BUFFER_WAIT = r"\w+Buffer::Await"
+# This one is recorded as two events, one at each end.
+SPLIT_BUFFER_WAIT = r"CommonPjRtBuffer::Await\Z"
 WAIT = _any_of(
-    r"\w+Buffer::Await|.*Block(Host)?UntilReady|\$\S+ block_until_ready\Z|WaitReady",
+    BUFFER_WAIT,
+    r".*Block(Host)?UntilReady|\$\S+ block_until_ready\Z|WaitReady",
     r"(cuda|hip|cu)(Device|Stream|Event|Ctx)Synchronize",
     DELIBERATE_WAIT,
 )
 # The frameworks' own data loaders, as the loop waits for a batch.
 INPUT = r"enumerate\(DataLoader\)|IteratorGetNext\w*Op::DoCompute"
+# Framework calls that a loader makes, and that launch nothing.
+HOST_WORK = r"aten::|\[memory\]|(cuda|cu|hip)(?!\w*Launch)[A-Z]"
+COPY_TO_DEVICE = r"(Batched)?DevicePut|batched_device_put|shard_args?\Z"
 # XLA's Python tracer writes "$train.py:12 forward".
 XLA_PYTHON_CALL = r"\$"
+# torch's writes "nn.Module: Linear_0" around a module.
+TORCH_MODULE_PREFIX = "nn.Module: "
+TORCH_BACKWARD = "autograd::engine"
+TORCH_BACKWARD_NODE = "autograd::engine::evaluate_function"
+TORCH_OPTIMIZER = r"Optimizer\."
+TORCH_OPTIMIZER_STEP = r"Optimizer\.step#"
 TORCH_STEP = r"ProfilerStep#\d+\Z"
 # Spans that torch adds itself, and that are as useful as a program's own annotations.
 TORCH_ANNOTATION = r"enumerate\(DataLoader\)|Optimizer\.\w+#"
@@ -134,7 +167,7 @@ def is_eager_op(function: str) -> bool:
 
 def is_jax_call(event: str) -> bool:
     """Whether an event's name is that of a call of a jitted function."""
-    return event.startswith("PjitFunction(")
+    return event.startswith(_JAX_CALL_PREFIX)
 
 
 def function_name(event: str) -> str:
@@ -144,5 +177,5 @@ def function_name(event: str) -> str:
     ('train_step', 'train_step')
     """
     if is_jax_call(event):
-        return event[len("PjitFunction(") : -1]
+        return event[len(_JAX_CALL_PREFIX) : -1]
     return event

@@ -1,14 +1,13 @@
-"""XLA marks some work with one short event where it starts and another where it ends."""
+"""XLA marks some work with one short event where it starts and another where it ends.
+
+The op "dot.3" is closed by an event named "end: dot.3", called its *mark* below.
+"""
 
 import numpy as np
 
+from . import event_names
 from .columns import Array
 from .table import EventTable, Kind
-
-# The op "dot.3" is closed by an event named "end: dot.3", called its mark below.
-_MARK_PREFIX = "end: "
-_POOL_TASK = "ThreadpoolListener::StartRegion"
-_PROGRAM_RUNNING = r"ThunkExecutor::Execute \(wait for completion"
 
 
 def join_split_events(table: EventTable) -> None:
@@ -20,7 +19,7 @@ def join_split_events(table: EventTable) -> None:
 
 def _join_awaits(table: EventTable) -> None:
     """A wait for a buffer leaves two events of the same name, which alternate on each thread."""
-    awaits = table.rows_named(r"CommonPjRtBuffer::Await\Z")
+    awaits = table.rows_named(event_names.SPLIT_BUFFER_WAIT)
     for track in np.unique(table.track[awaits]).tolist():
         rows = awaits[table.track[awaits] == track]
         # Only a second half has a consumer's id, "_c". The trace began during this wait.
@@ -57,7 +56,7 @@ def _join_pooled_ops(table: EventTable) -> None:
     ops, ends = _pair_with_ends(table, ops, closed_name[table.name[marks]], work_ends)
 
     # The last op's mark can be later still, since by then the host has been woken.
-    programs = table.cover(table.named(_PROGRAM_RUNNING))
+    programs = table.cover(table.named(event_names.XLA_PROGRAM_RUNNING))
     program_ends = np.append(programs.end, np.inf)[np.searchsorted(programs.end, table.end[ops])]
     table.end[ops] = np.maximum(table.end[ops], np.minimum(ends, program_ends))
 
@@ -67,14 +66,14 @@ def _names_closed_by_marks(names: list[str]) -> Array:
     codes = {name: code for code, name in enumerate(names)}
     closed = np.full(len(names), -1)
     for code, name in enumerate(names):
-        if name.startswith(_MARK_PREFIX):
-            closed[code] = codes.get(name.removeprefix(_MARK_PREFIX), -1)
+        if name.startswith(event_names.XLA_END_PREFIX):
+            closed[code] = codes.get(name.removeprefix(event_names.XLA_END_PREFIX), -1)
     return closed
 
 
 def _first_op_of_task(table: EventTable, marks: Array, ops: Array) -> Array:
     """Return the row of the first op in the pool's task that left each mark, or else the mark."""
-    tasks = np.append(-1, table.rows_named(_POOL_TASK))
+    tasks = np.append(-1, table.rows_named(event_names.XLA_POOL_TASK))
     task = tasks[np.searchsorted(tasks, marks) - 1]
     first_op = np.append(ops, len(table))[np.searchsorted(ops, task)]
     task_is_known = (task >= 0) & (table.track[task] == table.track[marks])

@@ -5,6 +5,7 @@ Each must hold for the median step, so a pause of the whole machine does not pro
 
 import numpy as np
 
+from ..._model import event_names
 from ..._model.columns import Array
 from ..._model.intervals import Intervals
 from ..._model.table import EventTable, Kind
@@ -46,7 +47,7 @@ def _loop_events(table: EventTable, steps: Steps) -> Array:
         drivers = np.flatnonzero(table.of_kind(Kind.CALL, Kind.ANNOTATION))
     else:
         # On a GPU, torch runs the backward pass on a thread of its own.
-        drivers = np.append(steps.rows, table.rows_named("autograd::engine"))
+        drivers = np.append(steps.rows, table.rows_named(event_names.TORCH_BACKWARD))
     return np.isin(table.track, np.unique(table.track[drivers]))
 
 

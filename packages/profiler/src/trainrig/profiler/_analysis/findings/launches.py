@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ..._model import event_names
 from ..._model.columns import Array
 from ..._model.intervals import Intervals
 from ..._model.table import EventTable, Kind
@@ -66,7 +67,8 @@ def _launches(table: EventTable, loop: Array, *, has_steps: bool) -> tuple[Array
         return np.flatnonzero(table.device == busiest), _MANY_ON_ACCELERATOR
 
     # On a CPU, one call of a compiled function is one launch, however many ops it runs.
-    rows = table.outermost(loop & (ops | table.of_kind(Kind.CALL) | table.named("EagerExecute")))
+    calls = table.of_kind(Kind.CALL) | table.named(event_names.TENSORFLOW_EAGER_CALL)
+    rows = table.outermost(loop & (ops | calls))
     from_torch = table.has("cat")[rows].any()
     many = _MANY_ON_CPU_IN_TORCH if from_torch else _MANY_ON_CPU
     if not has_steps:

@@ -24,8 +24,10 @@ _LONGEST_REASON = 400
 # From this many times the median, a step's length is given as a multiple of it.
 _NOTABLY_SLOWER = 2
 
-_DYNAMO_COMPILE = r"_compile\.compile_inner|entire_frame_compile\Z"
-_DYNAMO_COMPILE_ID = r"\w+_data: .*compile_id=\S*\d+/\d+|Torch-Compiled Region: \d+/\d+"
+# JAX's eager ops share one finding, so they are grouped under a name that no function has.
+_EAGER_OPS = ""
+# TensorFlow counts the traces of a function. A first call that creates variables makes two.
+_TRACING_COUNTS_OF_FIRST_CALL = ("1", "2")
 
 _ADVICE = {
     "jax": "Pad or drop the odd batch, keep dtypes fixed, and pass values that change as arrays "
@@ -67,7 +69,7 @@ def find_recompiles(table: EventTable, steps: Steps) -> list[Finding]:
         if compilation.framework == "jax" and event_names.is_eager_op(compilation.function):
             if _ran_in_previous_step(compilation, steps):
                 compilation.why = compilation.why or "its operands had new shapes or dtypes"
-                by_function[""].append(compilation)
+                by_function[_EAGER_OPS].append(compilation)
         elif _is_recompile(compilation, steps):
             by_function[compilation.function].append(compilation)
     return [_finding(group, steps) for group in by_function.values()]
@@ -89,11 +91,11 @@ def _is_recompile(compilation: _Compilation, steps: Steps) -> bool:
 
 def _in_calls(table: EventTable) -> list[_Compilation]:
     """JAX and TensorFlow compile within the call that needs the program."""
-    calls = table.outermost(table.of_kind(Kind.CALL) & ~table.named("Torch-Compiled"))
+    calls = table.outermost(table.of_kind(Kind.CALL) & ~table.named(event_names.TORCH_CALL))
     is_call = np.zeros(len(table), bool)
     is_call[calls] = True
     # Tracing alone is no compilation in JAX: grad and vmap outside jit do it on every call.
-    phases = table.of_kind(Kind.COMPILE) & ~table.named("trace_to_jaxpr")
+    phases = table.of_kind(Kind.COMPILE) & ~table.named(event_names.JAX_TRACING)
     compiling_calls = calls[np.isin(calls, table.enclosing(is_call)[phases])]
 
     @functools.cache
@@ -113,18 +115,18 @@ def _in_calls(table: EventTable) -> list[_Compilation]:
             earlier_calls=times[: np.searchsorted(times, start)],
         )
         if compilation.framework == "tensorflow":
-            # A first call that creates variables is traced twice.
-            tracing_count = str(table.metadata(row).get("tracing_count"))
-            compilation.has_namesake = tracing_count not in ("1", "2", "None")
+            tracing_count = table.metadata(row).get("tracing_count")
+            if tracing_count is not None:
+                compilation.has_namesake = str(tracing_count) not in _TRACING_COUNTS_OF_FIRST_CALL
         compilations.append(compilation)
     return compilations
 
 
 def _in_dynamo(table: EventTable) -> list[_Compilation]:
     """Dynamo numbers its compilations "frame/attempt", so "3/1" is frame 3 compiled again."""
-    numbered = table.by_start(table.rows_named(_DYNAMO_COMPILE_ID))
+    numbered = table.by_start(table.rows_named(event_names.DYNAMO_COMPILE_ID))
     compilations = []
-    for row in table.outermost(table.named(_DYNAMO_COMPILE)):
+    for row in table.outermost(table.named(event_names.DYNAMO_COMPILE)):
         start, end = table.start[row], table.end[row]
         compilation = _Compilation("torch", "a torch.compile function", start, end)
         # The number is within the compilation, or on the region that runs right after it.

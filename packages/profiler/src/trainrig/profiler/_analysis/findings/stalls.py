@@ -40,10 +40,6 @@ _MOST_SUSPECTS = 10
 # The message counts the steps that lose this share of their time.
 _AFFECTED_SHARE = 0.1
 
-# Framework calls that a loader makes, and that launch nothing.
-_HOST_WORK = r"aten::|\[memory\]|(cuda|cu|hip)(?!\w*Launch)[A-Z]"
-_COPY_TO_DEVICE = r"(Batched)?DevicePut|batched_device_put|shard_args?\Z"
-
 _ADVICE = "Prepare the next batch while this one runs: prefetch in a thread or worker processes."
 
 
@@ -96,8 +92,9 @@ def _preparing_tensors(table: EventTable, loop: Array, framework: Array) -> Inte
     start, end = table.start[rows], table.end[rows]
 
     syncs = table.of_kind(Kind.READ, Kind.WAIT)
-    copies = table.named(_COPY_TO_DEVICE)
-    harmless = syncs | copies | table.inside(copies, among=loop) | table.named(_HOST_WORK)
+    copies = table.named(event_names.COPY_TO_DEVICE)
+    harmless = syncs | copies | table.inside(copies, among=loop)
+    harmless |= table.named(event_names.HOST_WORK)
     launches = table.cover(loop & framework & ~harmless).within(start, end) > 0
     in_ops = table.cover(loop & table.is_op()).within(start, end)
     computes = in_ops > _OPS_IN_A_LOADER * (end - start)

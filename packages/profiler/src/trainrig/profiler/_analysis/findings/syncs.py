@@ -27,9 +27,7 @@ _SHARE_OF_ONE_READ_ON_CPU = 0.02
 # A CPU computes so slowly that a sync costs it little, so there this many count at any cost.
 _MANY_ON_CPU = 5
 
-# All that torch's .numpy(), .tolist() and np.asarray leave of themselves on a CPU.
-_TORCH_TO_NUMPY = "aten::resolve_neg"
-_NOT_JAX = rf"aten::|{re.escape(_labels.READ)}\.numpy"
+_NOT_JAX = rf"{event_names.TORCH_OP}|{re.escape(_labels.READ)}\.numpy"
 
 _ADVICE = (
     "Keep values on the device, and read them (float, .item(), np.asarray, print) together "
@@ -72,7 +70,7 @@ def find_host_syncs(
 def _syncs(table: EventTable, loop: Array, *, queued: bool) -> Array:
     """Return the rows, in order of start, of the syncs that the program makes unawares."""
     if not queued:  # then there is nothing to wait for, and only reads are of interest
-        syncs = loop & (table.of_kind(Kind.READ) | table.named(rf"{_TORCH_TO_NUMPY}\Z"))
+        syncs = loop & (table.of_kind(Kind.READ) | table.named(event_names.TORCH_TO_NUMPY))
     else:
         syncs = loop & table.of_kind(Kind.READ, Kind.WAIT)
         if table.on_cpu:
@@ -90,10 +88,11 @@ def _syncs(table: EventTable, loop: Array, *, queued: bool) -> Array:
 
 def _drop_reads_of_host_tensors(table: EventTable, syncs: Array) -> None:
     """Reading a torch tensor that is on the host, such as Adam's step count, waits for nothing."""
-    torch_reads = syncs & table.named("aten::")
+    torch_reads = syncs & table.named(event_names.TORCH_OP)
     if table.on_cpu:
         # Every tensor is on the host here, so leave out the reads that torch makes for itself.
-        internal = table.is_op() | table.named(r"Optimizer\.") | table.named(event_names.INPUT)
+        internal = table.is_op() | table.named(event_names.TORCH_OPTIMIZER)
+        internal |= table.named(event_names.INPUT)
         syncs &= ~(torch_reads & table.inside(internal, among=torch_reads))
     else:
         # A read from the device has the driver's own wait inside it.
@@ -108,15 +107,15 @@ def _is_part_of_printing(table: EventTable, rows: Array) -> Array:
     result several times. That is one read as far as the user is concerned.
     """
     start = table.start[rows]
-    selects = np.sort(table.start[table.rows_named(r"aten::masked_select\Z")])
-    searches = np.sort(table.start[table.rows_named(r"aten::isfinite\Z")])
+    selects = np.sort(table.start[table.rows_named(event_names.TORCH_MASKED_SELECT)])
+    searches = np.sort(table.start[table.rows_named(event_names.TORCH_IS_FINITE)])
 
     # The program's own selections do not come straight after a search for finite values.
     read_before = np.append(-np.inf, start)[np.searchsorted(start, selects)]
     selects = selects[np.searchsorted(searches, selects) > np.searchsorted(searches, read_before)]
 
     # So a test is part of printing if such a selection has come since the last read of a value.
-    is_test = table.named(r"aten::is_nonzero\Z")[rows]
+    is_test = table.named(event_names.TORCH_TRUTH_TEST)[rows]
     last_read = np.maximum.accumulate(np.where(is_test, -np.inf, start))
     printing: Array = np.searchsorted(selects, start) > np.searchsorted(selects, last_read)
     return printing
@@ -126,7 +125,7 @@ def _is_numpy_reading(table: EventTable, rows: Array) -> Array:
     """Where JAX's plain waits are marked, any other in the user's code is NumPy reading a value."""
     if not table.named(re.escape(_labels.BLOCK)).any():
         return np.zeros(len(rows), bool)
-    waits = table.named(r"\w+Buffer::Await")
+    waits = table.named(event_names.BUFFER_WAIT)
     in_framework = table.inside(table.of_kind(Kind.RUNTIME, Kind.CALL), among=waits)
     reading: Array = waits[rows] & ~in_framework[rows]
     return reading
@@ -180,7 +179,7 @@ def _matters(syncs: _PerStep, *, on_cpu: bool, queued: bool) -> bool:
 
 def _commonest_call(table: EventTable, rows: Array) -> str:
     name = table.names[int(np.argmax(np.bincount(table.name[rows])))]
-    if name == _TORCH_TO_NUMPY:
+    if re.match(event_names.TORCH_TO_NUMPY, name):
         return ".numpy()"
     return name.removeprefix(_labels.READ)
 
