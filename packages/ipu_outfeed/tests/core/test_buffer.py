@@ -4,19 +4,19 @@ import weakref
 import numpy as np
 
 from trainrig.ipu_outfeed import OutfeedQueue
-from trainrig.ipu_outfeed._core.entries import Run
+from trainrig.ipu_outfeed._core.entries import Chunk
 from trainrig.ipu_outfeed._core.routes import find_sink
 from trainrig.ipu_outfeed._core.tree import LEAF
 
 
-def run_of(*numbers):
-    return Run(LEAF, [[np.array(numbers)]], steps=len(numbers))
+def chunk_of(*numbers):
+    return Chunk(LEAF, [[np.array(numbers)]], steps=len(numbers))
 
 
 def test_two_enqueues_of_a_step_alternate_and_phases_merge_in_order(queue):
-    queue._buffer.receive([run_of(0, 2), run_of(1, 3)], "train")
-    queue._buffer.receive([run_of(4)], "validation")
-    queue._buffer.receive([run_of(5, 6)], "train")
+    queue._buffer.receive([chunk_of(0, 2), chunk_of(1, 3)], "train")
+    queue._buffer.receive([chunk_of(4)], "validation")
+    queue._buffer.receive([chunk_of(5, 6)], "train")
     assert list(queue) == list(range(7))
 
 

@@ -10,7 +10,7 @@ An entry reaches its sink in one of two ways:
 - As a result of a Keras *execution*, which is one call of the compiled function and may take many
   steps. These results come in *blocks* of steps, with one *column* for each `enqueue` (`block`).
 
-A queue's entries wait in its `buffer`, stacked in *runs* (`entries`). They may still be on the
+A queue's entries wait in its `buffer`, stacked in *chunks* (`entries`). They may still be on the
 device then; the `backlog` decides when to fetch them. An entry's *phase* says whether training,
 validation or prediction made it.
 

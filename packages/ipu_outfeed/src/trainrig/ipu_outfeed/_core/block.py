@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from . import arrays
 from .arrays import Stacked
-from .entries import Run
+from .entries import Chunk
 from .routes import Entry, Route
 
 
@@ -37,6 +37,6 @@ class Block(NamedTuple):
         """The size of all the arrays."""
         return sum(arrays.count_bytes(column.replicas) for column in self.columns)
 
-    def run_of(self, column: Column) -> Run:
+    def chunk_of(self, column: Column) -> Chunk:
         """Return one of the columns in the form that a queue stores."""
-        return Run(column.route.spec, column.replicas, self.steps)
+        return Chunk(column.route.spec, column.replicas, self.steps)

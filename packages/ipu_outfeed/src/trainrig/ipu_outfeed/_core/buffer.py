@@ -14,10 +14,10 @@ import numpy as np
 
 from . import tree
 from .backlog import Backlog
-from .entries import Run, join
+from .entries import Chunk, join
 
-# The runs of one phase, oldest first.
-PhaseRuns = collections.deque[Run]
+# The chunks of one phase, oldest first.
+PhaseChunks = collections.deque[Chunk]
 
 
 class OutfeedFullError(RuntimeError):
@@ -31,8 +31,8 @@ OutfeedFullError.__module__ = "trainrig.ipu_outfeed"
 class Buffer:
     """The storage behind one `OutfeedQueue`. The back ends fill it, and the queue empties it.
 
-    With `last_only`, it keeps the newest run of each phase, and has no limit. Otherwise it keeps
-    everything up to `max_bytes`, and then either raises or, with `drop_oldest`, makes room.
+    With `last_only`, it keeps the newest chunk of each phase, and has no limit. Otherwise it
+    keeps everything up to `max_bytes`, and then either raises or, with `drop_oldest`, makes room.
     Wherever a reading method takes a phase, `None` means all of them.
     """
 
@@ -52,12 +52,12 @@ class Buffer:
 
         self._lock = threading.RLock()
         # Entries made outside a captured Keras execution have the phase None.
-        self._runs: dict[str | None, PhaseRuns] = {}
+        self._chunks: dict[str | None, PhaseChunks] = {}
         self._bytes = 0
         self._arrivals = itertools.count()
-        self._backlog = Backlog(Run.fetch)
+        self._backlog = Backlog(Chunk.fetch)
         # The shapes and dtypes of the entry removed last, for the result of a drained queue.
-        self._last_removed: Run | None = None
+        self._last_removed: Chunk | None = None
         self._sources: dict[str, Callable[[], None]] = {}
 
     # Entries that a framework still holds
@@ -80,29 +80,29 @@ class Buffer:
 
     # Writing
 
-    def put(self, run: Run, phase: str | None) -> None:
+    def put(self, chunk: Chunk, phase: str | None) -> None:
         """Take an entry from code that is running now, and that an error can still stop."""
         # What XLA wrote to TensorFlow's ring buffer was enqueued earlier, so it goes first.
         self.pull("tensorflow")
         with self._lock:
-            self.require_room(run.nbytes)
-            self.receive([run], phase)
+            self.require_room(chunk.nbytes)
+            self.receive([chunk], phase)
 
-    def receive(self, runs: Sequence[Run], phase: str | None) -> None:
+    def receive(self, chunks: Sequence[Chunk], phase: str | None) -> None:
         """Take the entries of steps that have already run, even past the limit.
 
-        `runs` has one run for each `enqueue` of a step, all over the same steps. Two enqueues over
-        two steps, `[a0, a1]` and `[b0, b1]`, are stored as a0, b0, a1, b1.
+        `chunks` has one chunk for each `enqueue` of a step, all over the same steps. Two enqueues
+        over two steps, `[a0, a1]` and `[b0, b1]`, are stored as a0, b0, a1, b1.
         """
-        if len(runs) > 1 and runs[0].steps > 1:
-            runs = _interleave(runs)
+        if len(chunks) > 1 and chunks[0].steps > 1:
+            chunks = _interleave(chunks)
         with self._lock:
-            waiting = self._runs.setdefault(phase, collections.deque())
-            for run in runs:
-                run.order = next(self._arrivals)
-                waiting.append(run)
-                self._bytes += run.nbytes
-                self._backlog.add(run, run.nbytes)
+            waiting = self._chunks.setdefault(phase, collections.deque())
+            for chunk in chunks:
+                chunk.order = next(self._arrivals)
+                waiting.append(chunk)
+                self._bytes += chunk.nbytes
+                self._backlog.add(chunk, chunk.nbytes)
             if self.last_only:
                 while len(waiting) > 1:
                     self._remove_oldest(waiting, waiting[0].steps)
@@ -162,10 +162,10 @@ class Buffer:
         """Return the newest entry, and leave it in place."""
         self.sync()
         with self._lock:
-            runs = _in_order(self._select(phase))
-            if not runs:
+            chunks = _in_order(self._select(phase))
+            if not chunks:
                 raise ValueError("no entry has arrived yet; run a step before dequeuing")
-            newest = runs[-1]
+            newest = chunks[-1]
             entry = newest.part(newest.steps - 1, newest.steps)
             if concatenate:
                 return join([entry], concatenate=True)
@@ -176,15 +176,15 @@ class Buffer:
         self.sync()
         with self._lock:
             selected = self._select(phase)
-            runs = _in_order(selected)
-            if not runs:
-                return join([self._empty_run()], concatenate=concatenate)
-            joined = join(runs, concatenate=concatenate)
+            chunks = _in_order(selected)
+            if not chunks:
+                return join([self._empty_chunk()], concatenate=concatenate)
+            joined = join(chunks, concatenate=concatenate)
 
-            self._last_removed = runs[-1].emptied()
+            self._last_removed = chunks[-1].emptied()
             for waiting in selected:
                 waiting.clear()
-            self._bytes -= sum(run.nbytes for run in runs)
+            self._bytes -= sum(chunk.nbytes for chunk in chunks)
             return joined
 
     def take_each(self, phase: str | None) -> Iterator[Any]:
@@ -203,7 +203,7 @@ class Buffer:
             # Outside the lock, so that a slow reader does not hold up training.
             yield value
 
-    def _empty_run(self) -> Run:
+    def _empty_chunk(self) -> Chunk:
         """Return zero steps, with the best shapes and dtypes that are known."""
         other_phase = self._with_oldest_entry(phase=None)
         if other_phase is not None:
@@ -212,43 +212,43 @@ class Buffer:
             return self._last_removed
         # An enqueue was traced and has never run, so only its structure is known.
         leaves = [np.empty(0, np.float32) for _ in tree.paths(self.spec)]
-        return Run(self.spec, [leaves], steps=0)
+        return Chunk(self.spec, [leaves], steps=0)
 
-    def _select(self, phase: str | None) -> list[PhaseRuns]:
-        """Return the runs of each phase that was asked for."""
+    def _select(self, phase: str | None) -> list[PhaseChunks]:
+        """Return the chunks of each phase that was asked for."""
         if phase is None:
-            return list(self._runs.values())
-        if phase in self._runs:
-            return [self._runs[phase]]
-        if self._runs.get(None):
+            return list(self._chunks.values())
+        if phase in self._chunks:
+            return [self._chunks[phase]]
+        if self._chunks.get(None):
             raise ValueError(
                 f"cannot pick phase {phase!r}: these entries came without one. Call attach(model) "
                 "after compile; dequeue() with no phase returns the entries that are waiting"
             )
         return []
 
-    def _with_oldest_entry(self, phase: str | None) -> PhaseRuns | None:
-        """Return the runs that begin with the oldest entry, or None if no entry is waiting."""
+    def _with_oldest_entry(self, phase: str | None) -> PhaseChunks | None:
+        """Return the chunks that begin with the oldest entry, or None if none is waiting."""
         not_empty = filter(None, self._select(phase))
         return min(not_empty, key=lambda waiting: waiting[0].order, default=None)
 
-    def _remove_oldest(self, waiting: PhaseRuns, steps: int) -> None:
-        """Remove the first `steps` entries of the first run, which has at least that many."""
-        run = waiting.popleft()
-        self._bytes -= steps * run.entry_bytes
-        if steps < run.steps:
-            waiting.appendleft(run.part(steps, run.steps))
+    def _remove_oldest(self, waiting: PhaseChunks, steps: int) -> None:
+        """Remove the first `steps` entries of the first chunk, which has at least that many."""
+        chunk = waiting.popleft()
+        self._bytes -= steps * chunk.entry_bytes
+        if steps < chunk.steps:
+            waiting.appendleft(chunk.part(steps, chunk.steps))
 
 
-def _interleave(runs: Sequence[Run]) -> list[Run]:
-    """Split runs over the same steps into single entries, in the order they were enqueued."""
+def _interleave(chunks: Sequence[Chunk]) -> list[Chunk]:
+    """Split chunks over the same steps into single entries, in the order they were enqueued."""
     entries = []
-    for step in range(runs[0].steps):
-        for run in runs:
-            entries.append(run.part(step, step + 1))
+    for step in range(chunks[0].steps):
+        for chunk in chunks:
+            entries.append(chunk.part(step, step + 1))
     return entries
 
 
-def _in_order(phases: Sequence[PhaseRuns]) -> list[Run]:
-    """Merge the runs of several phases in the order of their arrival."""
+def _in_order(phases: Sequence[PhaseChunks]) -> list[Chunk]:
+    """Merge the chunks of several phases in the order of their arrival."""
     return list(heapq.merge(*phases, key=operator.attrgetter("order")))

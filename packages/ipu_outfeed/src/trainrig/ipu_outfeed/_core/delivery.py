@@ -8,7 +8,7 @@ from typing import Any
 from . import arrays
 from .block import Block
 from .buffer import Buffer
-from .entries import Run
+from .entries import Chunk
 from .routes import Entry, Route
 
 # `_thread.entries` is the list of the innermost `collecting` block of this thread, if there is one.
@@ -25,17 +25,17 @@ def deliver(route: Route, leaves: Sequence[Any]) -> None:
     if collected is not None:
         collected.append(Entry(route, copies))
     elif route.sink.buffer is not None:
-        run = Run(route.spec, [arrays.one_step(copies)], steps=1)
-        route.sink.buffer.put(run, current_phase())
+        chunk = Chunk(route.spec, [arrays.one_step(copies)], steps=1)
+        route.sink.buffer.put(chunk, current_phase())
 
 
-def runs_by_queue(block: Block) -> dict[Buffer, list[Run]]:
+def chunks_by_queue(block: Block) -> dict[Buffer, list[Chunk]]:
     """Sort a block's columns by the queue that they are for, leaving out those for recorders."""
-    found: dict[Buffer, list[Run]] = {}
+    found: dict[Buffer, list[Chunk]] = {}
     for column in block.columns:
         buffer = column.route.sink.buffer
         if buffer is not None:
-            found.setdefault(buffer, []).append(block.run_of(column))
+            found.setdefault(buffer, []).append(block.chunk_of(column))
     return found
 
 

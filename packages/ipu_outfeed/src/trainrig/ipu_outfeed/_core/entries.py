@@ -1,4 +1,4 @@
-"""A queue's entries, held in stacked runs, and the shapes in which they are handed out."""
+"""A queue's entries, held in stacked chunks, and the shapes in which they are handed out."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +15,7 @@ _SHAPES_SHOWN = 4
 _ITERATE = "iterate over the queue"
 
 
-class Run:
+class Chunk:
     """Consecutive entries of one structure and shape, stacked along a first axis of `steps`."""
 
     __slots__ = ("entry_bytes", "order", "replicas", "spec", "steps")
@@ -24,7 +24,7 @@ class Run:
         self.spec = spec
         self.replicas = replicas
         self.steps = steps
-        # The run's place among those of all phases, which the buffer gives it on arrival.
+        # The chunk's place among those of all phases, which the buffer gives it on arrival.
         self.order = 0
 
         # What one entry counts for against `max_bytes`. One with no leaves still costs something.
@@ -48,12 +48,12 @@ class Run:
         """Return the arrays on the host, indexed [leaf][replica]."""
         return list(zip(*self.fetch(), strict=True))
 
-    def part(self, start: int, stop: int) -> "Run":
+    def part(self, start: int, stop: int) -> "Chunk":
         """Return a view of the entries from `start` up to `stop`."""
         replicas = []
         for leaves in self.fetch():
             replicas.append([leaf[start:stop] for leaf in leaves])
-        part = Run(self.spec, replicas, stop - start)
+        part = Chunk(self.spec, replicas, stop - start)
         part.order = self.order
         return part
 
@@ -64,11 +64,11 @@ class Run:
             leaves.append(_across_replicas([shard[step, ...] for shard in shards]))
         return tree.unflatten(self.spec, leaves)
 
-    def emptied(self) -> "Run":
-        """Return a run of the same shapes and dtypes, with no steps."""
+    def emptied(self) -> "Chunk":
+        """Return a chunk of the same shapes and dtypes, with no steps."""
         first_replica = self.fetch()[0]
         leaves = [np.empty((0, *leaf.shape[1:]), leaf.dtype) for leaf in first_replica]
-        return Run(self.spec, [leaves] * len(self.replicas), steps=0)
+        return Chunk(self.spec, [leaves] * len(self.replicas), steps=0)
 
 
 def _across_replicas(shards: Sequence[Array]) -> Array:
@@ -83,30 +83,30 @@ def _across_replicas(shards: Sequence[Array]) -> Array:
     return uneven
 
 
-def join(runs: Sequence[Run], *, concatenate: bool) -> Any:
-    """Return all the entries of `runs` as one nest of arrays, or raise `ValueError`.
+def join(chunks: Sequence[Chunk], *, concatenate: bool) -> Any:
+    """Return all the entries of `chunks` as one nest of arrays, or raise `ValueError`.
 
     Say there are 4 steps of 2 replicas, each with a batch of shape `[3, 10]`. The result is
     `[4, 2, 3, 10]`, or `[24, 10]` with `concatenate`, which also allows batches of other lengths.
     """
-    structures = {(run.spec, len(run.replicas)) for run in runs}
+    structures = {(chunk.spec, len(chunk.replicas)) for chunk in chunks}
     if len(structures) > 1:
         raise _cannot_join("differ in structure", _ITERATE)
 
     combine_shards = _as_rows if concatenate else _with_replica_axis
-    leaves_by_run = [run.shards_by_leaf() for run in runs]
+    leaves_by_chunk = [chunk.shards_by_leaf() for chunk in chunks]
     joined = []
-    for shards_by_run in zip(*leaves_by_run, strict=True):  # once for each leaf
-        _check_joinable(shards_by_run, concatenate=concatenate)
-        joined.append(np.concatenate(list(map(combine_shards, shards_by_run))))
-    return tree.unflatten(runs[0].spec, joined)
+    for shards_by_chunk in zip(*leaves_by_chunk, strict=True):  # once for each leaf
+        _check_joinable(shards_by_chunk, concatenate=concatenate)
+        joined.append(np.concatenate(list(map(combine_shards, shards_by_chunk))))
+    return tree.unflatten(chunks[0].spec, joined)
 
 
-def _check_joinable(shards_by_run: Sequence[Sequence[Array]], *, concatenate: bool) -> None:
+def _check_joinable(shards_by_chunk: Sequence[Sequence[Array]], *, concatenate: bool) -> None:
     """Refuse to join one leaf's arrays where NumPy would fail, or convert them in silence."""
     dtypes = set()
     shapes = set()  # of a single entry
-    for shards in shards_by_run:
+    for shards in shards_by_chunk:
         for shard in shards:
             dtypes.add(shard.dtype)
             shapes.add(shard.shape[1:])

@@ -173,9 +173,9 @@ class StepFunction:
 
     def _deliver(self, blocks: list[Block], listeners: list[Listener]) -> None:
         for block in blocks:
-            for buffer, runs in delivery.runs_by_queue(block).items():
+            for buffer, chunks in delivery.chunks_by_queue(block).items():
                 self._buffers.add(buffer)
-                buffer.receive(runs, self._phase)
+                buffer.receive(chunks, self._phase)
         for listener in listeners:
             listener.receive(blocks)
 

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from ..._core import arrays, delivery
 from ..._core.buffer import Buffer
-from ..._core.entries import Run
+from ..._core.entries import Chunk
 from ..._core.routes import Entry, Route, Sink, mixed_routes
 from . import private
 from .packing import as_tensor
@@ -129,7 +129,7 @@ def _call_host(route: Route, replicas: list[list[Any]]) -> None:
         for replica in range(replica_count):
             start = replica * leaf_count
             grouped.append(copies[start : start + leaf_count])
-        buffer.put(Run(route.spec, grouped, steps=1), delivery.current_phase())
+        buffer.put(Chunk(route.spec, grouped, steps=1), delivery.current_phase())
 
     flat = []
     for leaves in replicas:

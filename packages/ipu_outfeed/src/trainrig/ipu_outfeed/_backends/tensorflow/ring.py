@@ -85,7 +85,7 @@ class Ring:
             self._records_read = count
             for block in self._codec.unpack(intact):
                 (column,) = block.columns  # each record has a single entry
-                self._buffer.receive([block.run_of(column)], delivery.current_phase())
+                self._buffer.receive([block.chunk_of(column)], delivery.current_phase())
         if lost:
             self._buffer.report_overwritten(lost, latest_kept=unread[-1] is not None)
 
