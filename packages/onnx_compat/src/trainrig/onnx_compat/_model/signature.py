@@ -154,9 +154,10 @@ def _specs_from_samples(samples: Arguments, inputs: Undeclared) -> Arguments:
         if shape:
             shape[0] = None
         if len(built) == len(arrays) and built[position].shape.rank == array.ndim:
+            # A model built for (None, None, 8) takes any length, though a sample is (2, 5, 8).
             for axis, size in enumerate(built[position].shape):
-                if not size:
-                    shape[axis] = size
+                if size is None:
+                    shape[axis] = None
 
         # float64 is NumPy's default rather than the user's choice, and Keras would cast it anyway.
         dtype = array.dtype
