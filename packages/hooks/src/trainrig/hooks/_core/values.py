@@ -1,14 +1,16 @@
 """The floating-point numbers inside any kind of tensor."""
 
 import math
+import sys
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from . import torch_private
 
 # torch has reductions for these; the 8-bit floats must be widened first.
 REDUCIBLE = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
+_PLAIN_CLASSES = (Tensor, nn.Parameter)
 
 
 def floats(tensor: Tensor) -> Tensor | None:
@@ -41,7 +43,10 @@ def floats(tensor: Tensor) -> Tensor | None:
 
 def is_distributed(tensor: Tensor) -> bool:
     """Tell a DTensor, without importing `torch.distributed.tensor`."""
-    return hasattr(tensor, "to_local")
+    if type(tensor) in _PLAIN_CLASSES:  # nearly all are, and this test is the quickest
+        return False
+    home = sys.modules.get("torch.distributed.tensor")
+    return home is not None and isinstance(tensor, home.DTensor)
 
 
 def widened(values: Tensor) -> Tensor:
