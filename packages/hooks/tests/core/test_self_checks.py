@@ -1,6 +1,7 @@
 """When torch changes, each tool gives the right result or an error that says what happened."""
 
 import functools
+import importlib
 import json
 import os
 import subprocess
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.utils.checkpoint
 from torch import nn
 
@@ -17,6 +19,7 @@ from trainrig.hooks import capture, compare, edit, find_nan, watch
 from trainrig.hooks._core import self_checks, torch_private
 
 from ..helpers import assert_identical, checkpointed, gradients, hook_count, mlp
+from .renaming import renamed, torch_functions_using
 
 CHECKPOINTED = {"edit non-reentrant", "edit reentrant"}
 REPLAYING = {*CHECKPOINTED, "edit", "capture gradients"}
@@ -42,6 +45,10 @@ NEEDED_BY = {
     "torch.autograd:_make_grads": {"find_nan"},
     "torch.autograd.variable:Variable:_execution_engine": {"find_nan", "watch"},
     "torch.utils.checkpoint:_CheckpointFrame": {"edit non-reentrant"},
+    "torch.utils.checkpoint:CheckpointFunction": {"edit reentrant"},
+    "torch.utils.checkpoint:_checkpoint_without_reentrant_generator": set(),
+    "torch._ops:OpOverload:namespace": {"find_nan"},
+    "torch._ops:OpOverload:tags": {"find_nan"},
     "torch.utils._python_dispatch:TorchDispatchMode": {"compare", "find_nan"},
     "torch._dynamo:reset_code_caches": {"watch"},
     "torch._dynamo.convert_frame:input_codes": {"watch"},
@@ -89,7 +96,27 @@ def test_a_renamed_name_stops_the_tools_that_need_it_and_no_others(outcomes, nam
 
 @pytest.fixture
 def first_use(monkeypatch):
-    monkeypatch.setattr(self_checks, "_passed", set())
+    for record in ("_passed", "_given_up", "_warnings_given"):
+        monkeypatch.setattr(self_checks, record, set())
+
+
+@pytest.fixture
+def wrapped_checkpoint(monkeypatch):
+    """Wrap `checkpoint` as a library might have before our import, without `functools.wraps`."""
+    original = torch.utils.checkpoint.checkpoint
+
+    def wrapper(*args, **kwargs):
+        return original(*args, **kwargs)
+
+    monkeypatch.setattr(torch.utils.checkpoint, "checkpoint", wrapper)
+    monkeypatch.setattr(self_checks, "_checkpoint", wrapper)
+
+
+def rename_in_torch(monkeypatch, name):
+    """Rename an attribute, a variable or a key throughout torch's Python code."""
+    for function in torch_functions_using({name}).get(name, ()):
+        code = renamed(function.__code__, name, f"{name}_renamed")
+        monkeypatch.setattr(function, "__code__", code)
 
 
 def add_one(model):
@@ -216,6 +243,62 @@ def test_a_program_may_replace_the_checkpoint_function(monkeypatch, replacement,
     use_every_tool(checkpointed(mlp(), reentrant=False), torch.ones(4))
 
 
+def edited_gradients(*, reentrant):
+    torch.manual_seed(0)
+    model = checkpointed(mlp(), reentrant)
+    with add_one(model):
+        loss = model(torch.ones(4, requires_grad=True)).sum()
+    return gradients(model, loss)
+
+
+@pytest.mark.usefixtures("first_use", "wrapped_checkpoint")
+@pytest.mark.parametrize(
+    ("reentrant", "check"), [(True, "reentrant_checkpoints"), (False, "non_reentrant_checkpoints")]
+)
+def test_a_wrapped_checkpoint_is_tried_and_gives_right_gradients(reentrant, check):
+    assert_identical(edited_gradients(reentrant=reentrant), edited_gradients(reentrant=None))
+    assert getattr(self_checks, check) in self_checks._passed
+
+
+@pytest.mark.usefixtures("first_use", "wrapped_checkpoint")
+@pytest.mark.parametrize(("reentrant", "name"), [(True, "run_function"), (False, "recompute_fn")])
+def test_a_wrapped_checkpoint_does_not_hide_a_moved_name(monkeypatch, reentrant, name):
+    rename_in_torch(monkeypatch, name)
+    with pytest.raises(RuntimeError, match=r"edit cannot work .* reentrant checkpoints"):
+        edited_gradients(reentrant=reentrant)
+
+
+@pytest.mark.usefixtures("first_use", "wrapped_checkpoint")
+def test_a_non_reentrant_trial_that_cannot_run_warns_once(monkeypatch):
+    name = "_checkpoint_without_reentrant_generator"
+    namespace = vars(torch.utils.checkpoint)
+    monkeypatch.setitem(namespace, f"{name}_renamed", namespace[name])
+    monkeypatch.delitem(namespace, name)
+    rename_in_torch(monkeypatch, name)
+
+    with pytest.warns(RuntimeWarning, match=r"edit could not check .* replaced") as caught:
+        got = edited_gradients(reentrant=False)
+    assert len(caught) == 1
+    assert self_checks.non_reentrant_checkpoints not in self_checks._passed
+    assert_identical(got, edited_gradients(reentrant=None))
+
+    # Each hooked call asks for the check, so it must not cost a thread each time.
+    monkeypatch.setattr(threading.Thread, "start", gone)
+    assert_identical(got, edited_gradients(reentrant=False))
+
+
+@pytest.mark.usefixtures("first_use")
+def test_another_librarys_checkpoint_class_is_not_tried(monkeypatch):
+    class Offloading(torch.utils.checkpoint.CheckpointFunction):
+        pass
+
+    monkeypatch.setattr(torch.utils.checkpoint, "CheckpointFunction", Offloading)
+    with pytest.warns(RuntimeWarning, match=r"edit could not check .*CheckpointFunction"):
+        got = edited_gradients(reentrant=True)
+    assert self_checks.reentrant_checkpoints not in self_checks._passed
+    assert_identical(got, edited_gradients(reentrant=None))
+
+
 @pytest.mark.usefixtures("first_use")
 def test_checks_wait_while_no_thread_can_start(monkeypatch):
     def refuse(thread):
@@ -224,9 +307,12 @@ def test_checks_wait_while_no_thread_can_start(monkeypatch):
     model, x = checkpointed(mlp(), reentrant=False), torch.ones(4)
     with monkeypatch.context() as patch:
         patch.setattr(threading.Thread, "start", refuse)
-        got = use_every_tool(model, x)
+        with pytest.warns(RuntimeWarning, match="could not check .* no thread") as caught:
+            got = use_every_tool(model, x)
+    assert len(caught) == 1
     assert not self_checks._passed
     assert_identical(got, use_every_tool(model, x))
+    assert self_checks.non_reentrant_checkpoints in self_checks._passed
 
 
 @pytest.mark.usefixtures("first_use")
@@ -239,3 +325,81 @@ def test_checks_stay_out_of_compiled_autograd():
         assert graphs == []
         model(torch.ones(4)).sum().backward()
     assert len(graphs) == 1
+
+
+@pytest.mark.usefixtures("first_use")
+def test_a_moved_switch_of_compiled_autograd_warns_once_and_stops_no_tool(monkeypatch):
+    model, x = checkpointed(mlp(), reentrant=False), torch.ones(4)
+    monkeypatch.delattr("torch._dynamo.compiled_autograd.compiled_autograd_enabled")
+    with pytest.warns(RuntimeWarning, match=r"compiled autograd in torch \d") as caught:
+        got = use_every_tool(model, x)
+    assert len(caught) == 1
+    assert_identical(got, use_every_tool(model, x))
+
+
+def assert_only_find_nan_refuses(subject):
+    model, x = mlp(), torch.ones(4)
+    with pytest.raises(RuntimeError, match=rf"find_nan cannot work with torch \d.* {subject}"):
+        find_nan(model, lambda: model(x))
+    assert compare(model, model, x).culprit is None
+
+
+@pytest.mark.usefixtures("first_use")
+@pytest.mark.parametrize(
+    ("member", "replacement"),
+    [("tags", gone), ("tags", lambda op: []), ("namespace", gone), ("namespace", lambda op: "at")],
+)
+def test_a_changed_trait_of_operators_is_reported(monkeypatch, member, replacement):
+    torch_private.compiler()
+    monkeypatch.setattr(torch._ops.OpOverload, member, property(replacement))
+    assert_only_find_nan_refuses("operator traits")
+
+
+@pytest.mark.usefixtures("first_use")
+def test_another_op_behind_torch_tensor_is_reported(monkeypatch):
+    torch_private.compiler()
+    monkeypatch.setattr(torch.ops.aten, "lift_fresh", torch.ops.aten.lift)
+    assert_only_find_nan_refuses("tensors from python")
+
+
+@pytest.mark.usefixtures("first_use")
+def test_renamed_statistics_of_batch_norm_are_reported(monkeypatch):
+    op_arguments = torch_private.op_arguments
+
+    # A schema is made in C++, so it is changed as it is read.
+    def with_new_names(op):
+        return [
+            torch_private.Argument(name.replace("running_", "moving_"), is_written)
+            for name, is_written in op_arguments(op)
+        ]
+
+    monkeypatch.setattr(torch_private, "op_arguments", with_new_names)
+    assert_only_find_nan_refuses("batch norm statistics")
+
+
+@pytest.mark.usefixtures("first_use")
+@pytest.mark.parametrize("namespace", ["c10d", "_c10d_functional"])
+def test_moved_collectives_stop_only_a_distributed_find_nan(monkeypatch, namespace):
+    model, x = mlp(), torch.ones(4)
+    torch_private.compiler()
+    real = torch._ops.OpOverload.namespace.fget
+    moved = property(lambda op: "comms" if real(op) == namespace else real(op))
+    monkeypatch.setattr(torch._ops.OpOverload, "namespace", moved)
+    assert find_nan(model, lambda: model(x)) is None
+    monkeypatch.setattr(dist, "is_initialized", lambda: True)
+    assert_only_find_nan_refuses("collectives")
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("first_use")
+def test_a_moved_key_for_writes_in_backward_warns_only_a_compiled_watch(monkeypatch):
+    model, x = mlp(), torch.ones(4)
+    torch.compiler.reset()
+    importlib.import_module("torch._functorch.partitioners")
+    rename_in_torch(monkeypatch, "saved_tensor_with_no_vc_check")
+    with watch(model) as watcher:
+        model(x).sum().backward()
+        with pytest.warns(RuntimeWarning, match=r"watch .* torch \d.* several graphs") as caught:
+            torch.compile(model, backend="aot_eager")(x).sum().backward()
+    assert len(caught) == 1
+    watcher.check()

@@ -84,7 +84,27 @@ def test_tensors_and_operators():
     assert torch.vmap(lambda x: x * torch_private.transforming())(base).any()
 
 
+def test_operator_traits():
+    aten = torch.ops.aten
+    assert torch_private.written_parameters(aten.add_.Tensor) == ["self"]
+    assert torch_private.written_parameters(aten.t_.default) == []
+    for op in (aten.native_batch_norm.default, aten.cudnn_batch_norm.default):
+        assert torch_private.written_parameters(op) == ["running_mean", "running_var"]
+    assert all(map(torch_private.is_collective, torch_private.all_reduce_ops()))
+    assert not torch_private.is_collective(aten.add_.Tensor)
+    assert not torch_private.makes_tensor_from_python(aten.add_.Tensor)
+
+
+def test_a_higher_order_operator_has_no_traits():
+    cond = torch.ops.higher_order.cond
+    assert torch_private.op_tags(cond) == []
+    assert torch_private.written_parameters(cond) == []
+    assert not torch_private.is_aten(cond)
+    assert not torch_private.is_collective(cond)
+
+
 def test_compiler():
+    assert torch_private.compiler_reads_write_permission()
     torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
     assert torch_private.compiled_something()
     with torch_private.guarding_on_hooks():

@@ -7,17 +7,20 @@ on something private it calls `require`, which tries that thing on a tensor of o
 Each check is named for its subject, returns whether all is well, and passes once per process.
 It must neither feel nor touch the program around it. A thread of its own sees to most of that, but
 not to global module hooks. So no check calls a module, or registers a child or a buffer.
+
+A check that cannot run says nothing about torch. The tool then goes ahead, after a warning.
 """
 
-import functools
+import contextlib
 import inspect
 import threading
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from . import torch_private
 from .stack import backward_calls, frames
@@ -26,27 +29,40 @@ from .torch_private import NO_BACKWARD, Checkpoint
 Check = Callable[[], bool]
 
 _passed: set[Check] = set()
+# Those that could not run, and never will. Some are asked for at every call of a module.
+_given_up: set[Check] = set()
+_warnings_given: set[str] = set()  # by their causes
 
-# Without any wrapper that a program has put around it.
-_checkpoint = inspect.unwrap(checkpoint)
+# Without any wrapper that a program has put around it with `functools.wraps`.
+_checkpoint = inspect.unwrap(torch.utils.checkpoint.checkpoint)
 
 
 class _NoThreadError(Exception):
     """The process may start no thread, as when it is at its limit or shutting down."""
 
 
+class _ReplacedError(Exception):
+    """The program has replaced the part of torch that a check would try. The text says which."""
+
+
 def require(tool: str, *checks: Check) -> None:
-    """Raise a RuntimeError that names `tool` and torch's version, unless all checks pass."""
+    """Raise a RuntimeError that names `tool` and torch's version, if a check fails."""
     for check in checks:
-        if check in _passed:
+        if check in _passed or check in _given_up:
             continue
         subject = check.__name__.replace("_", " ")
-        try:
-            passed = _run_in_new_thread(check)
-        except _NoThreadError:
-            return  # which says nothing about torch; the next use tries again
-        except Exception as error:
-            raise unsupported(tool, subject) from error
+        with _without_compiled_autograd(tool):
+            try:
+                passed = _run_in_new_thread(check)
+            except _NoThreadError:
+                _warn_of_skipped_check(tool, subject, "the process can start no thread")
+                return  # the next use tries again
+            except _ReplacedError as error:
+                _warn_of_skipped_check(tool, subject, str(error))
+                _given_up.add(check)
+                continue
+            except Exception as error:
+                raise unsupported(tool, subject) from error
         if not passed:
             raise unsupported(tool, subject)
         _passed.add(check)
@@ -60,14 +76,44 @@ def unsupported(tool: str, subject: str) -> RuntimeError:
     )
 
 
+def _warn_of_skipped_check(tool: str, subject: str, cause: str) -> None:
+    message = (
+        f"trainrig.hooks.{tool} could not check the private API for {subject} in torch "
+        f"{torch.__version__}, since {cause}; if that API has changed, results may be wrong"
+    )
+    _warn_once(message, cause=cause)
+
+
+def _warn_once(message: str, *, cause: str) -> None:
+    if cause in _warnings_given:
+        return
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+    # Only now, so that a program that makes warnings errors is stopped at every attempt.
+    _warnings_given.add(cause)
+
+
+def _without_compiled_autograd(tool: str) -> contextlib.AbstractContextManager[object]:
+    """Return `eager_autograd`. Every check goes through it, so its loss must not be an error."""
+    # Every tool loads the compiler anyway. Importing it sets up state for the importing thread,
+    # which must therefore be the caller's.
+    torch_private.compiler()
+    try:
+        return torch_private.eager_autograd()
+    except (ImportError, AttributeError):
+        message = (
+            f"trainrig.hooks.{tool} cannot pause compiled autograd in torch {torch.__version__}; "
+            "if you use it, it will also compile the tiny backward passes of our self-checks"
+        )
+        _warn_once(message, cause="compiled autograd")
+        return contextlib.nullcontext()
+
+
 def _run_in_new_thread(check: Check) -> bool:
     """Run a check out of reach of the caller's modes, checkpoints and profiler.
 
     Those are all state of a thread. The caller may be under `inference_mode`, say, where no check
     could run a backward pass.
     """
-    # Every tool loads the compiler anyway. Importing it sets up state for the importing thread.
-    torch_private.compiler()
     outcome: list[bool | Exception] = []
 
     def run() -> None:
@@ -77,12 +123,11 @@ def _run_in_new_thread(check: Check) -> bool:
             outcome.append(error)
 
     thread = threading.Thread(target=run, name="trainrig.hooks self-check")
-    with torch_private.eager_autograd():
-        try:
-            thread.start()
-        except RuntimeError as error:
-            raise _NoThreadError from error
-        thread.join()
+    try:
+        thread.start()
+    except RuntimeError as error:
+        raise _NoThreadError from error
+    thread.join()
     (result,) = outcome
     if isinstance(result, Exception):
         raise result
@@ -232,21 +277,45 @@ def autograd_nodes() -> bool:
 # Gradient checkpointing
 
 
-def _unless_checkpoint_is_replaced(check: Check) -> Check:
-    """Pass `check` untried if a program has put a function of its own in place of `checkpoint`.
-
-    Some force one kind of checkpoint that way, or none. A trial would then blame torch.
-    """
-
-    @functools.wraps(check)
-    def guarded() -> bool:
-        home = getattr(_checkpoint, "__module__", None) or ""
-        return not home.startswith("torch.") or check()
-
-    return guarded
+_Body = Callable[[Tensor], Tensor]
 
 
-@_unless_checkpoint_is_replaced
+def _is_from_torch(function_or_class: object) -> bool:
+    home = getattr(function_or_class, "__module__", None) or ""
+    return home.startswith("torch.")
+
+
+def _run_reentrant(body: _Body) -> Tensor:
+    """Run `body` on a leaf, under torch's own reentrant checkpoint."""
+    # Not through `checkpoint`, which some programs replace to force one kind, or none.
+    function: Any = torch.utils.checkpoint.CheckpointFunction
+    if not _is_from_torch(function):
+        raise _ReplacedError("torch.utils.checkpoint.CheckpointFunction has been replaced")
+    preserve_rng_state = False
+    output: Tensor = function.apply(body, preserve_rng_state, _leaf())
+    return output
+
+
+def _run_non_reentrant(body: _Body) -> Tensor:
+    """Run `body` on a leaf, under torch's own non-reentrant checkpoint."""
+    x = _leaf()
+    if _is_from_torch(_checkpoint):
+        output: Tensor = _checkpoint(body, x, use_reentrant=False, preserve_rng_state=False)
+        return output
+
+    # The replacement may force the other kind, or none, and a trial of it would then blame torch.
+    # So we do what `checkpoint` does. The tools themselves have no need of that private name.
+    try:
+        steps = torch_private.non_reentrant_steps(lambda: body(x))
+    except (AttributeError, TypeError) as error:
+        raise _ReplacedError("torch.utils.checkpoint.checkpoint has been replaced") from error
+    next(steps)
+    try:
+        return body(x)
+    finally:
+        next(steps, None)
+
+
 def checkpoint_detection() -> bool:
     """Both kinds of checkpoint give a sign that they may enclose a call."""
     signs = []
@@ -255,33 +324,34 @@ def checkpoint_detection() -> bool:
         signs.append(torch_private.has_saved_tensor_hooks())
         return x
 
-    _checkpoint(body, _leaf(), use_reentrant=False, preserve_rng_state=False)
+    # These come first, so that they are tried even if the non-reentrant kind cannot be.
     _visit_custom_function(_leaf(), lambda _: signs.append(torch_private.inside_custom_function()))
-    return signs == [True, True] and not torch_private.may_be_checkpointed()
+    if signs != [True] or torch_private.may_be_checkpointed():
+        return False
+    _run_non_reentrant(body)
+    return signs == [True, True]
 
 
-@_unless_checkpoint_is_replaced
 def non_reentrant_checkpoints() -> bool:
     """Such a checkpoint is found, and recomputes with the function that we give it."""
 
     def find() -> list[Checkpoint]:
         return list(torch_private.non_reentrant_checkpoints(torch_private.pack_hooks()))
 
-    return _recomputation_can_be_wrapped(find, use_reentrant=False)
+    return _recomputation_can_be_wrapped(_run_non_reentrant, find)
 
 
-@_unless_checkpoint_is_replaced
 def reentrant_checkpoints() -> bool:
     """Such a checkpoint is found, and recomputes with the function that we give it."""
 
     def find() -> list[Checkpoint]:
         return list(torch_private.reentrant_checkpoints(frames()))
 
-    return _recomputation_can_be_wrapped(find, use_reentrant=True)
+    return _recomputation_can_be_wrapped(_run_reentrant, find)
 
 
 def _recomputation_can_be_wrapped(
-    find: Callable[[], list[Checkpoint]], *, use_reentrant: bool
+    run_checkpointed: Callable[[_Body], Tensor], find: Callable[[], list[Checkpoint]]
 ) -> bool:
     calls = []
 
@@ -301,11 +371,10 @@ def _recomputation_can_be_wrapped(
         setattr(owner, attribute, wrapper)
         return x.exp()
 
-    _checkpoint(body, _leaf(), use_reentrant=use_reentrant, preserve_rng_state=False).backward()
+    run_checkpointed(body).backward()
     return calls == ["wrapper", "recomputation"]
 
 
-@_unless_checkpoint_is_replaced
 def recomputation_frames() -> bool:
     """The stack shows that a checkpoint is recomputing."""
     namespace = torch_private.checkpointing_globals()
@@ -316,7 +385,7 @@ def recomputation_frames() -> bool:
             seen.append(any(frame.f_globals is namespace for frame in frames()))
         return x.exp()
 
-    _checkpoint(body, _leaf(), use_reentrant=False, preserve_rng_state=False).backward()
+    _run_non_reentrant(body).backward()
     return seen == [True]
 
 
@@ -338,6 +407,57 @@ def operators() -> bool:
     return seen == expected and not torch_private.dispatches_itself(nn.Parameter)
 
 
+def operator_traits() -> bool:
+    """Operators carry the namespace and the tags by which `find_nan` decides how to rerun them."""
+    aten = torch.ops.aten
+    examples = {
+        torch.Tag.pointwise: aten.add_.Tensor,
+        torch.Tag.nondeterministic_seeded: aten.rand.default,
+        torch.Tag.inplace_view: aten.t_.default,
+    }
+    for tag, op in examples.items():
+        if not torch_private.is_aten(op) or tag not in torch_private.op_tags(op):
+            return False
+    return True
+
+
+def tensors_from_python() -> bool:
+    """`torch.tensor` reaches the dispatcher as the op that we take for it."""
+    seen = []
+
+    def handler(op: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        seen.append(torch_private.makes_tensor_from_python(op))
+        return op(*args, **kwargs)
+
+    with torch_private.intercepting_ops(handler):
+        torch.tensor(1.0, device="cpu")
+    return any(seen)
+
+
+def batch_norm_statistics() -> bool:
+    """The running mean and variance count among what batch norm overwrites."""
+    written_ids = set()
+
+    def handler(op: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        written_names = torch_private.written_parameters(op)
+        for parameter, value in zip(torch_private.op_arguments(op), args, strict=False):
+            if parameter.name in written_names:
+                written_ids.add(id(value))
+        return op(*args, **kwargs)
+
+    batch = torch.ones(1, 1, 2, device="cpu")
+    mean = batch.new_zeros(1)
+    variance = batch.new_ones(1)
+    with torch_private.intercepting_ops(handler):
+        nn.functional.batch_norm(batch, mean, variance, training=True)
+    return id(mean) in written_ids and id(variance) in written_ids
+
+
+def collectives() -> bool:
+    """Both families of collective are recognised. None is run, as that needs the other ranks."""
+    return all(map(torch_private.is_collective, torch_private.all_reduce_ops()))
+
+
 def compiled_code() -> bool:
     """The compiler has what a watch needs of it. A real compilation would take too long."""
     tensor = torch.ones(1, device="cpu")
@@ -345,3 +465,19 @@ def compiled_code() -> bool:
     torch_private.compiled_something()
     torch_private.allow_writes_in_backward(tensor)
     return torch_private.has_compiler_controls() and not torch_private.is_traced(tensor)
+
+
+def warn_if_writes_in_backward_fail(tool: str) -> None:
+    """Warn if `allow_writes_in_backward` has no effect. A model of one graph works without it."""
+    try:
+        has_effect = torch_private.compiler_reads_write_permission()
+    except ImportError:
+        has_effect = False
+    if has_effect:
+        return
+    message = (
+        f"trainrig.hooks.{tool} found the private API for saved tensors changed in torch "
+        f"{torch.__version__}; if a model compiles to several graphs, its backward pass may raise "
+        "that a tensor was modified in place; upgrade trainrig-hooks, or use an earlier torch"
+    )
+    _warn_once(message, cause="writes in backward")

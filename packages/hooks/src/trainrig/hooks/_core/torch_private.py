@@ -2,7 +2,9 @@
 
 A name that has moved must not break the import, or a tool that has no use for it. So nothing here
 fails until it is called, and `self_checks` makes those calls for each tool before it starts.
-Functions of torch are recognised on the stack by their code objects, never by their names.
+
+A frame on the stack is recognised by its code object or its globals, not by its function's name.
+The exception is `reentrant_checkpoints`, which goes by the name of a parameter.
 """
 
 import functools
@@ -305,6 +307,18 @@ def reentrant_checkpoints(stack: Iterable[FrameType]) -> Iterator[Checkpoint]:
             yield Checkpoint(context, "run_function")
 
 
+def non_reentrant_steps(function: Callable[[], object]) -> Iterator[None]:
+    """Return the generator with which `checkpoint` sets up its non-reentrant kind.
+
+    The caller advances it, calls `function`, and advances it to its end.
+    """
+    checkpointing = importlib.import_module("torch.utils.checkpoint")
+    steps: Iterator[None] = checkpointing._checkpoint_without_reentrant_generator(
+        function, preserve_rng_state=False
+    )
+    return steps
+
+
 def checkpointing_globals() -> dict[str, Any]:
     """Return the `f_globals` of the frames in which torch recomputes a checkpoint."""
     # Not by way of `checkpoint` itself, which programs often replace with a function of their own.
@@ -348,6 +362,38 @@ def op_name(op: Operator) -> str:
     return str(getattr(op, "_opname", None) or op.name())
 
 
+def op_namespace(op: Operator) -> str:
+    """Return the library that defines the operator, such as "aten"."""
+    return str(op.namespace)
+
+
+def op_tags(op: Operator) -> list[torch.Tag]:
+    """Return the operator's tags. A higher-order operator has none."""
+    if isinstance(op, torch._ops.HigherOrderOperator):
+        return []
+    return list(op.tags)
+
+
+def is_aten(op: Operator) -> bool:
+    """Tell torch's own tensor ops from custom and higher-order ones, and from collectives."""
+    return op_namespace(op) == "aten"
+
+
+def is_collective(op: Operator) -> bool:
+    """Tell an op of `torch.distributed`, which may return before it has written its result."""
+    return op_namespace(op).endswith(("c10d", "c10d_functional"))
+
+
+def all_reduce_ops() -> list[Operator]:
+    """Return a collective of each family: one that works in place, and a functional one."""
+    return [torch.ops.c10d.allreduce_.default, torch.ops._c10d_functional.all_reduce.default]
+
+
+def makes_tensor_from_python(op: Operator) -> bool:
+    """Tell the op as which `torch.tensor(...)` reaches the dispatcher."""
+    return op is torch.ops.aten.lift_fresh.default
+
+
 class Argument(NamedTuple):
     """One parameter of an operator, and whether the operator declares that it writes to it."""
 
@@ -361,6 +407,21 @@ def op_arguments(op: Operator) -> list[Argument]:
     if not schema:
         return []
     return [Argument(argument.name, argument.is_write) for argument in schema.arguments]
+
+
+def written_parameters(op: Operator) -> list[str]:
+    """Return the names of the parameters whose values the operator overwrites."""
+    if torch.Tag.inplace_view in op_tags(op):
+        return []  # such as `t_`, which changes only the strides
+    # Batch norm updates its statistics without declaring it. Each backend has an operator of its
+    # own for it, such as `cudnn_batch_norm`, so they are told by their names.
+    is_batch_norm = op_name(op).endswith("batch_norm")
+    names = []
+    for name, is_written in op_arguments(op):
+        is_statistic = is_batch_norm and name.startswith("running_")
+        if is_written or is_statistic:
+            names.append(name)
+    return names
 
 
 def dispatches_itself(kind: type) -> bool:
@@ -378,8 +439,8 @@ def compiler() -> Any:
 
 def eager_autograd() -> AbstractContextManager[object]:
     """Return a context without compiled autograd, which otherwise takes every thread's passes."""
-    compiled_autograd: Any = sys.modules.get("torch._dynamo.compiled_autograd")
-    if not getattr(compiled_autograd, "compiled_autograd_enabled", False):
+    compiled_autograd = importlib.import_module("torch._dynamo.compiled_autograd")
+    if not compiled_autograd.compiled_autograd_enabled:
         return nullcontext()
     disabled: AbstractContextManager[object] = compiled_autograd._disable()
     return disabled
@@ -431,9 +492,34 @@ def is_traced(tensor: Tensor) -> bool:
     return isinstance(tensor, FunctionalTensor)
 
 
+# In a graph node's `meta`: the backward pass is not to check the version of this saved tensor.
+_NO_VERSION_CHECK = "saved_tensor_with_no_vc_check"
+
+
 def allow_writes_in_backward(tensor: Tensor) -> None:
     """Let one compiled backward graph write to `tensor` without making the next one raise."""
     from torch.fx.experimental.proxy_tensor import _get_proxies
 
     for proxy in _get_proxies(tensor):
-        proxy.node.meta["saved_tensor_with_no_vc_check"] = True
+        proxy.node.meta[_NO_VERSION_CHECK] = True
+
+
+def compiler_reads_write_permission() -> bool:
+    """Tell whether the compiler still knows the key that `allow_writes_in_backward` sets.
+
+    A dict takes any key, and a trial compilation would touch the random state. So this looks for
+    the key among the constants of the code that chooses the tensors to save.
+    """
+    partitioners = importlib.import_module("torch._functorch.partitioners")
+    for member in vars(partitioners).values():
+        if inspect.isfunction(member) and _has_constant(member.__code__, _NO_VERSION_CHECK):
+            return True
+    return False
+
+
+def _has_constant(code: CodeType, text: str) -> bool:
+    """Tell whether `text` is written in `code`, or in a function or comprehension inside it."""
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType) and _has_constant(constant, text):
+            return True
+    return text in code.co_consts

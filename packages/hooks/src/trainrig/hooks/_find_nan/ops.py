@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +19,30 @@ from .._core.values import floats
 Change = Callable[[int, Tensor], object]
 
 
+class _Traits(NamedTuple):
+    """What all calls of one operator have in common."""
+
+    name: str
+    tags: list[torch.Tag]
+    is_aten: bool
+    is_collective: bool
+    written_parameters: list[str]
+
+
+@functools.cache
+def _traits_of(operator: Operator) -> _Traits:
+    name = torch_private.op_name(operator)
+    if torch_private.makes_tensor_from_python(operator):
+        name = "tensor"  # as the user wrote it; the operator's own name would tell them nothing
+    return _Traits(
+        name=name,
+        tags=torch_private.op_tags(operator),
+        is_aten=torch_private.is_aten(operator),
+        is_collective=torch_private.is_collective(operator),
+        written_parameters=torch_private.written_parameters(operator),
+    )
+
+
 class Op:
     """A call of an operator, before or after it has run.
 
@@ -27,11 +51,10 @@ class Op:
     """
 
     def __init__(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> None:
-        # `torch.tensor(...)` reaches the dispatcher under a name that would tell users nothing.
-        self.name = torch_private.op_name(operator).replace("lift_fresh", "tensor")
-        self.tags = getattr(operator, "tags", ())
         self._operator = operator
-        self._namespace: str = getattr(operator, "namespace", "")
+        self._traits = _traits_of(operator)
+        self.name = self._traits.name
+        self.tags = self._traits.tags
         self._arguments = args, kwargs
         self.tensors = tensors(self._arguments)
         self.targets = self._targets_among(args, kwargs)
@@ -42,8 +65,8 @@ class Op:
         """Return the op's result, and the values that it wrote."""
         args, kwargs = self._arguments
         result = self._operator(*args, **kwargs)
-        if self._namespace.endswith(("c10d", "c10d_functional")):
-            return result, []  # a collective may still be writing
+        if self._traits.is_collective:
+            return result, []  # it may still be writing
         # Not `self.written`, since an `out` argument may have been resized.
         return result, self._outputs(result, self.tensors, self.targets)
 
@@ -76,7 +99,7 @@ class Op:
         """Tell whether the op is torch's own, and draws from no generator that we cannot rewind."""
         arguments = leaves(self._arguments).values()
         has_own_generator = any(isinstance(value, torch.Generator) for value in arguments)
-        return self._namespace == "aten" and not has_own_generator
+        return self._traits.is_aten and not has_own_generator
 
     def is_repeatable(self) -> bool:
         """Tell whether the same inputs give the same outputs."""
@@ -95,7 +118,7 @@ class Op:
         return constants
 
     def _targets_among(self, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-        names = _written_parameters(self._operator)
+        names = self._traits.written_parameters
         if not names:
             return []
         given = arguments_by_name(self._operator, args, kwargs)
@@ -114,20 +137,6 @@ class Op:
             if values.untyped_storage() not in input_storages:
                 outputs.append(values)
         return outputs
-
-
-@functools.cache
-def _written_parameters(operator: Operator) -> list[str]:
-    """Return the names of the parameters whose values the operator overwrites."""
-    if torch.Tag.inplace_view in getattr(operator, "tags", ()):
-        return []  # such as `t_`, which changes only the strides
-    # Batch norm updates its statistics without declaring it.
-    is_batch_norm = torch_private.op_name(operator).endswith("batch_norm")
-    names = []
-    for name, is_written in torch_private.op_arguments(operator):
-        if is_written or (is_batch_norm and name.startswith("running_")):
-            names.append(name)
-    return names
 
 
 def _floats_in(value: Any) -> list[Tensor]:

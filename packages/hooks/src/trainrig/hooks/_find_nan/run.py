@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch.distributed as dist
 from torch import nn
 
 from .._core import self_checks, torch_private
@@ -20,6 +21,9 @@ _CHECKS = (
     self_checks.views,
     self_checks.special_tensors,
     self_checks.operators,
+    self_checks.operator_traits,
+    self_checks.tensors_from_python,
+    self_checks.batch_norm_statistics,
     self_checks.backward_ids,
     self_checks.backward_passes,
     self_checks.gradient_seeding,
@@ -86,6 +90,8 @@ def find_nan(model: nn.Module, step: Callable[[], object]) -> Finding | None:
     unwrapped_model = named_modules(model, "find_nan")[""]
     require_arguments(step)
     self_checks.require("find_nan", *_CHECKS)
+    if dist.is_available() and dist.is_initialized():
+        self_checks.require("find_nan", self_checks.collectives)
     with same_random_state(), same_buffers(model), eager, TrainingState(model) as state:
         run = _Run(model, state)
         if takes_hooks(unwrapped_model):
