@@ -125,36 +125,50 @@ class Tracker:
         if not outputs:
             return
         finite = all(map(all_finite, outputs))
+        # An earlier op may have turned an Inf finite, and so affected this one's inputs.
         absorbed_inf = self._absorbed.affecting(op)
-        # Most ops leave here, without their inputs having been looked at.
         may_absorb = self._met_computed_inf or op.name in _DIVISIONS
+        # Most ops leave here, without their inputs having been looked at.
         if finite and not absorbed_inf and not may_absorb:
             return
 
-        if input_ids is None:
+        if input_ids is None:  # `before` reads them only for an op that overwrites some
             input_ids = self._input_ids(op)
         suspects = self._origins.among(*input_ids.values())
-        overflows = []
-        if "nan_to_num" not in op.name:  # which is how code says that it expects an Inf
-            overflows = list(filter(_is_computed_inf, suspects))
+        overflows = _unexpected_infs(op, suspects)
+
+        # An output's alternative is what it would be had those Infs been large finite numbers.
         alternatives: list[Tensor | None] = [None] * len(outputs)
         if absorbed_inf or overflows:
             alternatives = self._alternative_outputs(op, outputs, input_ids, overflows)
 
         if not finite:
             call = self._describe(op, input_ids, suspects, absorbed_inf)
-            all_ids = self._blame(call, outputs, input_ids)
-            for values, ids, alternative in zip(outputs, all_ids, alternatives, strict=True):
+            output_ids = self._blame(call, outputs, input_ids)
+            for values, ids, alternative in zip(outputs, output_ids, alternatives, strict=True):
                 self._record_output(call, values, ids, alternative)
 
-        # Hand the alternatives on to later ops. If they differ for the first time, then this op is
-        # the one that absorbed an Inf.
+        self._keep_alternatives(op, outputs, alternatives, absorbed_inf, overflows)
+
+    def _keep_alternatives(
+        self,
+        op: Op,
+        outputs: list[Tensor],
+        alternatives: list[Tensor | None],
+        absorbed_inf: Origin | None,
+        overflows: list[Origin],
+    ) -> None:
+        """Store the alternatives for later ops, under the origin of the Inf that was absorbed.
+
+        If none had been, and yet an output differs from its alternative, `op` has absorbed one:
+        `1 / inf` gives 0, where `1 / 2e37` would not.
+        """
         for values, alternative in zip(outputs, alternatives, strict=True):
             if not absorbed_inf:
                 differs = differing_elements(values, alternative)
                 if differs is None:
                     continue
-                absorbed_inf = self._add_absorbed(op, values[differs], overflows[0])
+                absorbed_inf = self._add_absorbed(op, values[differs], parent=overflows[0])
             self._absorbed.write(values, alternative, absorbed_inf)
 
     def _input_ids(self, op: Op) -> InputIds:
@@ -195,18 +209,22 @@ class Tracker:
         )
 
     def _blame(self, call: _BadCall, outputs: list[Tensor], input_ids: InputIds) -> list[Tensor]:
-        """Return what `blame` does. Where it cannot run, or need not, all goes to one origin."""
+        """Return, for each output, the number of the origin to blame for each bad element."""
+        op = call.op
         bad = list(map(non_finite, outputs))
-        culprit = OWN
-        if call.suspects:
-            op, first = call.op, call.suspects[0]
-            if op.can_rerun() and not _is_flooded(op, first, input_ids):
-                with contextlib.suppress(RuntimeError):  # the op may refuse the changed values
-                    return blame(op, bad, input_ids, call.suspects)
-            # A custom kernel that is given a mask is expected to cope with it.
-            if first.suspicion < Suspicion.MASK or op.can_rerun():
-                culprit = first.number
-        return [mask.int() * culprit for mask in bad]
+        if not call.suspects:
+            return _blame_all_on(OWN, bad)
+
+        prime_suspect = call.suspects[0]
+        if not op.can_rerun():
+            # We can only guess. A custom kernel that is given a mask is expected to cope with it,
+            # so a fused attention that makes NaN of a -Inf mask is itself at fault.
+            if prime_suspect.suspicion >= Suspicion.MASK:
+                return _blame_all_on(OWN, bad)
+        elif not _is_flooded(op, prime_suspect, input_ids):
+            with contextlib.suppress(RuntimeError):  # the op may refuse the changed values
+                return blame(op, bad, input_ids, call.suspects)
+        return _blame_all_on(prime_suspect.number, bad)
 
     def _record_output(
         self, call: _BadCall, values: Tensor, ids: Tensor, alternative: Tensor | None
@@ -319,6 +337,18 @@ def _owner_of(values: Tensor, model: nn.Module) -> tuple[str, str, str] | None:
         if owner:
             return owner
     return None
+
+
+def _blame_all_on(number: int, bad: list[Tensor]) -> list[Tensor]:
+    """Return ids that hold `number` where the masks in `bad` are set, and 0 elsewhere."""
+    return [mask.int() * number for mask in bad]
+
+
+def _unexpected_infs(op: Op, suspects: list[Origin]) -> list[Origin]:
+    """Return the origins of the computed Infs that `op` reads, unless it is there to catch them."""
+    if "nan_to_num" in op.name:
+        return []
+    return list(filter(_is_computed_inf, suspects))
 
 
 def _is_computed_inf(origin: Origin) -> bool:

@@ -16,6 +16,8 @@ from .codes import CODE_BITS, CODE_MASK, MINUS_INF, STEP, TICK, Event, decode
 from .compiled import BACKWARD_CODES, CompiledReport
 
 _NEVER = (1 << 63) - 1  # the key of no event, which sorts last
+# The clock stops here if a run goes 2**24 steps without a check, so that keys still fit an int64.
+_LATEST_STEP_START = _NEVER - 2 * STEP
 _KEPT_EVENTS = 16  # enough to tell which module a bad gradient came from
 _SLOTS_PER_POOL = 2048
 _MOST_REPORT_COPIES = 16
@@ -114,7 +116,7 @@ class EventLog:
     def next_step(self) -> None:
         """Jump to a time that is the same on all ranks, however many modules each one ran."""
         next_start = (self._now // STEP + 1) * STEP
-        self._now = min(next_start, _NEVER - 2 * STEP)
+        self._now = min(next_start, _LATEST_STEP_START)
 
     def reserve_time(self) -> int:
         """Return a time that is later than all events so far, and earlier than all to come."""
@@ -178,7 +180,13 @@ class EventLog:
         is_bad = ~high.isfinite() | (has_minus_inf & strict)
         # An additive mask holds nothing but 0 and -Inf, and is above suspicion.
         is_doubtful = has_minus_inf & ~is_bad & (high != 0)
-        return torch.where(is_bad, keys + high.isnan(), _NEVER), (keys + MINUS_INF) * is_doubtful
+
+        # A key's lowest bits hold the kind of value, and `isnan` gives just the kinds INF and NAN.
+        kinds = high.isnan()
+        # The events that do not qualify get the keys that `_compact` leaves out: `_NEVER` and 0.
+        bad_keys = torch.where(is_bad, keys + kinds, _NEVER)
+        doubtful_keys = (keys + MINUS_INF) * is_doubtful
+        return bad_keys, doubtful_keys
 
     def _drain_report_copies(self) -> Tensor:
         """Empty the copies of the compiled report. Return a bad key for each code in them."""

@@ -109,13 +109,19 @@ class StepTracker:
         for tensor in (output,) if type(output) is Tensor else tensors(output):
             if self.sampler.active:
                 self.sampler.on_output(module.number, tensor)
-            hook = tensor.requires_grad and self._expect_gradient(tensor, module.output_grad_code)
-            if hook:
-                # A parent that returns its child's output unchanged needs no second reduction.
-                reduced_version, hook.version = hook.version, torch_private.version(tensor)
-                if reduced_version == hook.version and not tensor.is_leaf:
-                    continue
-            if first_run:
+            hook = None
+            if tensor.requires_grad:
+                hook = self._expect_gradient(tensor, module.output_grad_code)
+
+            # A parent that returns its child's output unchanged needs no second reduction. The
+            # hook stays with the tensor, so it remembers which version was reduced. A leaf's
+            # hook is not trusted, since it may be left from an earlier step.
+            is_reduced = False
+            if hook is not None:
+                version = torch_private.version(tensor)
+                is_reduced = version == hook.version and not tensor.is_leaf
+                hook.version = version
+            if first_run and not is_reduced:
                 self.log.record(tensor, module.output_codes, strict=False)
 
         takes_one_tensor = not kwargs and len(args) == 1 and type(args[0]) is Tensor
