@@ -38,6 +38,7 @@ FORMS = {
     "BOM in gzip": gzip.compress(codecs.BOM_UTF8 + TEXT.encode()),
     "UTF-16": TEXT.encode("utf-16"),
     "UTF-16 with no BOM": TEXT.encode("utf-16-be"),
+    "UTF-16 with a stray last byte": TEXT.encode("utf-16") + b"\n",
     "UTF-32": TEXT.encode("utf-32"),
     "CRLF and blank lines": f"\n\n{TEXT}\n\n".replace("\n", "\r\n").encode(),
     "array": ARRAY.encode(),
@@ -274,6 +275,23 @@ def test_bytes_that_are_not_utf8_are_spelt_out_wherever_they_are(tmp_path):
     first, second = load(tmp_path / "t").events()
     assert (first.name, second.name) == ("caf\\xe9", "caf\\xe8")
     assert first.metadata == {"gr\\xf6\\xdfe": 'say "hi"'}
+
+
+@pytest.mark.parametrize(
+    ("written", "name"),
+    [
+        (b'a\\"\\u00e9 \xe9', 'a"é \\xe9'),  # beside JSON's own escapes
+        (b'say "\xe9"', 'say "\\xe9"'),  # in a name that torch left unescaped
+        (b"C:\\\xe9t", "C:\\\\xe9t"),
+        (rb"C:\tools\x86", r"C:\tools\x86"),  # only looks like an invalid byte
+    ],
+)
+def test_an_invalid_byte_is_spelt_one_way_among_backslashes_and_quotes(tmp_path, written, name):
+    job = Kineto()
+    job.host("NAME", 0, 5)
+    job.host("after", 9, 5)
+    (tmp_path / "t").write_bytes(job.text().encode().replace(b"NAME", written))
+    assert [event.name for event in load(tmp_path / "t").events()] == [name, "after"]
 
 
 def test_a_folder_does_not_pass_over_a_gzipped_trace_that_is_cut_off(tmp_path):

@@ -45,13 +45,20 @@ _LONGEST_MENDED_EVENT = 1 << 20
 
 
 def _backslashreplace_in_json(error: UnicodeError) -> tuple[str, int]:
-    r"""`backslashreplace`, with the backslash doubled: JSON has no escape such as `\xe9`."""
+    r"""`backslashreplace`, with the backslash doubled: JSON has no escape such as `\xe9`.
+
+    The doubling cannot wait until after decoding. By then an invalid byte looks the same as the
+    `\x86` of a path that Kineto left unescaped, which needs another repair.
+    """
     replacement, end = codecs.backslashreplace_errors(error)
     return str(replacement).replace("\\", "\\\\"), end
 
 
+# `bytes.decode` takes a handler only by its registered name.
 _ERROR_HANDLER = "trainrig.backslashreplace_in_json"
 codecs.register_error(_ERROR_HANDLER, _backslashreplace_in_json)
+# What the handler writes for a byte that is invalid in UTF-8, such as `\\xe9`.
+_ESCAPED_BYTE = re.compile(r"\\(\\x[89a-f][0-9a-f])")
 
 
 def decode(data: bytes) -> str:
@@ -79,6 +86,7 @@ def _requote(text: str) -> str:
 
     def escape(found: re.Match[str]) -> str:
         opening, contents, closing = found.groups()
+        contents = _ESCAPED_BYTE.sub(r"\1", contents)  # or it would be escaped twice
         return opening + json.dumps(contents)[1:-1] + closing
 
     return _STRING.sub(escape, text)
