@@ -13,9 +13,9 @@ import tensorflow as tf
 import torch
 
 from trainrig.profiler import TraceContext, record, summarize, wait
-from trainrig.profiler._frameworks import compilers_private, registry
+from trainrig.profiler._frameworks import compilers_private, jax_private, registry
 
-from ..helpers import python
+from ..helpers import only, python
 
 PARTIAL_EVAL = "jax._src.interpreters.partial_eval"
 TF_FUNCTIONS = "tensorflow.python.eager.polymorphic_function"
@@ -218,13 +218,67 @@ def test_a_function_whose_work_another_has_taken_over_is_reported(framework, mon
         assert causes_of_a_new_shape(framework) == []
 
 
-def test_an_explanation_in_other_words_is_reported(monkeypatch):
-    explain = pkgutil.resolve_name(f"{PARTIAL_EVAL}:explain")
+def reword(patch, name, old, new):
+    """Change the text in one of the functions with which JAX explains a cache miss."""
+    function = pkgutil.resolve_name(f"{PARTIAL_EVAL}:{name}")
+    constants = function.__code__.co_consts
     reworded = tuple(
-        text.replace("closest previous key", "nearest key") if isinstance(text, str) else text
-        for text in explain.__code__.co_consts
+        text.replace(old, new) if isinstance(text, str) else text for text in constants
     )
-    monkeypatch.setattr(explain, "__code__", explain.__code__.replace(co_consts=reworded))
+    assert reworded != constants
+    patch.setattr(function, "__code__", function.__code__.replace(co_consts=reworded))
+
+
+def test_a_difference_under_an_unknown_heading_keeps_jaxs_words(monkeypatch):
+    reword(monkeypatch, "diff_types", "different input types", "other avals")
+    function = jax.jit(lambda x: x * 2)
+    with record(frameworks=["jax"]) as recording:
+        for rows in (2, 3):
+            function(np.ones(rows, "float32"))
+    (cause,) = only(summarize(recording.trace), "recompile").evidence["causes"]
+    assert cause == "other avals: * at x, now f32[3] and before f32[2]"
+
+
+def test_a_reworded_remark_on_a_function_defined_anew_is_reported(monkeypatch):
+    reword(monkeypatch, "explain", "same line", "same spot")
+    with (
+        pytest.warns(RuntimeWarning, match="worded differently"),
+        record(frameworks=["jax"]) as recording,
+    ):
+        for _ in range(3):
+            jax.jit(lambda x: x * 2)(np.ones(2, "float32"))
+    assert only(summarize(recording.trace), "recompile").evidence["count"] == 2
+
+
+@pytest.mark.parametrize("path", ["batching:BatchTrace", "ad:JVPTrace", "ad:LinearizeTrace"])
+def test_a_trace_whose_link_to_its_parent_has_moved_is_reported(path, monkeypatch):
+    trace_class = pkgutil.resolve_name(f"jax._src.interpreters.{path}")
+    original = trace_class.__init__
+
+    def init(self, *args, **kwargs):
+        original(self, *args, **kwargs)
+        del self.parent_trace
+
+    monkeypatch.setattr(trace_class, "__init__", init)
+    for name, fresh in (("adapters", {}), ("_annotated", ()), ("idle_checks", {})):
+        monkeypatch.setattr(registry, name, fresh)
+    with pytest.warns(RuntimeWarning, match=complaint("inside jit", "jax") + ".*parent_trace"):
+        registry.discover()
+    assert annotations_recorded(frameworks=["jax"]) == 1
+
+
+@pytest.mark.parametrize("transform", [jax.jit, jax.grad, jax.vmap, jax.checkpoint])
+def test_the_check_of_parent_traces_passes_under_a_transformation(transform):
+    def first_annotation(x):
+        jax_private.JaxAdapter().prepare_annotations()
+        return x.sum()
+
+    with warnings.catch_warnings(action="error"):
+        transform(first_annotation)(np.ones(2, "float32"))
+
+
+def test_an_explanation_in_other_words_is_reported(monkeypatch):
+    reword(monkeypatch, "explain", "closest previous key", "nearest key")
     with pytest.warns(RuntimeWarning, match="worded differently"):
         assert causes_of_a_new_shape("jax") == []
 

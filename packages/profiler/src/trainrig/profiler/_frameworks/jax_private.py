@@ -3,6 +3,7 @@
 import logging
 import re
 import types
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ _MARKED = {
     "jax._src.api:xc.batched_block_until_ready": _labels.BLOCK,
 }
 
+_STAGING = "leaving out the spans under grad or vmap inside jit"
 _CAUSES = "finding the cause of a recompile"
 _EXPLAIN_OPTION = "jax_explain_cache_misses"
 # With that option on, these modules log the messages that the pattern matches.
@@ -39,11 +41,44 @@ class JaxAdapter(Adapter):
         self._staging_trace = lookup.find(f"{_PARTIAL_EVAL}:DynamicJaxprTrace", tool)
         # Calling the property's getter, bound in advance, is faster than reading the property.
         getter = lookup.find("jax._src.core:trace_state_strong_ref.__class__.value.fget", tool)
+        self._check_parent_traces()
         return IdleChecks(
             recording=self._is_enabled,
             current_trace=types.MethodType(getter, self._current_trace),
             eager_trace=self._eager_trace,
         )
+
+    def _check_parent_traces(self) -> None:
+        """Warn unless `staging` can get from each transformation's trace to the one around it.
+
+        Some traces have no parent, so `staging` cannot tell by itself that the link has moved. The
+        transformations here get no arrays, so they compile nothing and start no back end.
+        """
+        import jax
+
+        outer = self._current_trace.value
+        reached = []
+
+        def look_for_outer() -> None:
+            reached.append(any(trace is outer for trace in self._open_traces()))
+
+        try:
+            jax.vmap(look_for_outer, axis_size=1)()
+            jax.jvp(look_for_outer, (), ())
+            jax.vjp(look_for_outer)
+        except (AttributeError, TypeError, ValueError) as error:
+            lookup.warn(lookup.moved("jax", _STAGING, f"checking its traces raised {error!r}"))
+            return
+        if not all(reached):
+            what = "a transformation's trace no longer has a parent_trace"
+            lookup.warn(lookup.moved("jax", _STAGING, what))
+
+    def _open_traces(self) -> Iterator[object]:
+        """Yield this thread's current trace, and then those around it."""
+        trace = self._current_trace.value
+        while trace is not None:
+            yield trace
+            trace = getattr(trace, "parent_trace", None)
 
     def prepare_recording(self) -> None:
         tool = "recording"
@@ -73,12 +108,9 @@ class JaxAdapter(Adapter):
     def staging(self) -> bool:
         # Outside jit, grad and vmap are traces too, but they run each op as they meet it. Inside
         # it, the trace that stages is somewhere among their parents.
-        trace = self._current_trace.value
-        while trace is not None:
-            if isinstance(trace, self._staging_trace):
-                return True
-            trace = getattr(trace, "parent_trace", None)
-        return False
+        if self._current_trace.value is self._eager_trace:  # the usual case, kept fast
+            return False
+        return any(isinstance(trace, self._staging_trace) for trace in self._open_traces())
 
     def wait(self, value: object) -> None:
         import jax
