@@ -16,6 +16,8 @@ RECOMPILE = "trainrig.recompile"  # a framework's reason for compiling again
 THREAD = "trainrig.thread"  # ties together the lines that each framework keeps for one thread
 WAIT = "trainrig.wait"  # a deliberate wait for the device
 
+# torch's RECOMPILE events are added after the run, on a line of this name.
+DYNAMO_LINE = "Dynamo"
 # The reason in a RECOMPILE event for `jax.jit(lambda ...)` inside a loop.
 DEFINED_ANEW = "it is defined anew for each call, so jit's cache never holds it"
 # A reason for recompiling names at most this many arguments.

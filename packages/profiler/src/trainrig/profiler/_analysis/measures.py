@@ -100,7 +100,7 @@ class Run:
             self._add("totals", "idle", _quantiles(end - start - table.busy.within(start, end)))
         self._add_ops(table, step_count)
         self._add_annotations(table, step_count)
-        self._add_recompiles(table, all_steps, step_count)
+        self._add_recompiles(trace, all_steps, step_count)
         return step_count
 
     def _periods(self, trace: Trace, steps: Steps) -> tuple[Array, Array]:
@@ -149,9 +149,11 @@ class Run:
         for code, quantiles in by_name.items():
             self._add("annotations", table.names[code], quantiles)
 
-    def _add_recompiles(self, table: EventTable, steps: Steps, step_count: int) -> None:
+    def _add_recompiles(self, trace: Trace, steps: Steps, step_count: int) -> None:
         """A median hides what happens in few steps, so this is a mean. It has no noise."""
-        findings = find_recompiles(table, steps)
+        findings, warnings = find_recompiles(table_of(trace), steps)
+        for warning in warnings:
+            self.warnings.append(f"{trace.path}: {warning}")
         self.recompiles += sum(finding.evidence["count"] for finding in findings)
         mean_us = sum(finding.cost_us for finding in findings) / step_count
         self._add("totals", "recompiling", np.full(len(_QUANTILES), mean_us))

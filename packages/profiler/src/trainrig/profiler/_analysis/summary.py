@@ -80,7 +80,8 @@ def _add_trace(summary: Summary, trace: Trace, label: str, prefix: str) -> Rank:
     main_loop = steps.main()
 
     findings = truncation.find_truncation(table)
-    findings += find_recompiles(table, steps)
+    recompiles = find_recompiles(table, steps)
+    findings += recompiles.findings
     findings += explain_idle_time(table, main_loop)
     for finding in findings:
         summary.findings.append(dataclasses.replace(finding, message=prefix + finding.message))
@@ -98,7 +99,7 @@ def _add_trace(summary: Summary, trace: Trace, label: str, prefix: str) -> Rank:
     summary.scopes.extend(tables.scope_rows(ops))
     summary.sources.extend(tables.source_rows(ops))
 
-    for warning in (*trace.warnings, *_limits(table, steps)):
+    for warning in (*trace.warnings, *recompiles.warnings, *_limits(table, steps)):
         summary.warnings.append(prefix + warning)
     return Rank(label, table, main_loop)
 

@@ -33,7 +33,7 @@ def from_kineto(data: bytes, recompiles: Iterable[tuple[int, dict[str, Any]]]) -
         offset_ps = (unix_ns - columns.origin_ns) * 1000
         notes.append(host.event(_labels.RECOMPILE, offset_ps, 0, metadata))
     if notes:
-        host.plane.lines.add(id=0, name=b"Dynamo", events=notes)
+        host.plane.lines.add(id=0, name=schema.encode(_labels.DYNAMO_LINE), events=notes)
     result: bytes = space.SerializeToString()
     return result
 

@@ -46,6 +46,38 @@ def program_key(module: object, program_id: object) -> str:
     return f"{module}({program_id})"
 
 
+def parse_program_key(key: str) -> tuple[str, int]:
+    """Undo `program_key`. A key of another form has no module.
+
+    >>> parse_program_key("jit_step(4)"), parse_program_key("step")
+    (('jit_step', 4), ('', -1))
+    """
+    found = re.fullmatch(r"(.*)\((\d+)\)", key)
+    if not found:
+        return "", -1
+    return found[1], int(found[2])
+
+
+def function_of_module(module: str) -> str:
+    """Return the jitted function that a module came from, or "" if it is not one of JAX's.
+
+    >>> function_of_module("jit__lambda_"), function_of_module("cluster_0")
+    ('lambda', '')
+    """
+    if not module.startswith("jit_"):
+        return ""
+    return module.removeprefix("jit_").strip("_")
+
+
+def spelt_as_module(function: str) -> str:
+    """Return a Python function's name as `function_of_module` would give it.
+
+    >>> spelt_as_module("<lambda>")
+    'lambda'
+    """
+    return re.sub(r"\W", "_", function).strip("_")
+
+
 class Program:
     """A damaged program reads as an empty one: its ops keep their times and lose their scopes."""
 

@@ -1,7 +1,7 @@
 """The reasons that a summary can give for a slow run, each a `finding.Finding`.
 
 - `truncation`: `truncated_trace`.
-- `recompiles`: `recompile`.
+- `recompiles`: `recompile`. `renamed_events` warns when it may have missed some.
 - `communication`: `exposed_communication` and `straggler`.
 - `idle_device` looks for the three reasons why a device waits for the host, and keeps them from
   claiming the same time: `stalls` (`input_stall`), `syncs` (`host_sync`) and `launches`

@@ -8,17 +8,25 @@ import collections
 import functools
 import re
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from ... import _labels
-from ..._formats.hlo import Argument, Program
+from ..._formats.hlo import (
+    Argument,
+    Program,
+    function_of_module,
+    parse_program_key,
+    spelt_as_module,
+)
 from ..._model import event_names
 from ..._model.columns import Array
 from ..._model.table import EventTable, Kind
 from ..._render.wording import shorten, time_text
 from ..steps import Steps
 from .finding import Finding
+from .renamed_events import warn_of_renamed_events
 
 _LONGEST_REASON = 400
 # From this many times the median, a step's length is given as a multiple of it.
@@ -56,13 +64,20 @@ class _Compilation:
     has_namesake: bool = False
 
 
-def find_recompiles(table: EventTable, steps: Steps) -> list[Finding]:
+class Recompiles(NamedTuple):
+    """The findings, and warnings that some may be missing."""
+
+    findings: list[Finding]
+    warnings: list[str]
+
+
+def find_recompiles(table: EventTable, steps: Steps) -> Recompiles:
     """Return a finding for each function that recompiled, and one for all eager JAX ops."""
-    if not table.of_kind(Kind.COMPILE).any():
-        return []
-    compilations = [*_in_calls(table), *_in_dynamo(table)]
-    _compare_programs(table, compilations)
-    _apply_notes(table, compilations)
+    compilations = []
+    if table.of_kind(Kind.COMPILE).any():
+        compilations = [*_in_calls(table), *_in_dynamo(table)]
+        _compare_programs(table, compilations)
+    stray_notes = _apply_notes(table, compilations)
 
     by_function = collections.defaultdict(list)
     for compilation in sorted(compilations, key=lambda compilation: compilation.start):
@@ -72,7 +87,8 @@ def find_recompiles(table: EventTable, steps: Steps) -> list[Finding]:
                 by_function[_EAGER_OPS].append(compilation)
         elif _is_recompile(compilation, steps):
             by_function[compilation.function].append(compilation)
-    return [_finding(group, steps) for group in by_function.values()]
+    findings = [_finding(group, steps) for group in by_function.values()]
+    return Recompiles(findings, warn_of_renamed_events(table, stray_notes))
 
 
 def _ran_in_previous_step(compilation: _Compilation, steps: Steps) -> bool:
@@ -147,14 +163,14 @@ def _compare_programs(table: EventTable, compilations: list[_Compilation]) -> No
     """
     programs = collections.defaultdict(list)
     for key, data in table.columns.programs.items():
-        if found := re.fullmatch(r"jit_(.*)\((\d+)\)", key):
-            programs[found[1].strip("_")].append((int(found[2]), data))
+        module, number = parse_program_key(key)
+        if function := function_of_module(module):
+            programs[function].append((number, data))
     for versions in programs.values():
         versions.sort()
 
     for compilation in sorted(compilations, key=lambda compilation: -compilation.start):
-        # XLA spells "<lambda>" as "_lambda_".
-        versions = programs[re.sub(r"\W", "_", compilation.function).strip("_")]
+        versions = programs[spelt_as_module(compilation.function)]
         if compilation.framework == "jax" and len(versions) >= 2:
             _, new = versions.pop()
             _, old = versions[-1]
@@ -178,11 +194,16 @@ def _difference(old: list[Argument], new: list[Argument]) -> str:
     )
 
 
-def _apply_notes(table: EventTable, compilations: list[_Compilation]) -> None:
-    """`record` leaves each framework's own reason inside the compilation, which beats any guess."""
+def _apply_notes(table: EventTable, compilations: list[_Compilation]) -> Array:
+    """`record` leaves each framework's own reason inside the compilation, which beats any guess.
+
+    Return the rows of the notes that are in none of the compilations.
+    """
     notes = table.by_start(table.rows_named(re.escape(_labels.RECOMPILE)))
+    is_stray = np.ones(len(notes), bool)
     for compilation in compilations:
         low, high = np.searchsorted(table.start[notes], [compilation.start, compilation.end])
+        is_stray[low:high] = False
         # There are also notes about the jitted functions that this one calls.
         for note in map(table.metadata, notes[low:high]):
             function = str(note.get("function"))
@@ -191,6 +212,8 @@ def _apply_notes(table: EventTable, compilations: list[_Compilation]) -> None:
             if function == compilation.function:
                 _apply_reason(compilation, str(note.get("why")))
                 break
+    stray_notes: Array = notes[is_stray]
+    return stray_notes
 
 
 def _apply_reason(compilation: _Compilation, why: str) -> None:
