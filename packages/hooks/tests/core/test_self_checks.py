@@ -1,7 +1,6 @@
 """When torch changes, each tool gives the right result or an error that says what happened."""
 
 import functools
-import importlib
 import json
 import os
 import subprocess
@@ -388,18 +387,3 @@ def test_moved_collectives_stop_only_a_distributed_find_nan(monkeypatch, namespa
     assert find_nan(model, lambda: model(x)) is None
     monkeypatch.setattr(dist, "is_initialized", lambda: True)
     assert_only_find_nan_refuses("collectives")
-
-
-@pytest.mark.slow
-@pytest.mark.usefixtures("first_use")
-def test_a_moved_key_for_writes_in_backward_warns_only_a_compiled_watch(monkeypatch):
-    model, x = mlp(), torch.ones(4)
-    torch.compiler.reset()
-    importlib.import_module("torch._functorch.partitioners")
-    rename_in_torch(monkeypatch, "saved_tensor_with_no_vc_check")
-    with watch(model) as watcher:
-        model(x).sum().backward()
-        with pytest.warns(RuntimeWarning, match=r"watch .* torch \d.* several graphs") as caught:
-            torch.compile(model, backend="aot_eager")(x).sum().backward()
-    assert len(caught) == 1
-    watcher.check()

@@ -104,7 +104,6 @@ def test_a_higher_order_operator_has_no_traits():
 
 
 def test_compiler():
-    assert torch_private.compiler_reads_write_permission()
     torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
     assert torch_private.compiled_something()
     with torch_private.guarding_on_hooks():

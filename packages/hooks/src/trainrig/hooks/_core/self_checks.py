@@ -465,19 +465,3 @@ def compiled_code() -> bool:
     torch_private.compiled_something()
     torch_private.allow_writes_in_backward(tensor)
     return torch_private.has_compiler_controls() and not torch_private.is_traced(tensor)
-
-
-def warn_if_writes_in_backward_fail(tool: str) -> None:
-    """Warn if `allow_writes_in_backward` has no effect. A model of one graph works without it."""
-    try:
-        has_effect = torch_private.compiler_reads_write_permission()
-    except ImportError:
-        has_effect = False
-    if has_effect:
-        return
-    message = (
-        f"trainrig.hooks.{tool} found the private API for saved tensors changed in torch "
-        f"{torch.__version__}; if a model compiles to several graphs, its backward pass may raise "
-        "that a tensor was modified in place; upgrade trainrig-hooks, or use an earlier torch"
-    )
-    _warn_once(message, cause="writes in backward")

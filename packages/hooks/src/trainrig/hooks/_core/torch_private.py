@@ -497,29 +497,11 @@ _NO_VERSION_CHECK = "saved_tensor_with_no_vc_check"
 
 
 def allow_writes_in_backward(tensor: Tensor) -> None:
-    """Let one compiled backward graph write to `tensor` without making the next one raise."""
+    """Let one compiled backward graph write to `tensor` without making the next one raise.
+
+    No self-check covers the key. Should torch stop reading it, torch's own error comes back.
+    """
     from torch.fx.experimental.proxy_tensor import _get_proxies
 
     for proxy in _get_proxies(tensor):
         proxy.node.meta[_NO_VERSION_CHECK] = True
-
-
-def compiler_reads_write_permission() -> bool:
-    """Tell whether the compiler still knows the key that `allow_writes_in_backward` sets.
-
-    A dict takes any key, and a trial compilation would touch the random state. So this looks for
-    the key among the constants of the code that chooses the tensors to save.
-    """
-    partitioners = importlib.import_module("torch._functorch.partitioners")
-    for member in vars(partitioners).values():
-        if inspect.isfunction(member) and _has_constant(member.__code__, _NO_VERSION_CHECK):
-            return True
-    return False
-
-
-def _has_constant(code: CodeType, text: str) -> bool:
-    """Tell whether `text` is written in `code`, or in a function or comprehension inside it."""
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType) and _has_constant(constant, text):
-            return True
-    return text in code.co_consts

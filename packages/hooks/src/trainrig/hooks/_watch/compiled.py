@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import unserializable_hook
 
-from .._core import self_checks, torch_private
+from .._core import torch_private
 from .._core.nested import tensors_among
 from .._core.stack import frames, running_object
 from .._core.values import REDUCIBLE, floats, is_distributed, widened
@@ -220,8 +220,6 @@ def _gradient_hook(tensor: Tensor, backward: Tensor) -> CompiledGradientHook | N
         return None  # the "eager" backend runs this on real tensors, and the hook would stay
     hooks = torch_private.gradient_hooks(tensor)
     if id(backward) not in hooks:
-        if torch_private.is_traced(tensor):
-            self_checks.warn_if_writes_in_backward_fail("watch")
         torch_private.allow_writes_in_backward(backward)
         hooks[id(backward)] = CompiledGradientHook(backward)
     hook: CompiledGradientHook = hooks[id(backward)]
