@@ -388,6 +388,31 @@ def test_torch_compile_sees_no_graph_break_and_does_not_recompile():
     """)
 
 
+@pytest.mark.slow
+def test_torch_compile_does_not_recompile_when_an_annotations_arguments_change():
+    python("""
+        import torch
+        from trainrig.profiler import StepTraceContext, TraceContext
+
+        graphs = []
+        def backend(graph, inputs):
+            graphs.append(graph)
+            return graph
+
+        class Model(torch.nn.Module):
+            def forward(self, x, name, rate):
+                with StepTraceContext("train", self.step), TraceContext(name, shard=name, lr=rate):
+                    return x + 1
+
+        model = Model()
+        compiled = torch.compile(model, fullgraph=True, backend=backend)
+        for step in range(12):
+            model.step = step
+            assert compiled(torch.ones(1), f"shard {step}", step / 10) == 2
+        assert len(graphs) == 1, graphs
+    """)
+
+
 def test_wait_keeps_asynchronous_work_inside_the_span():
     work = jax.jit(lambda x: jnp.tanh(x @ x) @ x)
     x = jax.block_until_ready(work(jnp.ones((600, 600))))

@@ -135,9 +135,11 @@ def test_under_torch_compile_whichever_use_it_meets_first(first):
 
 
 @pytest.mark.slow
-def test_the_first_annotation_that_torch_compile_meets_can_be_anywhere():
-    python("""
-        import inspect, torch
+@pytest.mark.parametrize("first", range(3))
+def test_the_first_annotation_that_torch_compile_meets_can_be_anywhere(first):
+    python(
+        """
+        import sys, torch
         from torch.utils.checkpoint import checkpoint
         from trainrig.profiler import StepTraceContext, TraceContext
 
@@ -178,17 +180,31 @@ def test_the_first_annotation_that_torch_compile_meets_can_be_anywhere():
             with Plain("before"), Mixed("mixed") as span, Plain("after"):
                 return x * span.scale
 
-        signature = inspect.signature(TraceContext)
-        x = torch.ones(2, requires_grad=True)
-        for step, count in [
+        class Explicit(StepTraceContext):
+            def __init__(self):
+                StepTraceContext.__init__(self, "explicit", 1)
+            def __enter__(self):
+                return TraceContext.__enter__(self)
+            def __exit__(self, *error):
+                return TraceContext.__exit__(self, *error)
+
+        def with_calls_of_the_base_by_name(x):
+            with Explicit() as span:
+                return x * 2 + isinstance(span, TraceContext)
+
+        cases = [
             (after_a_break_and_a_side_effect, 3),
             (in_a_checkpoint, 1),
             (with_a_base_that_has_its_own_new, 1),
-        ]:
+            (with_calls_of_the_base_by_name, 1),
+        ]
+        cases.insert(0, cases.pop(int(sys.argv[1])))
+        x = torch.ones(2, requires_grad=True)
+        for step, count in cases:
             graphs.clear()
             assert torch.equal(torch.compile(step, backend=backend)(x), step(x))
             assert len(graphs) == count, (step, graphs)
-            assert inspect.signature(TraceContext) == signature
-            del TraceContext.__new__  # so that the next is a first meeting too
         assert calls == [1, 1] and torch.is_grad_enabled()
-    """)
+    """,
+        str(first),
+    )

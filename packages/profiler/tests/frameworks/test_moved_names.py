@@ -161,10 +161,20 @@ def test_wait_warns_and_returns_its_value(monkeypatch):
 
 
 @pytest.mark.slow
-def test_compiling_goes_on_if_it_cannot_be_restarted(monkeypatch):
-    remove(monkeypatch, "torch._dynamo.exc:UnspecializeRestartAnalysis")
-    with pytest.warns(RuntimeWarning, match=complaint("inside a TraceContext", "torch")):
-        compilers_private.trace_again()
+@pytest.mark.parametrize(
+    "path",
+    [
+        "torch._dynamo.exc:UnspecializeRestartAnalysis",
+        "torch._dynamo.decorators:substitute_in_graph",
+    ],
+)
+def test_compiling_goes_on_if_a_class_cannot_be_replaced(monkeypatch, path):
+    class Annotation:
+        pass
+
+    remove(monkeypatch, path)
+    with pytest.warns(RuntimeWarning, match=complaint("torch.compile's guards", "torch")):
+        compilers_private.trace_classes_as(lambda: None, [Annotation])
 
 
 # Each framework's way to compile, and the function of its own that is looked for in the stack.

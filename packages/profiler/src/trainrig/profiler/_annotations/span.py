@@ -2,11 +2,10 @@
 
 import contextlib
 import functools
-import inspect
 import sys
 import threading
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from .._frameworks import compilers_private, registry
 
@@ -141,8 +140,8 @@ class TraceContext:
             self._open = empty
         self._open.append(entry)
 
-    # torch.compile traces these two in place of `__init__` and `__enter__`, because the idle check
-    # calls C functions that would break its graph.
+    # torch.compile traces these in place of the three methods above, because the idle check calls
+    # C functions that would break its graph.
 
     @compilers_private.traced_in_place_of(__init__)
     def _init_when_traced(self, /, name: str, **metadata: object) -> None:
@@ -159,6 +158,12 @@ class TraceContext:
             # torch runs the whole `with` block eagerly, through the real `__enter__`.
             compilers_private.break_graph("make the TraceContext inside the compiled function")
         return self
+
+    @compilers_private.traced_in_place_of(__exit__)
+    def _exit_when_traced(self, kind: object, error: object, traceback: object) -> None:
+        if self._open:  # never so for an object that compiled code made
+            compilers_private.break_graph("end the TraceContext outside the compiled function")
+            _close_innermost(self._open)
 
 
 def _close_innermost(entries: list[_Entry]) -> None:
@@ -196,41 +201,19 @@ class StepTraceContext(TraceContext):
         self._metadata = {"step_num": step_num, "_r": 1, **metadata}
 
 
-def _new(cls: type[TraceContext], /, *args: object, **kwargs: object) -> TraceContext:
-    """Do what the class would do if it had no `__new__`. See `_trace_as_null_contexts`."""
-    if cls is TraceContext or cls is StepTraceContext or not _another_base_has_new(cls):
-        return object.__new__(cls)
-    return super(TraceContext, cls).__new__(cls, *args, **kwargs)
-
-
-@compilers_private.traced_in_place_of(_new)
-def _new_when_traced(cls: type[TraceContext], /, *args: object, **kwargs: object) -> Any:
-    if cls is TraceContext or cls is StepTraceContext:
-        return contextlib.nullcontext()
-    # A subclass gets a real object, since its own methods must run.
-    if _another_base_has_new(cls):
-        return super(TraceContext, cls).__new__(cls, *args, **kwargs)
-    return object.__new__(cls)
-
-
-@compilers_private.run_as_is
-def _another_base_has_new(cls: type[TraceContext]) -> bool:
-    return super(TraceContext, cls).__new__ is not object.__new__
+def _null_context(*args: object, **kwargs: object) -> contextlib.nullcontext[None]:
+    return contextlib.nullcontext()
 
 
 @compilers_private.run_as_is
 def _trace_as_null_contexts() -> None:
-    """Have torch.compile see a `nullcontext` wherever compiled code makes an annotation.
+    """Have torch.compile see a `nullcontext` wherever compiled code makes one of the two classes.
 
-    Say that a compiled function calls `print` inside `with TraceContext(...)`. Under a
-    `nullcontext`, torch compiles the code on both sides of that call. Under a context manager of
-    any class that it does not know, it gives up on the whole function.
+    That has two gains over a real object, which a subclass still gets so that its methods run.
+    torch guards on each argument of a class, so `StepTraceContext("train", self.step)` would
+    compile again at every step. And if the block calls `print`, torch compiles both sides of that
+    call only under a context manager that it knows.
 
-    Only a `__new__` can swap the object, and having one makes every idle annotation over a
-    third slower. So the class gets it when torch.compile first meets an annotation, and not before.
+    This waits until torch.compile first meets an annotation, since it needs the compiler loaded.
     """
-    if "__new__" not in vars(TraceContext):
-        # `inspect` takes a class's signature from its `__new__`, if it has one.
-        vars(_new).update(__signature__=inspect.signature(TraceContext.__init__))
-        TraceContext.__new__ = staticmethod(_new)  # type: ignore[assignment]
-        compilers_private.trace_again()
+    compilers_private.trace_classes_as(_null_context, (TraceContext, StepTraceContext))

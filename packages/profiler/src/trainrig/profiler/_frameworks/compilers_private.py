@@ -7,12 +7,15 @@ shows the break, and `fullgraph=True` makes it an error. What notices such a cha
 annotations under both compilers.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from . import lookup
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+# The classes that `trace_classes_as` has handled. torch refuses to be told of one twice.
+_substituted: set[type] = set()
 
 
 def run_as_is(function: F) -> F:
@@ -28,7 +31,8 @@ def traced_in_place_of(original: Callable[..., Any]) -> Callable[[F], F]:
     """Have torch.compile trace the decorated function wherever it meets a call of `original`."""
 
     def decorate(substitute: F) -> F:
-        vars(original).update(_torchdynamo_inline=substitute)
+        # torch reads the second mark for `Base.method(self)`, once `trace_classes_as` has `Base`.
+        vars(original).update(_torchdynamo_inline=substitute, __python_implementation__=substitute)
         return substitute
 
     return decorate
@@ -41,13 +45,25 @@ def break_graph(reason: str) -> None:
     torch._dynamo.graph_break(reason)
 
 
-def trace_again() -> None:
-    """From a function that is `run_as_is`, make torch.compile start on the current one anew."""
-    tool = "compiling both sides of a graph break inside a TraceContext"
+def trace_classes_as(function: Callable[..., Any], classes: Sequence[type]) -> None:
+    """From now on, have torch.compile trace `function` wherever it meets a call of these classes.
+
+    Call this from a function that is `run_as_is`. torch then starts on the current one anew.
+    """
+    if _substituted.issuperset(classes):
+        return
+    _substituted.update(classes)
+    tool = "leaving annotations out of torch.compile's guards"
     try:
+        substitute_in_graph = lookup.find("torch._dynamo.decorators:substitute_in_graph", tool)
         # After this kind of restart, unlike the others, the second pass may differ from the first.
         restart = lookup.find("torch._dynamo.exc:UnspecializeRestartAnalysis", tool)
+        for cls in classes:
+            substitute_in_graph(cls, is_embedded_type=True)(function)
     except RuntimeError as problem:
         lookup.warn(problem)
+        return
+    except (TypeError, ValueError) as error:
+        lookup.warn(lookup.moved("torch", tool, f"substitute_in_graph raised {error!r}"))
         return
     raise restart
