@@ -143,8 +143,8 @@ def test_a_full_queue_stops_the_loop(compile):
 
 def test_closing_a_queue_frees_its_tensors(queue):
     queue.enqueue(torch.ones(3))
-    (run,) = queue._buffer._runs[None]
-    assert torch.is_tensor(run.replicas[0][0])
+    (chunk,) = queue._buffer._chunks[None]
+    assert torch.is_tensor(chunk.replicas[0][0])
     queue.close()
-    assert type(run.replicas[0][0]) is np.ndarray
+    assert type(chunk.replicas[0][0]) is np.ndarray
     assert_array_equal(queue.dequeue(), [[1, 1, 1]])

@@ -1,6 +1,5 @@
 """When one of Keras's names moves, the tool that needs it says so, and the others go on."""
 
-import functools
 import importlib
 import re
 import sys
@@ -56,15 +55,14 @@ def test_a_moved_rnn_function_stops_only_the_cells_that_it_probes(queue, moved):
 
 
 def test_a_further_probe_is_refused(queue, moved):
-    rnn = backend_rnn.rnn
+    inner_loop = rnn_layer.RNN.inner_loop
 
-    @functools.wraps(rnn)
-    def probe_first(step_function, inputs, states, **options):
-        step_function(inputs[:, 0], states)
-        return rnn(step_function, inputs, states, **options)
+    def probe_first(layer, sequences, initial_state, **options):
+        layer.cell(sequences[:, 0], initial_state)
+        return inner_loop(layer, sequences, initial_state, **options)
 
-    moved.setattr(backend_rnn, "rnn", probe_first)
-    with refused("enqueue in the cell of an RNN", "function rnn"):
+    moved.setattr(rnn_layer.RNN, "inner_loop", probe_first)
+    with refused("enqueue in the cell of an RNN", "RNN layer"):
         run_a_cell(queue)
 
 
