@@ -22,6 +22,17 @@ def python(code, *args, **options):
     return done.stdout
 
 
+def python_counting_graphs(code, *args):
+    """Like `python`, with a `backend` for torch.compile that adds each graph to `graphs`."""
+    prelude = """
+        graphs = []
+        def backend(graph, inputs):
+            graphs.append(graph)
+            return graph
+    """
+    return python(textwrap.dedent(prelude) + textwrap.dedent(code), *args)
+
+
 def command(capsys, *args):
     """Run trainrig-profile, and return its status, output and errors."""
     capsys.readouterr()

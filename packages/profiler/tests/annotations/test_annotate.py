@@ -17,7 +17,7 @@ import torch
 from trainrig import profiler
 from trainrig.profiler import StepTraceContext, TraceContext, record, trace_function
 
-from ..helpers import python, row
+from ..helpers import python_counting_graphs, row
 
 FRAMEWORKS = ["jax", "tensorflow", "torch"]
 each_framework = pytest.mark.parametrize("framework", FRAMEWORKS)
@@ -342,14 +342,9 @@ def test_inside_tf_function_it_does_not_time_the_tracing_and_autograph_still_con
 @pytest.mark.slow
 def test_torch_compile_sees_no_graph_break_and_does_not_recompile():
     # In a fresh process, so that the first annotation ever is met by the compiler.
-    python("""
+    python_counting_graphs("""
         from trainrig.profiler import StepTraceContext, TraceContext, record, trace_function, wait
         import torch, warnings
-
-        graphs = []
-        def backend(graph, inputs):
-            graphs.append(graph)
-            return graph
 
         double = trace_function(lambda x: x * 2, "double", k=1)
         def step(x):
@@ -390,14 +385,9 @@ def test_torch_compile_sees_no_graph_break_and_does_not_recompile():
 
 @pytest.mark.slow
 def test_torch_compile_does_not_recompile_when_an_annotations_arguments_change():
-    python("""
+    python_counting_graphs("""
         import torch
         from trainrig.profiler import StepTraceContext, TraceContext
-
-        graphs = []
-        def backend(graph, inputs):
-            graphs.append(graph)
-            return graph
 
         class Model(torch.nn.Module):
             def forward(self, x, name, rate):

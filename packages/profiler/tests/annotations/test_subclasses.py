@@ -8,7 +8,7 @@ import pytest
 
 from trainrig.profiler import StepTraceContext, TraceContext, record, summarize
 
-from ..helpers import python
+from ..helpers import python_counting_graphs
 
 
 class Layer(TraceContext):
@@ -80,15 +80,12 @@ def test_inside_jit_a_subclass_is_a_scope():
 @pytest.mark.slow
 @pytest.mark.parametrize("first", ["subclass", "graph_break"])
 def test_under_torch_compile_whichever_use_it_meets_first(first):
-    python(
+    python_counting_graphs(
         """
         import contextlib, pickle, sys, torch, warnings
         from trainrig.profiler import StepTraceContext, TraceContext, record
 
-        graphs, entries = [], torch.zeros(1)
-        def backend(graph, inputs):
-            graphs.append(graph)
-            return graph
+        entries = torch.zeros(1)
 
         class Logged(StepTraceContext):
             def __init__(self, number):
@@ -137,16 +134,13 @@ def test_under_torch_compile_whichever_use_it_meets_first(first):
 @pytest.mark.slow
 @pytest.mark.parametrize("first", range(3))
 def test_the_first_annotation_that_torch_compile_meets_can_be_anywhere(first):
-    python(
+    python_counting_graphs(
         """
         import sys, torch
         from torch.utils.checkpoint import checkpoint
         from trainrig.profiler import StepTraceContext, TraceContext
 
-        graphs, calls = [], []
-        def backend(graph, inputs):
-            graphs.append(graph)
-            return graph
+        calls = []
 
         def annotated(x):
             with TraceContext("inner"):
