@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
+from .._core.errors import NonFiniteError
 from .._core.patterns import label
 from .._core.stack import Phase
 from .codes import (
@@ -18,26 +19,6 @@ from .codes import (
     Event,
 )
 from .event_log import EventLog, Events
-
-
-class NonFiniteError(FloatingPointError):
-    """A watch saw NaN or Inf. `module` is None if it came from outside the model."""
-
-    module: str | None
-    phase: Phase
-    rank: int | None
-
-    def __init__(self, message: str, module: str | None, phase: Phase, rank: int | None) -> None:
-        super().__init__(message, module, phase, rank)  # unpickling calls us with these again
-        self.module = module
-        self.phase = phase
-        self.rank = rank
-
-    def __str__(self) -> str:
-        return str(self.args[0])
-
-
-NonFiniteError.__module__ = "trainrig.hooks"
 
 
 class _Verdict(NamedTuple):
