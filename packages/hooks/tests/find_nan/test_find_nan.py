@@ -31,8 +31,8 @@ def test_chain_runs_from_the_first_inf_to_the_nan():
     assert [(link.op, link.value) for link in found.chain] == [("exp", "Inf"), ("div", "NaN")]
     text = str(found)
     assert "e = (x * 200).exp()" in text
-    assert text.endswith("reached the loss")
-    assert len(text.splitlines()) <= 7
+    assert text.endswith(f"reached the loss\ncure: {found.cure}")
+    assert len(text.splitlines()) <= 8
 
 
 @pytest.mark.parametrize("name", ["fully_masked_row", "left_padding_under_a_causal_mask"])
@@ -47,7 +47,7 @@ def test_bad_input(value):
     model, x = mlp(nn.GELU()), torch.randn(3, 4)
     x[1, 2] = value
     found = find_nan(model, lambda: model(x).sum().backward())
-    assert (found.op, found.module, found.phase) == ("input", "fc1", "forward")
+    assert (found.op, found.module, found.phase) == ("input", "fc1", "data")
     assert "1 of 12 values in an input of shape (3, 4)" in str(found)
 
 
@@ -317,6 +317,7 @@ def test_sparse_and_complex_tensors():
     assert find_nan(model, lambda: (model(index) * 0).sqrt().sum().backward()).op == "sqrt"
 
 
+@pytest.mark.filterwarnings("ignore:find_nan found nothing, but compiled")
 @pytest.mark.parametrize("wrap", [script, lambda m: torch.compile(m, backend="eager")])
 def test_scripted_and_compiled_models(wrap):
     model = wrap(mlp())

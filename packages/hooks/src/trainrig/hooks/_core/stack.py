@@ -8,7 +8,7 @@ from typing import Literal
 from . import torch_private
 from .python_private import innermost_frame
 
-Phase = Literal["forward", "backward"]
+Phase = Literal["data", "forward", "backward", "optimizer", "communication"]
 
 
 def frames(innermost: FrameType | None = None) -> Iterator[FrameType]:
@@ -36,6 +36,12 @@ def running_object(frame: FrameType) -> object:
     if frame.f_code.co_varnames[:1] != ("self",):
         return None
     return frame.f_locals.get("self")
+
+
+def inside_compiled_function() -> bool:
+    """Tell whether the caller runs under `torch.compile`, which `eager` may have turned off."""
+    entry = torch_private.compiled_entry_code()
+    return any(frame.f_code is entry for frame in frames())
 
 
 def backward_calls(thread: int) -> list[FrameType]:

@@ -437,6 +437,12 @@ def compiler() -> Any:
     return importlib.import_module("torch._dynamo")
 
 
+@functools.cache
+def compiled_entry_code() -> CodeType:
+    """Return the code through which every compiled function or module is called, in any stance."""
+    return torch.compile(lambda: None, backend="eager").__code__
+
+
 def eager_autograd() -> AbstractContextManager[object]:
     """Return a context without compiled autograd, which otherwise takes every thread's passes."""
     compiled_autograd = importlib.import_module("torch._dynamo.compiled_autograd")

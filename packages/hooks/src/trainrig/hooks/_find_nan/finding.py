@@ -6,6 +6,7 @@ from pathlib import Path
 
 from .._core.patterns import label
 from .._core.stack import Phase
+from .cures import MASKED_ROW
 from .origins import Origin
 
 
@@ -35,7 +36,8 @@ class Link:
 class Finding:
     """The root of a failure, the `chain` from it to the NaN, and where that `reached`.
 
-    The first five fields are those of the chain's first link.
+    The first five fields are those of the chain's first link. `cure` is a suggestion, if the
+    cause is a well-known one.
     """
 
     module: str | None
@@ -45,16 +47,25 @@ class Finding:
     lineno: int
     chain: tuple[Link, ...]
     reached: str
+    cure: str | None = None
 
     def __repr__(self) -> str:
-        return "\n-> ".join([*map(str, self.chain), f"reached {self.reached}"])
+        text = "\n-> ".join([*map(str, self.chain), f"reached {self.reached}"])
+        if self.cure is None:
+            return text
+        return f"{text}\ncure: {self.cure}"
 
 
 def finding_from(origin: Origin, reached: str) -> Finding:
     """Return the finding for the values of `origin`, which harmed what `reached` describes."""
     chain = tuple(map(_link_from, origin.chain))
     root = chain[0]
-    return Finding(root.module, root.op, root.phase, root.filename, root.lineno, chain, reached)
+    # A mask is meant, however its -Inf was made. The fault is the row that it empties.
+    cures = [link.cure for link in origin.chain]
+    cure = MASKED_ROW if MASKED_ROW in cures else cures[0]
+    return Finding(
+        root.module, root.op, root.phase, root.filename, root.lineno, chain, reached, cure
+    )
 
 
 def _link_from(origin: Origin) -> Link:

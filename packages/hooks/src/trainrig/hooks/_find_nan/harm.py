@@ -22,6 +22,7 @@ from .._core.values import floats, widened
 from .finding import Finding, finding_from
 from .ops import Op
 from .origins import Origin, Suspicion
+from .phases import GradientData
 from .tracker import Tracker
 
 # A check such as `assert x.isfinite().all()` raises within this many ops of reading `x`.
@@ -46,13 +47,18 @@ class Judge:
     """Sees each op of the step. At its end, it gives a `verdict` or can `explain` its error."""
 
     def __init__(
-        self, modules: dict[str, nn.Module], state: TrainingState, tracker: Tracker
+        self,
+        modules: dict[str, nn.Module],
+        state: TrainingState,
+        tracker: Tracker,
+        gradient_data: GradientData,
     ) -> None:
         # Whether the ops that run now are the judge's own, which are not to be tracked.
         self.is_reading = False
         self._modules = modules
         self._state = state
         self._tracker = tracker
+        self._gradient_data = gradient_data
         self._thread = threading.get_ident()
         self._op_count = 0
         self._model_ran = False
@@ -133,6 +139,7 @@ class Judge:
         with self._reading():
             for leaf_id, leaf in self._state.leaves.items():
                 if leaf.grad is not None:
+                    self._gradient_data.add([leaf.grad])
                     name = names.get(leaf_id, f"a tensor of shape {tuple(leaf.shape)}")
                     harm += self._harm_in([leaf.grad], f"the gradient of {name}")
         self._note_harm(harm)

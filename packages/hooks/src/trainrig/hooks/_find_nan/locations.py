@@ -8,6 +8,7 @@ the node that it made.
 import bisect
 import re
 import threading
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from types import FrameType
 
@@ -18,6 +19,7 @@ from .._core import torch_private
 from .._core.stack import Phase, first_argument, frames, running_object
 from .._core.torch_private import Node
 from .ops import Op
+from .phases import GradientData, OptimizerSteps, is_communication_hook
 
 # A line in one of these is never the one to show. Ours is written out, as `__package__` would cover
 # only this folder, and a line of `capture` would then pass for the user's.
@@ -37,6 +39,7 @@ class Location:
     lineno: int
     phase: Phase = "forward"
     detail: str = ""  # for a backward op, which one it was
+    epsilon: float | None = None  # for an optimizer's op, its `eps`
 
 
 class Locator:
@@ -46,6 +49,9 @@ class Locator:
         self._names: dict[int, str] = {}  # by id; of a module with several names, the first
         for name, module in modules.items():
             self._names.setdefault(id(module), name)
+        self.optimizer_steps = OptimizerSteps()
+        self.gradient_data = GradientData()
+        self.works_on_gradients = False  # whether the op last noted does, outside both passes
         self._thread = threading.get_ident()
         self._nodes: dict[_NodeKey, Location] = {}
         # For a node that may be a custom Function's: the result of `_call_sites` at its first op.
@@ -55,6 +61,7 @@ class Locator:
 
     def note(self, op: Op) -> None:
         """Call this for every op. Autograd has made the op's node, if any, just before."""
+        self.works_on_gradients = self._works_on_gradients(op)
         number = torch_private.newest_node_number()
         key = threading.get_ident(), number
         if key in self._nodes:
@@ -70,9 +77,47 @@ class Locator:
     def locate(self, op_name: str) -> Location:
         """Return the location of the running op; in a backward pass, that of its forward op."""
         node = torch_private.running_node()
-        if node is None:
-            return self._from_stack(op_name)
-        return self._in_backward(op_name, node)
+        stack = list(self._frames_of_pass(in_backward=node is not None))
+        optimizer = self.optimizer_steps.running(stack)
+        if optimizer is not None:
+            return self._in_optimizer(op_name, optimizer)
+        if any(map(is_communication_hook, stack)):
+            location = self._from_stack(op_name)
+            return replace(location, phase="communication", detail="in a communication hook")
+        if node is not None:
+            return self._in_backward(op_name, node)
+        location = self._from_stack(op_name)
+        if self.works_on_gradients and location.module is None:
+            return replace(location, phase="optimizer")
+        return location
+
+    def _frames_of_pass(self, *, in_backward: bool) -> Iterator[FrameType]:
+        """Yield the frames inside the running backward pass or module; with neither, all."""
+        entry = torch_private.backward_entry_code()
+        for frame in frames():
+            if frame.f_code is entry:
+                return
+            if not in_backward and self._module_running_in(frame) is not None:
+                return
+            yield frame
+
+    def _works_on_gradients(self, op: Op) -> bool:
+        if torch_private.running_node() is not None:
+            return False
+        # What autograd records is part of a loss, as a penalty on the gradients is.
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in op.tensors):
+            return False
+        return self.gradient_data.is_among(op.tensors)
+
+    def _in_optimizer(self, op_name: str, optimizer: torch.optim.Optimizer) -> Location:
+        epsilons = [group.get("eps") for group in optimizer.param_groups]
+        return replace(
+            self._from_stack(op_name),
+            module=None,
+            phase="optimizer",
+            detail=f"in {type(optimizer).__name__}",
+            epsilon=min((eps for eps in epsilons if isinstance(eps, float)), default=None),
+        )
 
     def _from_stack(self, op_name: str) -> Location:
         module = line = None

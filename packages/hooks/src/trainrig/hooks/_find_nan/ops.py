@@ -53,6 +53,7 @@ class Op:
     def __init__(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> None:
         self._operator = operator
         self._traits = _traits_of(operator)
+        self.is_collective = self._traits.is_collective
         self.name = self._traits.name
         self.tags = self._traits.tags
         self._arguments = args, kwargs
@@ -108,6 +109,44 @@ class Op:
     def leaves_memory_unset(self) -> bool:
         """Tell `empty` and its kin, whose result holds whatever the memory held."""
         return "empty" in self.name
+
+    def argument(self, name: str) -> Any:
+        """Return an argument by its name, or None if it was left at its default."""
+        return arguments_by_name(self._operator, *self._arguments).get(name)
+
+    def operands_at(self, output: Tensor, index: tuple[int, ...]) -> list[float | None]:
+        """Return the numbers from which a pointwise op made `output[index]`; else an empty list.
+
+        One that the op has overwritten is None.
+        """
+        args = list(self._arguments[0])
+        if self.name.startswith("_foreach"):
+            args = self._foreach_operands(output)
+        elif torch.Tag.pointwise not in self.tags:
+            return []
+
+        operands: list[float | None] = []
+        for value in args:
+            if isinstance(value, int | float):
+                operands.append(value)
+            elif not isinstance(value, Tensor):
+                continue
+            elif value.is_complex() or value.layout != torch.strided or value.is_nested:
+                return []
+            elif any(value is target for target in self.targets):
+                operands.append(None)
+            elif value.dim() <= output.dim():
+                operands.append(float(value.detach().broadcast_to(output.shape)[index]))
+        return operands
+
+    def _foreach_operands(self, output: Tensor) -> list[Any]:
+        """Return the items from which a pointwise op on lists updated `output` in place."""
+        args = self._arguments[0]
+        for position, target in enumerate(self.targets):
+            if target.shape == output.shape and target.is_set_to(output):
+                # After the third come factors, such as the step sizes of `addcdiv_`.
+                return [arg[position] if isinstance(arg, list) else arg for arg in args[:3]]
+        return []
 
     def bad_constants(self) -> list[float]:
         """Return the non-finite Python numbers among the arguments."""

@@ -50,6 +50,7 @@ class Origin:
     note: str = ""
     parent: "Origin | None" = None
     literal: bool = False  # the value was written out in the code, and not computed
+    cure: str | None = None
 
     @property
     def chain(self) -> list["Origin"]:
@@ -117,9 +118,11 @@ class Origins:
         note: str = "",
         parent: Origin | None = None,
         literal: bool = False,
+        cure: str | None = None,
     ) -> Origin:
         """Return a new origin, with the next number."""
-        origin = Origin(len(self._origins) + 1, location, value, suspicion, note, parent, literal)
+        number = len(self._origins) + 1
+        origin = Origin(number, location, value, suspicion, note, parent, literal, cure)
         self._origins.append(origin)
         return origin
 

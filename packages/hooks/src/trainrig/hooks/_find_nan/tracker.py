@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .._core.patterns import named_modules
 from .._core.values import all_finite, dtype_name, floats, non_finite, widened
-from . import masks
+from . import cures, masks
 from .absorbed_inf import AbsorbedInfs, differing_elements
 from .blame import JOINT, OWN, blame
 from .locations import Location, Locator
@@ -92,12 +92,12 @@ class Tracker:
 
     def _add_preexisting(self, values: Tensor, bad: Tensor, reader: str) -> Origin:
         """Make the origin of bad values that no op made, in an input, a weight or a buffer."""
-        location = replace(self._locator.locate(reader), op="input", phase="forward", detail="")
+        location = replace(self._locator.locate(reader), op="input", phase="data", detail="")
         what = f"an input of shape {tuple(values.shape)}"
         owner = _owner_of(values, self._model)
         if owner:
             kind, module_name, tensor_name = owner
-            location = replace(location, op=kind, module=module_name)
+            location = replace(location, op=kind, module=module_name, phase="forward")
             what = f"the {kind} {tensor_name}"
 
         numbers = widened(values)
@@ -284,8 +284,9 @@ class Tracker:
         note = f"{_count(own)}, {dtype_name(values.dtype)}"
         if not literal and not op.targets:  # an in-place op has overwritten its input
             note += _input_ranges(op)
+        cure = None if literal else cures.suggest(op, location, values, own)
         return self._origins.add(
-            location, value, suspicion, note=note, parent=cause, literal=literal
+            location, value, suspicion, note=note, parent=cause, literal=literal, cure=cure
         )
 
     def _add_absorbed(self, op: Op, values: Tensor, parent: Origin) -> Origin:
@@ -303,8 +304,10 @@ class Tracker:
             suspicion = Suspicion.FAULT
         else:
             suspicion = parent.suspicion
-        note = "a row is fully masked" if masks.empties_row(call.location, parent) else ""
-        return self._origins.add(call.location, NAN, suspicion, note=note, parent=parent)
+        note, cure = "", None
+        if masks.empties_row(call.location, parent):
+            note, cure = "a row is fully masked", cures.MASKED_ROW
+        return self._origins.add(call.location, NAN, suspicion, note=note, parent=parent, cure=cure)
 
     def _joint_origin(self, call: _BadCall, values: Tensor) -> Origin:
         """Return the origin of `values`, which no suspect would have made bad alone."""
@@ -316,7 +319,12 @@ class Tracker:
         note = f"a row is fully masked, with the mask of {line}"
         value = name_values(values)
         return self._origins.add(
-            call.location, value, Suspicion.SHARED_MASK, note=note, parent=first
+            call.location,
+            value,
+            Suspicion.SHARED_MASK,
+            note=note,
+            parent=first,
+            cure=cures.MASKED_ROW,
         )
 
 
