@@ -1,5 +1,5 @@
 /* One call of the CPU kernel: out = residual + dropout(x + bias), on arrays of any layout.
- * Start here to read the C sources.
+ * Start here to read the C sources, and at attention/attention.h for that folder.
  *
  *   module.c, xla.c   fill in a Job, from Python's arguments or from XLA's
  *   job.c             cuts it into tasks, which threads.c hands out

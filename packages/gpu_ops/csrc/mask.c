@@ -21,22 +21,34 @@
 
 /* Draws the bits of `count` consecutive units. It draws whole blocks, and so returns the position
  * of the first unit's bit: from unit 11, say, it draws from unit 8 on and returns 3. */
-static int draw_units(const Job *job, uint64_t *bits, uint64_t unit, int64_t count) {
+INLINE int draw_blocks(const Isa *isa, uint64_t *bits, uint64_t seed, uint32_t threshold,
+                       uint64_t unit, int64_t count) {
     const int first = unit % UNITS_PER_BLOCK;
     const int64_t words = ceil_div(first + count, WORD_BITS);
-    Stream stream = {job->seed, unit / UNITS_PER_BLOCK, job->threshold};
+    Stream stream = {seed, unit / UNITS_PER_BLOCK, threshold};
 
     if (first + count <= UNITS_PER_BLOCK) {
         /* One block is not worth setting up the vector code. */
         *bits = philox_keep(stream.seed, stream.block, stream.threshold);
     } else if (stream_is_simple(&stream, words)) {
-        job->isa->draw(bits, words, &stream);
+        isa->draw(bits, words, &stream);
     } else if (stream.threshold == 0) {
         memset(bits, 0xFF, (size_t)words * sizeof *bits); /* all are kept */
     } else {
         for (int64_t i = 0; i < words; i++) bits[i] = stream_next_word(&stream);
     }
     return first;
+}
+
+static int draw_units(const Job *job, uint64_t *bits, uint64_t unit, int64_t count) {
+    return draw_blocks(job->isa, bits, job->seed, job->threshold, unit, count);
+}
+
+void mask_draw(const Isa *isa, uint64_t *bits, uint64_t seed, uint32_t threshold, uint64_t unit,
+               int64_t count) {
+    const int first = draw_blocks(isa, bits, seed, threshold, unit, count);
+    if (first == 0) return;
+    for (int64_t at = 0; at < count; at += WORD_BITS) bits[WORD_OF(at)] = read_bits(bits, first + at);
 }
 
 /* The bits of consecutive units are the answer as they are, once shifted into place. */

@@ -45,4 +45,8 @@ void mask_fill(const Mask *mask, uint64_t *bits, int64_t start, int64_t count);
 /* If the range's bits are one simple stream, which a span can draw by itself, gives that stream. */
 bool mask_stream(const Mask *mask, Stream *stream, int64_t start, int64_t count);
 
+/* Writes the bits of `count` consecutive units from `unit` on, for a caller that has no Job. */
+void mask_draw(const Isa *isa, uint64_t *bits, uint64_t seed, uint32_t threshold, uint64_t unit,
+               int64_t count);
+
 #endif

@@ -4,13 +4,11 @@
  * false with a Python exception set. */
 #include <Python.h>
 
+#include "attention/binding.h"
+#include "cpu.h"
 #include "job.h"
 #include "threads.h"
 #include "xla.h"
-
-#ifdef TRAINRIG_X86
-#include <cpuid.h>
-#endif
 
 /* The instruction sets that this CPU can run, best first. Python names one by its position. */
 static const Isa *supported[2];
@@ -32,10 +30,7 @@ enum { PAIR_ADDRESS, PAIR_STRIDES, PAIR_COUNT };
 static void find_supported(void) {
     supported_count = 0;
 #ifdef TRAINRIG_X86
-    /* Not every compiler's __builtin_cpu_supports knows F16C, so CPUID is asked for that. */
-    unsigned eax, ebx, ecx, edx;
-    const bool has_f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
-    if (__builtin_cpu_supports("avx2") && has_f16c) supported[supported_count++] = &isa_avx2;
+    if (cpu_has_avx2()) supported[supported_count++] = &isa_avx2;
 #endif
     supported[supported_count++] = &isa_portable;
 }
@@ -172,6 +167,14 @@ static PyObject *kernels(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
     return names;
 }
 
+static PyObject *attend(PyObject *Py_UNUSED(module), PyObject *args, PyObject *keywords) {
+    PyObject *index;
+    int kernel;
+    if (!PyArg_ParseTuple(args, "O", &index)) return NULL;
+    if (!read_index(index, supported_count, &kernel)) return NULL;
+    return python_attend(supported[kernel], keywords);
+}
+
 static PyObject *share_openmp(PyObject *Py_UNUSED(module), PyObject *args) {
     unsigned long long parallel, thread_number;
     if (!PyArg_ParseTuple(args, "KK", &parallel, &thread_number)) return NULL;
@@ -192,6 +195,8 @@ static PyMethodDef methods[] = {
     /* A fast call builds no tuple or dictionary of arguments, which counts on small tensors. */
     {"run", (PyCFunction)(void (*)(void))run, METH_FASTCALL | METH_KEYWORDS, NULL},
     {"kernels", kernels, METH_NOARGS, NULL},
+    {"attend", (PyCFunction)(void (*)(void))attend, METH_VARARGS | METH_KEYWORDS, NULL},
+    {"attention_kernels", python_attention_kernels, METH_NOARGS, NULL},
     {"share_openmp", share_openmp, METH_VARARGS, NULL},
     {"xla_handler", xla_handler, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},

@@ -16,21 +16,26 @@ from . import _numpy_kernel
 # The environment variable that names a kernel. It is read once, at import.
 VARIABLE = "TRAINRIG_GPU_OPS_KERNEL"
 
+# All the names of kernels, best first. A CPU that can run one can run those after it.
+_RANKING = ("avx512_bf16", "avx512", "avx2", "portable", "numpy")
+
 # The most threads that a call starts unless OMP_NUM_THREADS asks for more.
 _MAX_DEFAULT_THREADS = 16
 
-# The kernels of the C extension that this CPU can run, best first.
+# The kernels of the C extension that this CPU can run, best first: for dropout, and for attention.
 native_kernels: tuple[str, ...]
+attention_kernels: tuple[str, ...]
 
 try:
     # A `from` import alone would blame a missing file on a circular import.
     importlib.import_module(f"{__package__}._native")
     from . import _native
 except ImportError as error:
-    native_kernels = ()
+    native_kernels = attention_kernels = ()
     _why_not_native = str(error)
 else:
     native_kernels = _native.kernels()
+    attention_kernels = _native.attention_kernels()
     _why_not_native = ""
 
 # The kernel in use, which `select` sets. `run` takes the arguments of `_numpy_kernel.run`. It is
@@ -38,24 +43,44 @@ else:
 name: str
 run: Callable[..., None]
 
+# The same for attention, which has no NumPy kernel. `attend` takes the keywords of
+# `_native.attend` apart from `kernel`, and may be called only if `is_native()`.
+attention_name: str
+attend: Callable[..., None]
+
+
+def available() -> tuple[str, ...]:
+    """Return the names that `select` takes on this CPU, best first."""
+    present = {*native_kernels, *attention_kernels, "numpy"}
+    return tuple(kernel for kernel in _RANKING if kernel in present)
+
 
 def select(choice: str) -> None:
-    """Make the named kernel the one that `run` calls, or the best one if `choice` is empty."""
-    global name, run
-    available = (*native_kernels, "numpy")
-    if choice and choice not in available:
+    """Use the best kernels that are no better than the named one, or the best if it is empty."""
+    global name, run, attention_name, attend
+    if choice and choice not in available():
         raise ValueError(
             f"{VARIABLE} is {choice!r}, but this install on this CPU has only "
-            f"{', '.join(available)}; name one of them or unset it"
+            f"{', '.join(available())}; name one of them or unset it"
         )
 
-    name = choice or available[0]
+    allowed = _RANKING[_RANKING.index(choice) :] if choice else _RANKING
+    name = _best(native_kernels, allowed)
+    attention_name = _best(attention_kernels, allowed)
     if is_native():
-        run = functools.partial(_native.run, native_kernels.index(name))
+        position = native_kernels.index(name)
+        run = functools.partial(_native.run, position)
+        attend = functools.partial(
+            _native.attend, position, kernel=attention_kernels.index(attention_name)
+        )
     elif choice:  # whoever asks for the slow kernel needs no warning
         run = _numpy_kernel.run
     else:
         run = _run_fallback
+
+
+def _best(kernels: tuple[str, ...], allowed: tuple[str, ...]) -> str:
+    return next((kernel for kernel in allowed if kernel in kernels), "numpy")
 
 
 def is_native() -> bool:

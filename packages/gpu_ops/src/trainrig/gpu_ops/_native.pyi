@@ -31,6 +31,47 @@ def run(
         new_output: `out` is dense and has never been written, so huge pages will help it.
     """
 
+def attention_kernels() -> tuple[str, ...]:
+    """Return the instruction sets on which this CPU can run attention, best first."""
+
+# An address, a position in `ELEMENTS`, and the strides of (parts, batch, heads, rows, columns).
+_Tensor = tuple[int, int, tuple[int, ...]]
+
+def attend(
+    mask_kernel: int,
+    /,
+    *,
+    kernel: int,
+    sizes: tuple[int, int, int, int, int, int, int],
+    parts: int,
+    threads: int,
+    scale: float,
+    causal: bool,
+    seed: int,
+    offset: int,
+    threshold: int,
+    keep_scale: float,
+    query: _Tensor,
+    key: _Tensor,
+    value: _Tensor,
+    bias: _Tensor | None,
+    out: _Tensor | None = None,
+    out_grad: _Tensor | None = None,
+    query_grad: _Tensor | None = None,
+    key_grad: _Tensor | None = None,
+    value_grad: _Tensor | None = None,
+    bias_grad: _Tensor | None = None,
+) -> None:
+    """Run one pass of attention, without the GIL. csrc/attention/attention.h has the details.
+
+    Addresses, strides and sizes are trusted.
+
+    Args:
+        mask_kernel: A position in `kernels()`, for drawing the mask.
+        kernel: A position in `attention_kernels()`.
+        sizes: batch, heads, key heads, queries, keys, key width and value width. None is 0.
+    """
+
 def share_openmp(parallel: int, thread_number: int, /) -> None:
     """Take the addresses of an OpenMP runtime's GOMP_parallel and omp_get_thread_num."""
 

@@ -1,0 +1,147 @@
+"""`scaled_dot_product_attention`, and the choice between the kernel and plain operations."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import handle_torch_function, has_torch_function
+
+from ... import _checks, _cpu
+from .. import _private, _seeds
+from .._functions import Seed
+from . import _kernel, _op, _shapes, _unfused
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    *,
+    seed: Seed = None,
+    offset: int = 0,
+) -> Tensor:
+    """As torch's function, with our `dropout` on the weights, which are (..., queries, keys).
+
+    On the CPU in float32, bfloat16 and float16, one kernel does it all, and the backward pass keeps
+    only the inputs and the seed. Anything else gets the same mask from plain operations, which keep
+    the weights; `attention_kernel` says which runs. With a `dropout_p` of 0 this is torch's own.
+
+    `seed` and `offset` are as in `dropout`. A query whose keys are all masked gets zeros. Unlike in
+    torch, `attn_mask` and `is_causal` may be given together.
+
+    Here the 8 keys weigh the same, and each has a column of the values to itself:
+
+    >>> query, key, value = torch.zeros(1, 4), torch.zeros(8, 4), torch.eye(8)
+    >>> 8 * scaled_dot_product_attention(query, key, value, dropout_p=0.5, seed=0)
+    tensor([[2., 0., 2., 2., 2., 2., 2., 2.]])
+    """
+    tensors = (query, key, value, attn_mask)
+    if has_torch_function(tensors):
+        options = (dropout_p, is_causal, scale, enable_gqa)
+        result: Tensor = handle_torch_function(
+            scaled_dot_product_attention, tensors, *tensors, *options, seed=seed, offset=offset
+        )
+        return result
+
+    p = _checks.probability(dropout_p, "dropout_p")
+    if isinstance(seed, Tensor):
+        _seeds.check_tensor(seed)
+    elif seed is not None and not isinstance(seed, torch.SymInt):
+        seed = _checks.uint64(seed, "seed")
+    if p == 0 and not (is_causal and attn_mask is not None):
+        return functional.scaled_dot_product_attention(
+            *tensors, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa
+        )
+
+    query, key, value = _autocast(query), _autocast(key), _autocast(value)
+    bias = None if attn_mask is None else _autocast(attn_mask)
+    shape = _shapes.weights_shape(query, key, value, bias, grouped=enable_gqa)
+    if not isinstance(offset, torch.SymInt):
+        offset = _checks.offset(offset, shape, range(len(shape)))
+    if p == 0:
+        seed = 0  # nothing is dropped, so the generator is left alone
+    function = attend if why_not_fused(query, key, value, bias) is None else _unfused.attend
+    return function(
+        query, key, value, bias, shape, p=p, causal=is_causal, scale=scale, seed=seed, offset=offset
+    )
+
+
+def attention_kernel(query: Tensor | None = None) -> str:
+    """Return what runs attention with dropout on `query`, or on a bfloat16 tensor on the CPU.
+
+    That is "avx512_bf16", "avx512", "avx2" or "portable" for the fused kernel, and "unfused" for
+    plain operations.
+
+    >>> attention_kernel(torch.ones(2, 2, dtype=torch.float64))
+    'unfused'
+    """
+    if query is None:
+        query = torch.ones(1, 1, dtype=torch.bfloat16, device="cpu")
+    query = _autocast(query)
+    if why_not_fused(query, query, query, bias=None) is not None:
+        return "unfused"
+    if _cpu.attention_name == "avx512_bf16" and query.dtype != torch.bfloat16:
+        return "avx512"
+    return _cpu.attention_name
+
+
+def why_not_fused(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> str | None:
+    """Return what keeps the kernel from taking these checked tensors, or None if it can."""
+    if not query.is_cpu:
+        return "the fused kernel runs only on the CPU"
+    if query.dtype not in _kernel.FLOATS:
+        return f"the fused kernel does not take {query.dtype}"
+    if not _cpu.is_native():
+        return "the C extension is not in use"
+    if query.numel() == 0 or key.numel() == 0 or value.numel() == 0:
+        return "a tensor is empty"
+    if _private.in_transform() or _private.in_forward_mode():
+        return "under torch.func or forward-mode differentiation"
+    # A subclass that wraps other tensors, as DTensor does, would not know our operator.
+    for tensor in (query, key, value, bias):
+        if hasattr(tensor, "__tensor_flatten__"):
+            return "a tensor is a subclass that wraps others"
+    return None
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None,
+    shape: tuple[int, ...],
+    *,
+    p: float,
+    causal: bool,
+    scale: float | None,
+    seed: Seed,
+    offset: int,
+) -> Tensor:
+    """Run the kernel on checked tensors that it takes, whose weights have `shape`."""
+    if seed is None:
+        is_eager = not torch.compiler.is_compiling() and _private.can_bypass_dispatcher(query)
+        seed = _seeds.draw_eagerly(query) if is_eager else _seeds.draw_traced(query)
+    seeds = (seed, 0) if isinstance(seed, Tensor) else (None, _seeds.as_int64(seed))
+
+    tensors = _shapes.with_four_axes(query, key, value, bias, shape)
+    out = _op.attention(*tensors, *seeds, _seeds.as_int64(offset), p, causal, scale)
+
+    # The result is laid out like the query only where that of torch's own fused kernel is.
+    # Elsewhere torch's is always contiguous, and a model may count on that to call `view`.
+    if query.dim() == 4 and query.shape == out.shape and len(shape) == 4:
+        return out
+    return out.contiguous().view(*shape[:-1], value.shape[-1])
+
+
+def _autocast(tensor: Tensor) -> Tensor:
+    """Narrow a tensor as autocast does for torch's own attention."""
+    if not isinstance(tensor, Tensor) or tensor.dtype not in _kernel.FLOATS:
+        return tensor
+    device = tensor.device.type
+    if device in ("cpu", "cuda") and torch.is_autocast_enabled(device):
+        return tensor.to(torch.get_autocast_dtype(device))
+    return tensor

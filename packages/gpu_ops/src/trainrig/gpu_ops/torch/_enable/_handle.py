@@ -1,0 +1,61 @@
+"""The handle that `enable` returns, and the counts behind it."""
+
+import collections
+import threading
+from collections.abc import Callable
+from typing import Self
+
+
+class Counts:
+    """The calls made while one handle is open. Any thread may add to it or read it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._calls: collections.Counter[tuple[str, str | None]] = collections.Counter()
+
+    def add(self, operator: str, reason: str | None) -> None:
+        """Count one call, which went to torch if there is a reason."""
+        with self._lock:
+            self._calls[operator, reason] += 1
+
+    def read(self) -> list[tuple[tuple[str, str | None], int]]:
+        with self._lock:
+            return self._calls.most_common()
+
+
+class EnableHandle:
+    """Keeps our dropout switched on until `close`, or the end of a `with` block.
+
+    It counts the calls that had something to drop while it was open, on all threads. Printing it
+    gives a line for each count.
+    """
+
+    def __init__(self, counts: Counts, on_close: Callable[[], None]) -> None:
+        self._counts = counts
+        self._on_close = on_close
+
+    @property
+    def served(self) -> dict[str, int]:
+        """How many calls were ours, by torch's name for the operator, such as "dropout"."""
+        return {name: count for (name, reason), count in self._counts.read() if reason is None}
+
+    @property
+    def declined(self) -> dict[str, int]:
+        """How many calls went to torch, by "operator: reason"."""
+        calls = self._counts.read()
+        return {f"{name}: {reason}": count for (name, reason), count in calls if reason is not None}
+
+    def close(self) -> None:
+        """Give dropout back to torch, once no other handle is open. The counts stay readable."""
+        self._on_close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        lines = [f"ours: {count} x {name}" for name, count in self.served.items()]
+        lines += [f"torch's: {count} x {name}" for name, count in self.declined.items()]
+        return "\n".join(lines) or "no dropout seen in training mode, on the CPU or CUDA"
