@@ -2,7 +2,8 @@
 
 A program marks its parts with `TraceContext`, `StepTraceContext` and `trace_function`. `record`, or
 a capture from `start_server`, runs the frameworks' own profilers. `load` reads what they wrote, and
-`summarize` and `diff` say where the time went.
+`summarize` and `diff` say where the time went. The modules `huggingface`, `lightning` and `keras`
+each hold a callback that does all this for some steps of a trainer.
 """
 
 import importlib
@@ -17,8 +18,10 @@ if TYPE_CHECKING:
     from ._analysis.diff import Diff, diff
     from ._analysis.findings.finding import Finding
     from ._analysis.summary import Summary, summarize
+    from ._export import export
     from ._formats.load import load
     from ._formats.trace import Event, Trace
+    from ._recording.client import capture
     from ._recording.record import Recording, record
     from ._recording.server import Server, start_server
 
@@ -35,7 +38,9 @@ __all__ = [
     "Trace",
     "TraceContext",
     "TraceError",
+    "capture",
     "diff",
+    "export",
     "load",
     "record",
     "start_server",
@@ -53,7 +58,9 @@ _LAZY = {
     "Server": "._recording.server",
     "Summary": "._analysis.summary",
     "Trace": "._formats.trace",
+    "capture": "._recording.client",
     "diff": "._analysis.diff",
+    "export": "._export",
     "load": "._formats.load",
     "record": "._recording.record",
     "start_server": "._recording.server",

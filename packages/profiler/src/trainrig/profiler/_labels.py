@@ -11,10 +11,15 @@ from collections.abc import Mapping
 # Events that this package adds to a trace for its own reader.
 BLOCK = "trainrig.block"  # JAX's block_until_ready; a trace that marks these starts with one
 METADATA = "trainrig.metadata"  # inside a torch span, which has no metadata of its own
+MODULE = "trainrig.module "  # followed by the path of the torch module whose call this is
 READ = "trainrig.read "  # followed by the call that fetches a value from the device
 RECOMPILE = "trainrig.recompile"  # a framework's reason for compiling again
 THREAD = "trainrig.thread"  # ties together the lines that each framework keeps for one thread
 WAIT = "trainrig.wait"  # a deliberate wait for the device
+
+# How a recording's notes begin. They quote the program's own names, and are no sign of damage.
+LACKS = "the trace lacks "
+STEPS_ARE = "a step here is "
 
 # torch's RECOMPILE events are added after the run, on a line of this name.
 DYNAMO_LINE = "Dynamo"

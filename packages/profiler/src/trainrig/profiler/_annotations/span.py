@@ -4,7 +4,7 @@ import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple, Self
 
 from .._frameworks import compilers_private, registry
@@ -29,6 +29,11 @@ dynamo_tracing: Callable[[], bool] = bool
 # The frameworks whose check still asks whether they have been imported.
 _awaited = set(registry.NAMES)
 
+# While annotations are watched, `_tensorflow_on` always says yes, and its own check waits here. A
+# further test in the idle check would cost every program that is never watched.
+_tensorflow_check = _tensorflow_on
+_switching = threading.RLock()
+
 
 @compilers_private.run_as_is
 def active() -> bool:
@@ -48,7 +53,7 @@ def active() -> bool:
 
 def _use_checks_of(name: str) -> None:
     """Switch to a framework's own checks. One that annotations cannot reach is never on."""
-    global _jax_on, _jax_trace, _jax_eager_trace, _tensorflow_on
+    global _jax_on, _jax_trace, _jax_eager_trace, _tensorflow_check
     global _torch_variables, _torch_switch, dynamo_tracing
     checks = registry.idle_checks[name]
     if name == "jax":
@@ -56,11 +61,32 @@ def _use_checks_of(name: str) -> None:
         _jax_trace, _jax_eager_trace = checks.current_trace, checks.eager_trace
         _jax_on = checks.recording
     elif name == "tensorflow":
-        _tensorflow_on = checks.recording
+        _tensorflow_check = checks.recording
+        _apply_watchers()
     else:
         dynamo_tracing = checks.compiling
         _torch_variables, _torch_switch = checks.variables, checks.switch
     _awaited.discard(name)
+
+
+def _apply_watchers() -> None:
+    global _tensorflow_on
+    with _switching:
+        _tensorflow_on = object if registry.watchers else _tensorflow_check  # `object()` is true
+
+
+@contextlib.contextmanager
+def watching(watcher: registry.Watcher) -> Iterator[None]:
+    """Tell a watcher of every annotation, on any thread, even while nothing records."""
+    with _switching:
+        registry.watchers += (watcher,)
+        _apply_watchers()
+    try:
+        yield
+    finally:
+        with _switching:
+            registry.watchers = tuple(other for other in registry.watchers if other is not watcher)
+            _apply_watchers()
 
 
 def bad_name(name: object) -> TypeError:

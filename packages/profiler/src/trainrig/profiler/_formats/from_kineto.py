@@ -1,74 +1,306 @@
-"""Rewrite torch's Kineto JSON as an XSpace, to be merged with JAX's and TensorFlow's."""
+"""Rewrite torch's Kineto JSON as an XSpace, to be merged with JAX's and TensorFlow's.
 
+The program waits for this, and decoding every event would take several times as long as torch took
+to write it. But a loop repeats the same few *kinds* of event, which differ only in their times and
+a few counters. So those numbers are cut out of the text, `chrome` reads one example of each kind,
+and NumPy encodes the events. What the patterns here do not match stays in the text, and `chrome`
+reads that too: a new layout is slower, and loses nothing.
+"""
+
+import itertools
+import re
+import time
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .. import _labels
-from .._model.columns import HOST, Columns, Track
+from .._model.columns import HOST, Array, Codes, Columns, Track
 from . import chrome, json_stream, schema
+from .merge import new_event_type
 from .planes import ENVIRONMENT, START_TIME, PlaneWriter
 
 # Kineto puts these on every event, and nothing reads them.
 _BOOKKEEPING = ("Ev Idx", "External id", "Record function id")
+# Arguments whose whole number differs from one event of a kind to the next.
+_COUNTERS = (
+    *("Sequence number", "correlation", "Python id", "Python parent id"),
+    *("Addr", "Bytes", "Total Allocated", "Total Reserved"),
+)
+# The argument that tells which kind an example stands for.
+_KIND = "trainrig kind"
+
+# The groups are the head, the start, the duration if any, and the arguments. An annotation and its
+# metadata are left to `chrome`, which pairs them by their times.
+_EVENT = re.compile(
+    rb'\{\n    ("ph": "[Xi]",\s++"cat": "(?!user_annotation)[^\n]*+\n    (?:"s": "t",\n    )?'
+    rb'"name": "(?!' + re.escape(_labels.METADATA.encode()) + rb")[^\n]*+\n[^\n]*+\n[^\n]*+\n)"
+    rb'    "ts": ([0-9]++\.[0-9]{3})(?:,\n    "dur": |\n)([0-9]++\.[0-9]{3}|)\s++,\n'
+    rb'    "args": \{\s++(?:"External id": [0-9]++,)?([^}]*+)\}\n  \},\s*+'
+)
+_FLOW_ARROW = re.compile(rb'\{\n    "ph": "[sf]"[^}]*+\},')
+_START_OF_EVENTS = b'"traceEvents": ['
+_SEPARATOR = b"}"  # no arguments that `_EVENT` matches hold one
+
+# The tags of the fields that are encoded here: see `schema`.
+_TYPE_TAG, _OFFSET_TAG, _DURATION_TAG, _STAT_TAG, _STAT_INTEGER_TAG = 0x08, 0x10, 0x18, 0x22, 0x20
 
 
-def from_kineto(data: bytes, recompiles: Iterable[tuple[int, dict[str, Any]]]) -> bytes:
-    """Return a serialised XSpace, with a note for each (Unix time in ns, metadata) recompile."""
-    columns = chrome.read(json_stream.decode(data))
+class Extra(NamedTuple):
+    """An event on the host that torch's profiler did not see."""
+
+    line_id: int
+    line: str
+    name: str
+    metadata: dict[str, Any]
+    unix_ns: int
+    duration_ns: int
+
+
+class _Counter(NamedTuple):
+    """One argument: the event `rows[i]` has `values[i]`."""
+
+    rows: Array
+    values: Array
+
+
+class _Repeated(NamedTuple):
+    """The events that were cut out of the text. Each array has an entry for each."""
+
+    kind: Array
+    start_ns: Array
+    duration_ns: Array
+    counters: dict[str, _Counter]
+
+
+def from_kineto(data: bytes, extras: Iterable[Extra] = ()) -> bytes:
+    """Return a serialised XSpace of Kineto's JSON and of some further events."""
+    reduced, repeated = _cut_out_repeats(data)
+    columns = chrome.read(json_stream.decode(reduced))
     space = schema.Space(warnings=list(map(schema.encode, columns.losses)))
 
-    facts = {START_TIME: columns.origin_ns}
-    if columns.rank is not None:
-        facts["rank"] = columns.rank
+    facts = {
+        START_TIME: columns.origin_ns,
+        "rank": columns.rank,
+        "world_size": columns.world_size,
+        "hardware": "; ".join(columns.hardware) or None,
+    }
     environment = PlaneWriter(space, ENVIRONMENT)
-    environment.add_stats(environment.plane.stats, facts)
+    environment.add_stats(environment.plane.stats, _without_nulls(facts))
 
-    host = PlaneWriter(space, HOST)
-    _add_events(space, host, columns)
-
-    notes = []
-    for unix_ns, metadata in recompiles:
-        offset_ps = (unix_ns - columns.origin_ns) * 1000
-        notes.append(host.event(_labels.RECOMPILE, offset_ps, 0, metadata))
-    if notes:
-        host.plane.lines.add(id=0, name=schema.encode(_labels.DYNAMO_LINE), events=notes)
+    lines = _Lines(space)
+    for extra in extras:
+        offset_ns = extra.unix_ns - columns.origin_ns
+        track = Track(HOST, extra.line, extra.line_id)
+        lines.add(track, extra.name, offset_ns, extra.duration_ns, extra.metadata)
+    examples = _add_single_events(lines, columns)
+    if examples:
+        _add_repeated_events(lines, columns, examples, repeated)
+    lines.write()
     result: bytes = space.SerializeToString()
     return result
 
 
-def _add_events(space: Any, host: PlaneWriter, columns: Columns) -> None:
-    """Write each track as a line, on the host's plane or on its GPU's."""
-    writers = {HOST: host}
-    lines: dict[int, Any] = {}  # by track
-    for index in np.arange(len(columns.name))[columns.time_order()].tolist():
-        code = columns.track[index]
-        track = columns.tracks[code]
+def nothing_recorded() -> bytes:
+    """Return a serialised XSpace that begins now, and has no events."""
+    space = schema.Space()
+    environment = PlaneWriter(space, ENVIRONMENT)
+    environment.add_stats(environment.plane.stats, {START_TIME: time.time_ns()})
+    result: bytes = space.SerializeToString()
+    return result
+
+
+def _without_nulls(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value is not None}
+
+
+# Reading
+
+
+def _cut_out_repeats(data: bytes) -> tuple[bytes, _Repeated]:
+    """Return the JSON with one example in place of each kind's events, and those events."""
+    parts = _EVENT.split(data)
+    between, heads, starts, durations, arguments = (parts[first::5] for first in range(5))
+    arguments, counters = _cut_out_counters(arguments)
+    kinds: Codes[tuple[bytes, bytes]] = Codes()
+    kind = np.fromiter(map(kinds.__getitem__, zip(heads, arguments, strict=False)), np.int64)
+
+    # A kind's earliest event is its example, so that the trace keeps its origin.
+    start_ns = _integers(starts)
+    by_start = np.argsort(start_ns, kind="stable")
+    earliest = by_start[np.unique(kind[by_start], return_index=True)[1]]
+    examples = []
+    for ((head, text), code), index in zip(kinds.items(), earliest.tolist(), strict=True):
+        text = b",".join(filter(bytes.strip, [b'"%b": %d' % (_KIND.encode(), code), text]))
+        examples.append(b'{%b"ts": %b, "args": {%b}},' % (head, starts[index], text))
+
+    rest = _FLOW_ARROW.sub(b"", b"".join(between))
+    reduced = rest.replace(_START_OF_EVENTS, _START_OF_EVENTS + b"\n".join(examples), 1)
+    return reduced, _Repeated(kind, start_ns, _integers(durations), counters)
+
+
+def _cut_out_counters(arguments: list[bytes]) -> tuple[list[bytes], dict[str, _Counter]]:
+    """Return each event's arguments with null for its counters, and the counters' values."""
+    text = _SEPARATOR.join(arguments)
+    counters = {}
+    for key in ("Ev Idx", "External id", *_COUNTERS):
+        label = f'{key}": '.encode()
+        if label not in text:
+            continue
+        parts = re.split(label + rb"(-?[0-9]{1,18})(?![0-9.])", text)
+        text = (label + b"null").join(parts[::2])
+        if key in _COUNTERS:
+            events_passed = map(bytes.count, parts[:-1:2], itertools.repeat(_SEPARATOR))
+            rows = np.fromiter(events_passed, np.int64).cumsum()
+            counters[key] = _Counter(rows, np.fromiter(map(int, parts[1::2]), np.int64))
+    return text.split(_SEPARATOR), counters
+
+
+def _integers(times: list[bytes]) -> Array:
+    """Return microseconds with three decimals as nanoseconds, and an empty text as 0."""
+    text = b" 0".join([b"0", *times]).replace(b".", b"")
+    return np.fromstring(text, np.int64, sep=" ")[1:]
+
+
+# Writing
+
+
+class _Lines:
+    """Gathers serialised events, and writes each track's as a line in order of time."""
+
+    def __init__(self, space: Any) -> None:
+        self._space = space
+        self._writers = {HOST: PlaneWriter(space, HOST)}
+        self._events: dict[Track, list[bytes]] = {}
+        self._times: dict[Track, list[Array]] = {}  # rows of (offset, duration)
+
+    def writer(self, track: Track) -> PlaneWriter:
+        """Return the writer of the host's plane, or of the track's GPU's."""
+        plane = track.process if track.process.startswith("/device:") else HOST
+        if plane not in self._writers:
+            self._writers[plane] = PlaneWriter(self._space, plane)
+            self._writers[plane].plane.id = len(self._writers) - 1
+        return self._writers[plane]
+
+    def add(
+        self, track: Track, name: str, offset_ns: int, duration_ns: int, metadata: dict[str, Any]
+    ) -> None:
+        """Add one event, with its metadata on the event itself."""
+        event = self.writer(track).event(name, offset_ns * 1000, duration_ns * 1000, metadata)
+        self.extend(track, [event], np.array([[offset_ns, duration_ns]]))
+
+    def extend(self, track: Track, events: list[bytes], times: Array) -> None:
+        """Add serialised events, given the offset and the duration of each."""
+        self._events.setdefault(track, []).extend(events)
+        self._times.setdefault(track, []).append(times)
+
+    def write(self) -> None:
+        """Make the lines."""
+        for track, events in self._events.items():
+            offset, duration = np.concatenate(self._times[track]).T
+            line = self.writer(track).plane.lines.add(id=track.id, name=schema.encode(track.thread))
+            line.events.extend(map(events.__getitem__, np.lexsort((-duration, offset)).tolist()))
+
+
+class _Example(NamedTuple):
+    row: int  # its index in the columns
+    metadata: dict[str, Any]
+
+
+def _add_single_events(lines: _Lines, columns: Columns) -> dict[int, _Example]:
+    """Add the events that stand for themselves, and return the others by their kind."""
+    examples = {}
+    for index in range(len(columns.name)):
+        track = columns.tracks[columns.track[index]]
         if not isinstance(track.id, int):
             continue  # the profiler's own frame around the trace
-
-        plane = _plane_of(track)
-        if plane not in writers:
-            writers[plane] = PlaneWriter(space, plane)
-            writers[plane].plane.id = len(writers) - 1
-        writer = writers[plane]
-        if code not in lines:
-            lines[code] = writer.plane.lines.add(id=track.id, name=schema.encode(track.thread))
-
-        metadata = columns.contents.metadata(index)
+        metadata = _without_nulls(columns.contents.metadata(index))
         for key in _BOOKKEEPING:
             metadata.pop(key, None)
-        name = columns.names[columns.name[index]]
-        offset_ps = _picoseconds(columns.start[index])
-        duration_ps = _picoseconds(columns.duration[index])
-        lines[code].events.append(writer.event(name, offset_ps, duration_ps, metadata))
+        if _KIND in metadata:
+            kind = metadata.pop(_KIND)
+            examples[kind] = _Example(index, metadata)
+        else:
+            times = _nanoseconds(columns.start[index]), _nanoseconds(columns.duration[index])
+            lines.add(track, columns.names[columns.name[index]], *times, metadata)
+    return examples
 
 
-def _plane_of(track: Track) -> str:
-    return track.process if track.process.startswith("/device:") else HOST
-
-
-def _picoseconds(us: float) -> int:
+def _nanoseconds(us: float) -> int:
     """Kineto measures whole nanoseconds, so any further digits are rounding error."""
-    return round(us * 1000) * 1000
+    return round(us * 1000)
+
+
+def _add_repeated_events(
+    lines: _Lines, columns: Columns, examples: dict[int, _Example], repeated: _Repeated
+) -> None:
+    """Give each kind an event type that holds its metadata, and add the events."""
+    type_ids = np.zeros(repeated.kind.max() + 1, np.int64)
+    tracks = np.full(len(type_ids), -1)
+    for kind, (index, metadata) in examples.items():
+        tracks[kind] = columns.track[index]
+        writer = lines.writer(columns.tracks[tracks[kind]])
+        event_type = new_event_type(writer, columns.names[columns.name[index]])
+        writer.add_stats(event_type.stats, metadata)
+        type_ids[kind] = event_type.id
+
+    # Any example tells how far the columns' times are from the text's. It is whole microseconds.
+    kind, (index, _) = next(iter(examples.items()))
+    shift_ns = repeated.start_ns[repeated.kind == kind].min() - _nanoseconds(columns.start[index])
+    times = np.column_stack([repeated.start_ns - round(int(shift_ns), -3), repeated.duration_ns])
+
+    track_of_event = tracks[repeated.kind]
+    for code in np.unique(tracks[tracks >= 0]).tolist():
+        track, chosen = columns.tracks[code], track_of_event == code
+        fields = [
+            _field(_TYPE_TAG, type_ids[repeated.kind[chosen]]),
+            _field(_OFFSET_TAG, times[chosen, 0] * 1000),
+            _field(_DURATION_TAG, times[chosen, 1] * 1000),
+        ]
+        for key, counter in repeated.counters.items():
+            if chosen[counter.rows].any():
+                fields.append(_stat(lines.writer(track).stat_id(key), counter, chosen))
+        lines.extend(track, _join(fields), times[chosen])
+
+
+class _Bytes(NamedTuple):
+    """Some bytes for each event: those of its row of `values` that are `used`."""
+
+    values: Array
+    used: Array
+
+
+def _field(tag: int, numbers: Array) -> _Bytes:
+    """Encode an integer field for each number: the tag, and then seven bits to a byte."""
+    rest = numbers.astype(np.uint64)
+    width = max(-(-int(rest.max()).bit_length() // 7), 1)
+    values, used = np.empty((len(rest), 1 + width), np.uint8), np.ones((len(rest), 1 + width), bool)
+    values[:, 0] = tag
+    for column in range(1, 1 + width):
+        low = rest.astype(np.uint8) & 0x7F
+        rest >>= np.uint64(7)
+        goes_on = rest > 0
+        values[:, column] = low | goes_on.view(np.uint8) << 7
+        used[:, column + 1 : column + 2] = goes_on[:, None]
+    return _Bytes(values, used)
+
+
+def _stat(stat_id: int, counter: _Counter, chosen: Array) -> _Bytes:
+    """Encode a counter as a stat, for those of the chosen events that have it."""
+    numbers, present = np.zeros(len(chosen), np.int64), np.zeros(len(chosen), bool)
+    numbers[counter.rows], present[counter.rows] = counter.values, True
+    numbers, present = numbers[chosen], present[chosen]
+
+    body = [_field(_TYPE_TAG, np.full(len(numbers), stat_id)), _field(_STAT_INTEGER_TAG, numbers)]
+    length = body[0].used.sum(axis=1) + body[1].used.sum(axis=1)
+    values, used = map(np.hstack, zip(_field(_STAT_TAG, length), *body, strict=True))
+    return _Bytes(values, used & present[:, None])
+
+
+def _join(fields: list[_Bytes]) -> list[bytes]:
+    """Return each event's fields as one serialised message."""
+    values, used = map(np.hstack, zip(*fields, strict=True))
+    data = values[used].tobytes()
+    ends = used.sum(axis=1).cumsum().tolist()
+    return list(map(data.__getitem__, map(slice, [0, *ends], ends)))

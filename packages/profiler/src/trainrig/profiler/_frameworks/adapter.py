@@ -25,6 +25,15 @@ class IdleChecks(NamedTuple):
     compiling: Callable[[], bool] = bool
 
 
+class Options(NamedTuple):
+    """What a recording holds beyond ops and annotations. See `record`."""
+
+    python_tracer: bool = False
+    shapes: bool = False
+    memory: bool = False
+    modules: bool = False
+
+
 class Recorder(Protocol):
     """One framework's running profiler."""
 
@@ -34,6 +43,9 @@ class Recorder(Protocol):
 
 class Adapter(abc.ABC):
     """One framework. The methods with a body are right for a framework that needs nothing more."""
+
+    # Whether its profiler sees only the thread that starts it, and must be stopped there too.
+    one_thread = False
 
     @abc.abstractmethod
     def prepare_annotations(self) -> IdleChecks:
@@ -56,8 +68,8 @@ class Adapter(abc.ABC):
         """Block until this framework has computed its part of `value`, which may be nested."""
 
     @abc.abstractmethod
-    def start(self, *, python_tracer: bool) -> Recorder:
-        """Start this framework's profiler."""
+    def start(self, options: Options, notes: list[str]) -> Recorder:
+        """Start this framework's profiler. Add to `notes` what it cannot record of `options`."""
 
     def scope(self, name: str) -> AbstractContextManager[object] | None:
         """Return a name scope if the framework is transforming a function on this thread."""
@@ -73,6 +85,14 @@ class Adapter(abc.ABC):
 
     def drain(self) -> None:
         """Wait for the work that has been dispatched, if stopping the profiler does not."""
+        return
+
+    def rank(self) -> int | None:
+        """Return this process's rank, if it is one of several in a job."""
+        return None
+
+    def sample_memory(self) -> None:
+        """Put the memory in use into the trace, if the profiler does not follow it by itself."""
         return
 
     def mark(self, name: str, metadata: Mapping[str, object] | None = None) -> None:

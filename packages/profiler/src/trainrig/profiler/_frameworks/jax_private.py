@@ -1,6 +1,8 @@
 """JAX's profiler and tracing state, with every private JAX name that the package uses."""
 
+import collections
 import logging
+import math
 import re
 import types
 from collections.abc import Iterator
@@ -9,7 +11,7 @@ from typing import Any, NamedTuple
 
 from .. import _labels
 from . import jax_cache_misses, lookup, patching
-from .adapter import Adapter, IdleChecks, Recorder
+from .adapter import Adapter, IdleChecks, Options, Recorder
 
 _PARTIAL_EVAL = "jax._src.interpreters.partial_eval"
 
@@ -138,14 +140,46 @@ class JaxAdapter(Adapter):
                 if not array.is_ready():
                     array.block_until_ready()
 
-    def start(self, *, python_tracer: bool) -> Recorder:
-        options = self._options()
-        options.python_tracer_level = int(python_tracer)
-        options.raise_error_on_start_failure = True
+    def rank(self) -> int | None:
+        import jax
+
+        return jax.process_index() if self._has_back_end() and jax.process_count() > 1 else None
+
+    def sample_memory(self) -> None:
+        """Write the size of each device's live arrays, in the form of torch's memory events."""
+        import jax
+
+        if not self._has_back_end():
+            return
+        in_use = collections.Counter(dict.fromkeys(self._bytes_in_use, 0))
+        for array in jax.live_arrays():
+            with suppress(RuntimeError):  # another thread may donate it meanwhile
+                shard_bytes = math.prod(array.sharding.shard_shape(array.shape)) * array.itemsize
+                in_use.update(dict.fromkeys(array.sharding.addressable_devices, shard_bytes))
+        for device, total in in_use.items():
+            sample = {
+                "Total Allocated": total,
+                "Bytes": total - self._bytes_in_use.get(device, 0),
+                "Device Type": int(device.platform != "cpu"),
+                "Device Id": device.id,
+            }
+            self.mark("[memory]", sample)
+        self._bytes_in_use = in_use
+
+    def start(self, options: Options, notes: list[str]) -> Recorder:
+        settings = self._options()
+        settings.python_tracer_level = int(options.python_tracer)
+        settings.raise_error_on_start_failure = True
+        self._bytes_in_use: dict[Any, int] = {}
+        if options.memory:
+            notes.append(
+                f"{_labels.LACKS}the memory that a JAX program uses while it runs: the figures "
+                "are those of the arrays that are live between steps"
+            )
         with ExitStack() as undo:
             _note_cache_misses(self, undo)
             waits_are_marked = patching.mark_calls(self, _MARKED, undo)
-            recorder = _Recorder(self._session(options), undo.pop_all())
+            recorder = _Recorder(self._session(settings), undo.pop_all())
         if waits_are_marked:
             # This tells the reader so, even if the program never waits.
             self.mark(_labels.BLOCK)

@@ -1,11 +1,15 @@
-"""Put in the trace the calls for which a framework leaves no event of its own."""
+"""Wrap a framework's functions, to see the calls for which it leaves no event of its own."""
 
 import contextlib
+import functools
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from . import lookup
 from .adapter import Adapter
+
+Function = Callable[..., Any]
 
 _TOOL = "the finding host_sync"
 
@@ -23,13 +27,11 @@ def mark_calls(adapter: Adapter, labels: Mapping[str, str], undo: contextlib.Exi
         lookup.warn(problem)
         return False
     for path, label in labels.items():
-        owner_path, _, name = path.rpartition(".")
-        owner = lookup.find(owner_path, _TOOL)
-        undo.enter_context(_replaced(owner, name, _in_span(getattr(owner, name), adapter, label)))
+        undo.enter_context(wrapped(path, _TOOL, functools.partial(_in_span, adapter, label)))
     return True
 
 
-def _in_span(function: Callable[..., Any], adapter: Adapter, label: str) -> Callable[..., Any]:
+def _in_span(adapter: Adapter, label: str, function: Function) -> Function:
     def marked(*args: Any, **kwargs: Any) -> Any:
         with adapter.span(label):
             return function(*args, **kwargs)
@@ -38,14 +40,29 @@ def _in_span(function: Callable[..., Any], adapter: Adapter, label: str) -> Call
 
 
 @contextlib.contextmanager
-def _replaced(owner: object, name: str, replacement: object) -> Iterator[None]:
-    """Replace an attribute of a class or a module for the length of the block."""
+def wrapped(path: str, tool: str, wrap: Callable[[Function], Function]) -> Iterator[None]:
+    """Replace a function of a class or a module with `wrap(function)` for the length of the block.
+
+    If something else has wrapped it meanwhile, that wrapper stays, and so does ours inside it. So a
+    wrapper must do no harm when it is called after the block.
+    """
+    function = lookup.find(path, tool)
+    module, _, attributes = path.partition(":")
+    owner_path, _, name = attributes.rpartition(".")
+    owner = lookup.find(f"{module}:{owner_path}", tool)
     original = vars(owner).get(name)
-    setattr(owner, name, replacement)
+    wrapper: Any = wrap(function)
+    if inspect.isfunction(function):  # a native one has no signature to hand on
+        functools.update_wrapper(wrapper, function)
+    if isinstance(original, staticmethod):
+        wrapper = staticmethod(wrapper)
+
+    setattr(owner, name, wrapper)
     try:
         yield
     finally:
-        if original is None:  # the class inherits it
-            delattr(owner, name)
-        else:
-            setattr(owner, name, original)
+        if vars(owner).get(name) is wrapper:
+            if original is None:  # the class inherits it
+                delattr(owner, name)
+            else:
+                setattr(owner, name, original)

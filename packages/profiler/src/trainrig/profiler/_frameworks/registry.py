@@ -2,8 +2,8 @@
 
 import sys
 import threading
-from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, ExitStack
 
 from .. import _labels
 from . import lookup
@@ -17,6 +17,10 @@ _annotated: tuple[Adapter, ...] = ()  # those of them that annotations can reach
 
 idle_checks: dict[str, IdleChecks] = {}
 _discovering = threading.RLock()
+
+# Given an annotation's name and metadata, a watcher returns a context to put around its spans.
+Watcher = Callable[[str, Mapping[str, object]], AbstractContextManager[object]]
+watchers: tuple[Watcher, ...] = ()  # replaced and never altered, by `span.watching`
 
 
 class Route:
@@ -100,6 +104,9 @@ def open_spans(name: str, metadata: Mapping[str, object]) -> ExitStack:
     """Enter an annotation wherever it belongs, and return what closes it."""
     stack = ExitStack()
     try:
+        if watchers and not any_staging():
+            for watcher in watchers:
+                stack.enter_context(watcher(name, metadata))
         for adapter in _annotated:
             scope = adapter.scope(name)
             if scope is not None:

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 from .. import _labels
 from . import lookup, patching
-from .adapter import Adapter, IdleChecks, Recorder
+from .adapter import Adapter, IdleChecks, Options, Recorder
 
 _FUNCTIONS = "tensorflow.python.eager.polymorphic_function"
+FUNCTION_CALL = f"{_FUNCTIONS}.polymorphic_function:Function.__call__"  # of any tf.function
 _CAUSES = "finding the cause of a recompile"
 
 # `float`, `print`, `if` and `.numpy()` all fetch a tensor's value through this method.
@@ -49,12 +50,14 @@ class TensorFlowAdapter(Adapter):
         if any(map(tf.is_tensor, tf.nest.flatten(value))):
             tf.test.experimental.sync_devices()
 
-    def start(self, *, python_tracer: bool) -> Recorder:
+    def start(self, options: Options, notes: list[str]) -> Recorder:
         import tensorflow as tf
 
-        options = tf.profiler.experimental.ProfilerOptions(
+        if options.memory and not tf.config.list_physical_devices("GPU"):
+            notes.append(f"{_labels.LACKS}TensorFlow's memory, which it reports only for a GPU")
+        settings = tf.profiler.experimental.ProfilerOptions(
             host_tracer_level=_Option(2),
-            python_tracer_level=_Option(int(python_tracer)),
+            python_tracer_level=_Option(int(options.python_tracer)),
             device_tracer_level=_Option(1),
             delay_ms=_Option(0),
         )
@@ -63,7 +66,7 @@ class TensorFlowAdapter(Adapter):
             folder = undo.enter_context(tempfile.TemporaryDirectory())
             _note_retraces(self, undo)
             patching.mark_calls(self, _MARKED, undo)
-            tf.profiler.experimental.start(folder, options)
+            tf.profiler.experimental.start(folder, settings)
             return _Recorder(Path(folder), undo.pop_all())
 
 

@@ -1,19 +1,22 @@
 """Ask profiler servers for a trace: this package's, JAX's or TensorFlow's."""
 
 import contextlib
+import os
 import re
 import signal
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import grpc
 
-from .._files import TraceError
+from .._files import TraceError, check_writable, replacing
 from .._formats import schema
 
+LONGEST_SECONDS = 24 * 60 * 60
 _CONNECT_SECONDS = 10.0
 # How long a server may take, after the capture, to collect and send its trace.
 _COLLECT_SECONDS = 600.0
@@ -27,15 +30,79 @@ _HOST_AND_PORT = re.compile(r"(?:[\w.-]+|\[[\w:.%]+\]):([0-9]{1,5})")
 
 
 def capture(
-    targets: list[str], seconds: float, *, python_tracer: bool, on_start: Callable[[], None]
+    *targets: str,
+    duration: float = 2.0,
+    output: str | os.PathLike[str] = "profiles",
+    python_tracer: bool = False,
+) -> list[Path]:
+    """Record running programs, all at once, through their profiler servers at "HOST:PORT".
+
+    `duration` is in seconds. `output` is a log folder, or a `.pb` file for one target. Return each
+    target's file. If some fail, this writes the others' files and then raises `TraceError`.
+    On the main thread, Ctrl-C ends the capture early and keeps its data.
+    """
+    if not targets:
+        raise TypeError("capture() needs at least one target, such as 'localhost:9999'")
+    if not 0 < duration <= LONGEST_SECONDS:
+        raise ValueError(f"duration must be over 0 seconds and at most a day, got {duration}")
+    files = capture_files(targets, duration, Path(output), python_tracer=python_tracer)
+    return list(files)
+
+
+def capture_files(
+    targets: Iterable[str],
+    seconds: float,
+    output: Path,
+    *,
+    python_tracer: bool,
+    on_start: Callable[[], object] = bool,
+) -> Iterator[Path]:
+    """Do what `capture` does, and yield each file once it is written."""
+    targets = list(dict.fromkeys(targets))
+    for target in targets:
+        _check_target(target)
+    paths = _paths(targets, output)
+    check_writable(paths[targets[0]])
+
+    results = _request(targets, seconds, python_tracer=python_tracer, on_start=on_start)
+    # One host's failure must not cost the traces of the others.
+    failures = []
+    for target, result in results.items():
+        if isinstance(result, TraceError):
+            failures.append(str(result))
+            continue
+        with replacing(paths[target]) as file:
+            file.write(result)
+        yield paths[target]
+    if failures:
+        raise TraceError("; ".join(failures))
+
+
+def _paths(targets: list[str], output: Path) -> dict[str, Path]:
+    """Return each target's file. In a folder, that is a new run, laid out as XProf expects."""
+    if output.suffix == ".pb":
+        if len(targets) > 1:
+            raise TraceError(f"{output} can hold one host's trace; give a folder for several")
+        return {targets[0]: output}
+
+    runs = output / "plugins" / "profile"
+    while (run := runs / time.strftime("%Y_%m_%d_%H_%M_%S")).exists():
+        time.sleep(0.2)  # the last capture began within this second
+    paths = {}
+    for target in targets:
+        host = re.sub(r"[^\w.-]", "_", target)
+        paths[target] = run / f"{host}.xplane.pb"
+    return paths
+
+
+def _request(
+    targets: list[str], seconds: float, *, python_tracer: bool, on_start: Callable[[], object]
 ) -> dict[str, bytes | TraceError]:
     """Profile all the HOST:PORT targets at once, and return each one's XSpace or what went wrong.
 
     Ctrl-C ends the captures early and keeps their data. If a target cannot be reached, this raises
     TraceError before any has begun.
     """
-    for target in targets:
-        _check_target(target)
     session_id = uuid.uuid4().hex.encode()
     request = _profile_request(session_id, seconds, python_tracer=python_tracer)
 
@@ -111,6 +178,9 @@ def _check_reachable(channels: dict[str, grpc.Channel], unused_id: bytes) -> Non
 def _first_interrupt_as_event() -> Iterator[threading.Event]:
     """Turn the first Ctrl-C into an event. The second one interrupts as usual."""
     pressed = threading.Event()
+    if threading.current_thread() is not threading.main_thread():  # only that one gets signals
+        yield pressed
+        return
 
     def handle(number: int, frame: object) -> None:
         signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -127,4 +197,7 @@ def _result(target: str, call: Any) -> bytes | TraceError:
     if call.code() != grpc.StatusCode.OK:
         return TraceError(f"the capture from {target} failed: {call.details() or call.code().name}")
     space: bytes = schema.ProfileResponse.FromString(call.result()).xspace
-    return space or TraceError(f"{target} recorded nothing; capture while the program is working")
+    planes = schema.Space.FromString(space).planes
+    if not any(line.events for plane in planes for line in plane.lines):
+        return TraceError(f"{target} recorded nothing; capture while the program is working")
+    return space

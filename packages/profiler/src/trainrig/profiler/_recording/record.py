@@ -3,15 +3,17 @@
 import contextlib
 import functools
 import os
+import threading
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
-from .._files import check_writable, replacing
+from .._files import output_path, replacing
 from .._formats.trace import Trace, parse_trace
 from .._frameworks import registry
-from .session import Session, choose
+from .._frameworks.adapter import Options
+from .session import Session, start_here
 
 
 class Recording:
@@ -42,15 +44,21 @@ class Recording:
     def close(self) -> None:
         """Wait for the work under way, stop recording and write the file, if not done already."""
         try:
-            if self._session is not None:
+            if self._session is not None and not self._session.inherited:
                 self._session.drain()
         finally:
             self._stop()
 
     def _stop(self) -> None:
-        session, self._session = self._session, None
-        if session is None:
+        session = self._session
+        if session is None or session.inherited:
             return
+        if session.thread not in (None, threading.get_ident()):
+            raise RuntimeError(
+                "torch's profiler can be stopped only by the thread that started it; "
+                "end the recording there"
+            )
+        self._session = None
         self._data = session.stop()
         if self.path:
             with replacing(self.path) as file:
@@ -75,12 +83,20 @@ def record(
     *,
     frameworks: Iterable[str] | None = None,
     python_tracer: bool = False,
+    shapes: bool = False,
+    memory: bool = False,
+    modules: bool = False,
 ) -> Iterator[Recording]:
     """Profile the block, and write one `.xplane.pb` file at `path`, even if the block raises.
 
     `frameworks` picks among "jax", "tensorflow" and "torch"; the default is all that are
     imported. `python_tracer` adds every Python call, which slows call-heavy code severalfold.
     With no `path`, the trace stays in memory.
+
+    torch is recorded on this thread alone, and on those of its backward pass; the trace says which
+    others it lacks. `shapes` adds the inputs of its ops, for FLOPs and for `diff`, and `modules` a
+    span for each call of a module. `memory` adds its allocations, and JAX's live arrays after each
+    step.
 
     >>> import jax
     >>> from trainrig.profiler import TraceContext
@@ -90,21 +106,13 @@ def record(
     >>> [event.metadata for event in recording.trace.events("work")]
     [{'items': 3}]
     """
-    target = None
-    if path is not None:
-        target = Path(path).absolute()  # the block may change the working folder
-        check_writable(target)
-
-    chosen = choose(frameworks)
+    # Absolute, since the block may change the working folder.
+    target = None if path is None else output_path(path).absolute()
+    options = Options(python_tracer=python_tracer, shapes=shapes, memory=memory, modules=modules)
+    session = start_here(frameworks, options)
     imported_before = set(registry.discover())
-    # A framework that another library merely imported must not be made to take the GPU.
-    surely_in_use = frameworks is not None or len(chosen) == 1
-    for adapter in chosen.values():
-        if surely_in_use:
-            adapter.initialize_devices()
-        adapter.drain()  # keeps the tail of the warm-up out of the trace
 
-    with Recording(target, Session(chosen, python_tracer=python_tracer)) as recording:
+    with Recording(target, session) as recording:
         yield recording
 
     imported_late = set(registry.discover()) - imported_before

@@ -12,6 +12,8 @@ import grpc
 
 from .._files import TraceError
 from .._formats import schema
+from .._frameworks.adapter import Options
+from . import handover
 from .session import Session, choose
 
 # How long a server that is closing gives a capture to collect and send its trace.
@@ -96,6 +98,7 @@ class _Service:
         while self._captures and time.monotonic() < deadline:
             for ended in self._captures.copy():
                 ended.set()
+            handover.finish_here()  # the training thread may be the one that waits in this loop
             time.sleep(_POLL_SECONDS)
         server.wait_for_termination(_GRACE_SECONDS)
 
@@ -107,9 +110,23 @@ def _capture(request: Any, ended: threading.Event) -> bytes:
     duration_seconds = (options.duration_ms or request.duration_ms) / 1e3
 
     ended.wait(min(delay_seconds, threading.TIMEOUT_MAX))
-    session = Session(choose(), python_tracer=options.python_tracer_level > 0)
+    torch = handover.Handover()
+    session = Session(
+        choose(), Options(python_tracer=options.python_tracer_level > 0), start_elsewhere=torch.arm
+    )
+    # Beside another framework, torch may merely have been imported, so it is not waited for.
+    if session.frameworks == ("torch",):
+        deadline = time.monotonic() + max(duration_seconds, handover.START_SECONDS)
+        while torch.waiting and time.monotonic() < deadline and not ended.wait(_POLL_SECONDS):
+            pass
+        if torch.waiting:
+            session.stop()
+            raise TraceError(f"it recorded nothing, since {handover.NO_STEP}")
     ended.wait(min(duration_seconds, threading.TIMEOUT_MAX))
-    return session.stop()
+    space = session.stop()
+    if session.frameworks == ("torch",) and torch.failure:
+        raise TraceError(f"it recorded nothing, since {torch.failure}")
+    return space
 
 
 def _refuse(context: grpc.ServicerContext, error: Exception) -> NoReturn:
@@ -168,4 +185,5 @@ def start_server(port: int, *, host: str = "127.0.0.1") -> Server:
     """
     if isinstance(port, bool) or not isinstance(port, int) or not 0 <= port <= _HIGHEST_PORT:
         raise ValueError(f"port must be an integer from 0 to {_HIGHEST_PORT}, got {port!r}")
+    handover.prepare()
     return Server(port, host)

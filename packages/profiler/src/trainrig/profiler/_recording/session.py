@@ -1,14 +1,22 @@
 """Run the frameworks' profilers together and keep what they record as one XSpace."""
 
 import contextlib
+import functools
 import importlib
+import os
+import platform
+import re
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 
+from .. import _labels
+from .._annotations import span
 from .._files import TraceError
 from .._formats.merge import merge
 from .._frameworks import lookup, registry
-from .._frameworks.adapter import Adapter, Recorder
+from .._frameworks.adapter import Adapter, Options, Recorder
+from . import unseen
 
 _one_at_a_time = threading.Lock()
 
@@ -59,33 +67,74 @@ def _import_framework(name: str) -> None:
 class Session:
     """The profilers of the chosen frameworks, running from construction until `stop`.
 
-    If one of them fails to start, those already started are stopped again.
+    If one of them fails to start, those already started are stopped again. A profiler that sees
+    only one thread runs on the calling thread, unless `start_elsewhere` is given to start it.
     """
 
-    def __init__(self, chosen: dict[str, Adapter], *, python_tracer: bool) -> None:
+    def __init__(
+        self,
+        chosen: dict[str, Adapter],
+        options: Options,
+        *,
+        start_elsewhere: Callable[[Adapter, Options, list[str]], Recorder] | None = None,
+    ) -> None:
         self.frameworks = tuple(chosen)
+        self.notes: list[str] = []  # these go into the trace, and from there into its summary
+        self.thread: int | None = None  # the thread that must stop it, if any must
         self._adapters = tuple(chosen.values())
         self._spaces: list[bytes] = []
         self._route = registry.Route(self._adapters)
+        self._start_elsewhere = start_elsewhere
+        self._process = os.getpid()
         if not _one_at_a_time.acquire(blocking=False):
             raise RuntimeError("a recording or a capture is already running; one runs at a time")
         with contextlib.ExitStack() as stopping:
             stopping.callback(_one_at_a_time.release)
             stopping.callback(setattr, registry, "route", None)
             registry.route = self._route
+            stopping.enter_context(unseen.noting_processes(self.notes))
             # The first framework, which gets the annotations, starts last and stops first.
             for name, adapter in reversed(chosen.items()):
-                if adapter.recording():
-                    raise RuntimeError(
-                        f"{name}'s profiler is already running; stop it first, "
-                        "or leave it out with record(frameworks=...)"
-                    )
-                # Python has one profiling hook, so only one framework can trace calls.
-                is_first = name == self.frameworks[0]
-                recorder = adapter.start(python_tracer=python_tracer and is_first)
-                stopping.callback(self._collect, name, recorder)
+                stopping.callback(
+                    self._collect, name, self._start(name, adapter, options, stopping)
+                )
             self._route.mark_thread()
+            if options.memory:
+                self._sample_memory()
+                stopping.enter_context(span.watching(self._sample_memory_after_step))
             self._stopping = stopping.pop_all()
+
+    def _start(
+        self, name: str, adapter: Adapter, options: Options, stopping: contextlib.ExitStack
+    ) -> Recorder:
+        if adapter.recording():
+            raise RuntimeError(
+                f"{name}'s profiler is already running; stop it first, "
+                "or leave it out with record(frameworks=...)"
+            )
+        if options.python_tracer and name != self.frameworks[0]:
+            # Python has one profiling hook, so only one framework can trace calls. torch's tracer
+            # would also have named the modules.
+            options = options._replace(python_tracer=False, modules=True)
+        if not adapter.one_thread:
+            return adapter.start(options, self.notes)
+        if self._start_elsewhere is not None:
+            return self._start_elsewhere(adapter, options, self.notes)
+        self.thread = threading.get_ident()
+        stopping.enter_context(unseen.noting_threads(self.notes))
+        return adapter.start(options, self.notes)
+
+    def _sample_memory(self) -> None:
+        for adapter in self._adapters:
+            adapter.sample_memory()
+
+    @contextlib.contextmanager
+    def _sample_memory_after_step(
+        self, name: str, metadata: Mapping[str, object]
+    ) -> Iterator[None]:
+        yield
+        if "step_num" in metadata:
+            self._sample_memory()
 
     def _collect(self, name: str, recorder: Recorder) -> None:
         space = recorder.stop()
@@ -96,12 +145,48 @@ class Session:
             )
         self._spaces.append(space)
 
+    @property
+    def inherited(self) -> bool:
+        """Whether this is a copy in a forked process, which must leave it to the parent."""
+        return os.getpid() != self._process
+
     def drain(self) -> None:
         """Wait for the work that has been dispatched, so that the trace holds all of it."""
         for adapter in self._adapters:
             adapter.drain()
 
-    def stop(self) -> bytes:
-        """Stop every profiler, and return one serialised XSpace."""
+    def stop(self, *, without_last: str | None = None) -> bytes:
+        """Stop every profiler, and return one serialised XSpace.
+
+        `without_last` names an annotation whose latest span is left out of it.
+        """
         self._stopping.close()
-        return merge(self._spaces, set(self._route.names))
+        return merge(
+            self._spaces,
+            set(self._route.names),
+            notes=self.notes,
+            facts={"cpu": _cpu()},
+            without_last=without_last and _labels.escape_name(without_last),
+        )
+
+
+def start_here(frameworks: Iterable[str] | None, options: Options) -> Session:
+    """Start a session on the program's own thread, once the work before it is done."""
+    chosen = choose(frameworks)
+    # A framework that another library merely imported must not be made to take the GPU.
+    surely_in_use = frameworks is not None or len(chosen) == 1
+    for adapter in chosen.values():
+        if surely_in_use:
+            adapter.initialize_devices()
+        adapter.drain()  # keeps the tail of the warm-up out of the trace
+    return Session(chosen, options)
+
+
+@functools.cache
+def _cpu() -> str:
+    """Return the processor's model and number of cores, by which `diff` tells machines apart."""
+    model = platform.machine()
+    with contextlib.suppress(OSError):  # only Linux has this file
+        if found := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.M):
+            model = found[1].strip()
+    return f"{model}, {os.cpu_count()} cores"

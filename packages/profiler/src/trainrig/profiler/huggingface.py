@@ -1,0 +1,33 @@
+"""A callback that profiles some steps of Hugging Face's `Trainer`."""
+
+from typing import Any
+
+from transformers import TrainerCallback
+
+from ._window.callback import WindowCallback
+
+__all__ = ["ProfilerCallback"]
+
+
+class ProfilerCallback(WindowCallback, TrainerCallback):  # type: ignore[misc]
+    """Pass it as `Trainer(callbacks=[ProfilerCallback()])`. A step is one of the optimiser's.
+
+    It records `steps` steps after the first `skip` into `path`, and prints their `summary` when
+    training ends.
+    """
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        self._begin_training("torch")
+
+    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+        self._begin_step()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if control.should_evaluate or control.should_save:
+            self._pause()
+
+    def on_epoch_end(self, *args: Any, **kwargs: Any) -> None:
+        self._pause()
+
+    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+        self._end_training()
