@@ -2,16 +2,16 @@
 
 import functools
 import re
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._formats.hlo import LIBRARY, Program, program_key
+from .. import _labels
+from .._formats.hlo import LIBRARY, Cost, Program, program_key
 from .._model import event_names
 from .._model.columns import Array, Codes, distinct
 from .._model.nesting import self_times
-from .._model.table import EventTable, Kind
+from .._model.table import EventTable, Kind, first_with
 
 NO_SCOPE = "(no scope)"
 
@@ -29,6 +29,9 @@ _TENSORFLOW_PATH = re.compile(r"[\w./>-]+:\w+")
 _PATH_ATTRIBUTES = ("name", "tf_op", "level 0")
 _SITE_ATTRIBUTES = ("hlo_module", "program_id", "hlo_op", *_PATH_ATTRIBUTES, "source")
 
+# Scopes that lie deeper, as a recursive function's do, count as the one at this depth.
+_DEEPEST_SCOPE = 64
+
 # torch's Python tracer writes "train.py(12): forward".
 _PYTHON_CALL = re.compile(r"(?!torch/|threading\.py|contextlib\.py)(.+\.py)\((\d+)\): ")
 
@@ -39,32 +42,52 @@ class Site(NamedTuple):
     scope: str  # such as "encoder/layer_1"
     source: str  # "file:line"
     backward: bool  # part of the gradient of what is there
+    # The path of its module, in parts that join up: ("Net", ".encoder", ".0"), ("encoder", "/mlp").
+    module: tuple[str, ...] = ()
+
+
+class Instruction(NamedTuple):
+    """What XLA or TensorFlow says about an op."""
+
+    framework_op: str  # such as "dot_general"; empty if unknown
+    cost: Cost
 
 
 class Ops(NamedTuple):
-    """The rows of a trace's ops, with each one's own time and its index into `sites`."""
+    """The rows of a trace's ops, with each one's own time and its codes into the two lists.
+
+    torch's ops have the first of `instructions`, which is empty.
+    """
 
     rows: Array
     self_us: Array
     site: Array
     sites: list[Site]
+    instruction: Array
+    instructions: list[Instruction]
 
 
 def attribute(table: EventTable) -> Ops:
     """Return every op with its site."""
-    is_op = table.is_op()
-    rows = np.flatnonzero(is_op)
+    is_op, rows = table.is_op(), table.op_rows
     above = table.enclosing(is_op, among=is_op)
     # Kernels on one stream can overlap, but one is never part of another.
     above[table.where_track(lambda track: track.is_stream)] = -1
 
     sites: Codes[Site] = Codes()
-    site = np.zeros(len(rows), np.int32)
+    instructions = [Instruction("", Cost())]
+    site, instruction = np.zeros((2, len(rows)), np.int32)
     from_torch = table.has("cat")[rows]  # only Kineto gives events a category
-    site[~from_torch] = _sites_from_metadata(table, rows[~from_torch], sites)
+    from_xla = ~from_torch if from_torch.any() else slice(None)
+    site[from_xla], instruction[from_xla] = _from_metadata(
+        table, rows[from_xla], sites, instructions
+    )
     if from_torch.any():
-        site[from_torch] = _sites_from_callers(table, rows[from_torch], sites)
-    return Ops(rows, self_times(rows, above, table.start, table.end), site, list(sites))
+        launches = table.launches(rows[from_torch])
+        callers = np.where(launches >= 0, launches, rows[from_torch])  # a CPU's op is its own
+        site[from_torch] = sites_of_callers(table, callers, sites)
+    self_us = self_times(rows, above, table.start, table.end)
+    return Ops(rows, self_us, site, list(sites), instruction, instructions)
 
 
 class _Groups(NamedTuple):
@@ -95,10 +118,15 @@ def _group_by(*columns: Array) -> _Groups:
     return _Groups(examples.tolist(), group)
 
 
-def _sites_from_metadata(table: EventTable, rows: Array, sites: Codes[Site]) -> Array:
-    """XLA and TensorFlow record an op's path on the op, or in its program."""
+def _from_metadata(
+    table: EventTable, rows: Array, sites: Codes[Site], instructions: list[Instruction]
+) -> tuple[Array, Array]:
+    """Return codes into `sites` and `instructions`, adding to both.
+
+    XLA and TensorFlow record an op's path on the op, or in its program.
+    """
     attributes = {}
-    for key in _SITE_ATTRIBUTES:
+    for key in (*_SITE_ATTRIBUTES, "flops", "bytes_accessed"):
         if key in table.columns.attributes:
             attributes[key] = table.attribute(key, rows)
     groups = _group_by(table.name[rows], *(coded.codes for coded in attributes.values()))
@@ -107,26 +135,53 @@ def _sites_from_metadata(table: EventTable, rows: Array, sites: Codes[Site]) -> 
     def program(key: str) -> Program:
         return Program(table.columns.programs.get(key, b""))
 
-    codes = []
+    codes, first_instruction = [], len(instructions)
     for index in groups.examples:
         metadata = {key: coded.at(index) for key, coded in attributes.items()}
-        codes.append(sites[_site_of(table.name_of(rows[index]), metadata, program)])
-    return groups.spread(codes)
+        own_program = program(program_key(metadata.get("hlo_module"), metadata.get("program_id")))
+        site, framework_op = _site_of(table.name_of(rows[index]), metadata, own_program)
+        codes.append(sites[site])
+        instructions.append(Instruction(framework_op, _cost_of(metadata, own_program)))
+    return groups.spread(codes), groups.group + first_instruction
 
 
-def _site_of(name: str, metadata: dict[str, Any], program: Callable[[str], Program]) -> Site:
-    key = program_key(metadata.get("hlo_module"), metadata.get("program_id"))
-    origin = program(key).origin(str(metadata.get("hlo_op")))
+def _site_of(name: str, metadata: dict[str, Any], program: Program) -> tuple[Site, str]:
+    """Return an op's site, and the framework's op that it comes from."""
+    origin = program.origin(str(metadata.get("hlo_op")))
     source = origin.source or str(metadata.get("source") or "")
 
-    paths = [origin.path, *map(metadata.get, _PATH_ATTRIBUTES)]
+    paths = [origin.path, *(str(metadata.get(key)) for key in _PATH_ATTRIBUTES)]
     if _TENSORFLOW_PATH.fullmatch(name):
         paths.append(name)
-    for path in map(str, paths):
-        if "/" in path:
-            scope, backward = parse_path(path)
-            return Site(scope, source, backward)
-    return Site("", source, backward=False)
+    for path in paths:
+        if "/" in path or _TENSORFLOW_PATH.fullmatch(path):
+            return site_of_path(path, source), _framework_op(path)
+    return Site("", source, backward=False), ""
+
+
+def site_of_path(path: str, source: str = "") -> Site:
+    """Return the site for an op's path from JAX or TensorFlow, whose scopes stand for modules."""
+    scope, backward = parse_path(path)
+    return Site(scope, source, backward, tuple(re.findall(r"/?[^/]+", scope)))
+
+
+def _framework_op(path: str) -> str:
+    """Return JAX's primitive, or the type of TensorFlow's op.
+
+    >>> _framework_op("jit(f)/mlp/dot_general[precision=None]"), _framework_op("dense/x:MatMul")
+    ('dot_general', 'MatMul')
+    """
+    last = re.split(r"[;[]", path)[0].rpartition("/")[2]
+    return last.rstrip(":").rpartition(":")[2]
+
+
+def _cost_of(metadata: dict[str, Any], program: Program) -> Cost:
+    """A TPU states each op's cost. Elsewhere it comes from the shapes in the program."""
+    cost = program.cost(str(metadata.get("hlo_op")))
+    flops, size = metadata.get("flops"), metadata.get("bytes_accessed")
+    if isinstance(flops, int) and isinstance(size, int) and 0 <= min(flops, size) < 2**64:
+        return Cost(cost.shapes, float(flops), float(size))
+    return cost
 
 
 def parse_path(path: str) -> tuple[str, bool]:
@@ -146,40 +201,85 @@ def parse_path(path: str) -> tuple[str, bool]:
     return "/".join(scopes), backward
 
 
-def _sites_from_callers(table: EventTable, rows: Array, sites: Codes[Site]) -> Array:
-    """torch's ops belong to the annotations and modules that were open when they were launched."""
-    callers, backward = _forward_callers(table, _launches(table, rows))
-
-    is_module = table.named(re.escape(event_names.TORCH_MODULE_PREFIX))
-    is_scope = table.of_kind(Kind.ANNOTATION) | is_module
-    enclosing_scope = table.enclosing(is_scope)
+def sites_of_callers(table: EventTable, callers: Array, sites: Codes[Site]) -> Array:
+    """Return a code into `sites` for some of torch's host events, by what was open around them."""
+    callers, backward = _forward_callers(table, callers)
+    scopes = _Scopes(table)
+    scope = scopes.codes(callers)
     is_users_code = table.of_kind(Kind.PYTHON) & table.where_name(_source_line)
     function = table.enclosing(is_users_code)[callers]
-
-    @functools.cache
-    def scope_path(row: int) -> str:
-        parts = []
-        while row >= 0:
-            parts.append(table.name_of(row).removeprefix(event_names.TORCH_MODULE_PREFIX))
-            row = enclosing_scope[row]
-        return "/".join(reversed(parts))
+    in_closure = _in_closure(table, callers, backward)
 
     function_name = np.where(function >= 0, table.name[function], -1)
-    groups = _group_by(enclosing_scope[callers], function_name, backward.astype(int))
+    groups = _group_by(scope, function_name, backward.astype(int), in_closure.astype(int))
     codes = []
     for index in groups.examples:
-        scope = scope_path(int(enclosing_scope[callers[index]]))
+        path, module = scopes.path_and_module(scope[index], in_closure=in_closure[index])
         source = _source_line(table.name_of(function[index])) if function[index] >= 0 else ""
-        codes.append(sites[Site(scope, source, bool(backward[index]))])
+        codes.append(sites[Site(path, source, bool(backward[index]), module)])
     return groups.spread(codes)
 
 
-def _launches(table: EventTable, ops: Array) -> Array:
-    """Return the host's call that launched each op. An op on the CPU is its own."""
-    correlation = table.attribute("correlation").codes
-    calls = np.flatnonzero(table.has("cat", *event_names.TORCH_LAUNCH_CATEGORIES))
-    launches = _first_with(correlation, calls, wanted=correlation[ops])
-    return np.where(launches >= 0, launches, ops)
+class _Scopes:
+    """Numbers each distinct stack of annotations and modules."""
+
+    def __init__(self, table: EventTable) -> None:
+        self._table = table
+        self._is_scope = table.of_kind(Kind.ANNOTATION) | table.named(event_names.ANY_MODULE)
+        self._enclosing = table.enclosing(self._is_scope)
+        self._stacks: list[tuple[str, ...]] = [()]
+
+        self._code_by_row = np.zeros(len(table) + 1, np.int32)  # row -1 has the empty stack
+        rows = np.flatnonzero(self._is_scope)
+        known: dict[tuple[int, int], int] = {}
+        codes = {-1: 0}
+        columns = rows.tolist(), self._enclosing[rows].tolist(), table.name[rows].tolist()
+        for row, above, name in zip(*columns, strict=True):  # a row comes after those around it
+            key = codes[above], name
+            if key not in known:
+                known[key] = len(self._stacks)
+                self._stacks.append((*self._stacks[key[0]], table.names[name])[:_DEEPEST_SCOPE])
+            codes[row] = known[key]
+        self._code_by_row[list(codes)] = list(codes.values())
+
+    def codes(self, rows: Array) -> Array:
+        """Return the code of the stack around each event."""
+        codes: Array = self._code_by_row[self._enclosing[rows]]
+        return codes
+
+    def path_and_module(self, code: int, *, in_closure: bool) -> tuple[str, tuple[str, ...]]:
+        """Return a stack as a site has it."""
+        names = list(self._stacks[code])
+        if in_closure:
+            names = [name for name in names if not re.match(event_names.TORCH_OPTIMIZER_STEP, name)]
+        traced = event_names.TORCH_MODULE_PREFIX
+        if paths := [name for name in names if name.startswith(_labels.MODULE)]:
+            # The innermost holds the whole path, so it stands for all the modules.
+            path = paths[-1].removeprefix(_labels.MODULE)
+            module = re.findall(r"\.?[^.]+", path)
+            names = [path if name is paths[-1] else name for name in names]
+            names = [name for name in names if not name.startswith((_labels.MODULE, traced))]
+        else:
+            classes = [name.removeprefix(traced) for name in names if name.startswith(traced)]
+            module = [*classes[:1], *(f"/{name}" for name in classes[1:])]
+        return "/".join(name.removeprefix(traced) for name in names), tuple(module)
+
+
+def _in_closure(table: EventTable, callers: Array, backward: Array) -> Array:
+    """Mark the callers that an optimiser's step only runs for the program, as `step(closure)` does.
+
+    Such a step has a backward pass within it. The closure's ops are those that autograd numbers.
+    """
+    steps = table.named(event_names.TORCH_OPTIMIZER_STEP)
+    rows = np.flatnonzero(steps)
+    in_backward = table.cover(table.named(event_names.TORCH_BACKWARD_NODE))
+    steps[rows] = in_backward.within(table.start[rows], table.end[rows]) > 0
+    if not steps.any():
+        return np.zeros(len(callers), bool)
+    numbered = table.has("Sequence number") | table.named(event_names.ANY_MODULE)
+    of_model = backward | (numbered | table.inside(numbered))[callers]
+    in_closure: Array = table.inside(steps)[callers] & of_model
+    return in_closure
 
 
 def _forward_callers(table: EventTable, callers: Array) -> tuple[Array, Array]:
@@ -191,21 +291,12 @@ def _forward_callers(table: EventTable, callers: Array) -> tuple[Array, Array]:
     is_node = table.named(event_names.TORCH_BACKWARD_NODE)
     node = table.enclosing(is_node)
     sequence = table.attribute("Sequence number").codes
+    is_forward = (node < 0) & ~is_node & (sequence >= 0) & ~table.of_kind(Kind.PYTHON)
     # Last first: the number moves on once an op has made a node, so that op is the last with it.
-    forward_ops = np.flatnonzero((node < 0) & ~is_node & (sequence >= 0))[::-1]
+    forward_ops = np.flatnonzero(is_forward)[::-1]
     backward = node[callers] >= 0
-    forward = _first_with(sequence, forward_ops, wanted=sequence[node[callers]])
+    forward = first_with(sequence, forward_ops, wanted=sequence[node[callers]])
     return np.where(backward & (forward >= 0), forward, callers), backward
-
-
-def _first_with(codes: Array, candidates: Array, *, wanted: Array) -> Array:
-    """Return, for each wanted code, the first candidate row that has it, or -1."""
-    row_by_code = np.full(int(codes.max()) + 2, -1)  # the extra entry answers for code -1
-    # Of several writes to one entry the last holds, hence the reversal.
-    candidates = candidates[codes[candidates] >= 0][::-1]
-    row_by_code[codes[candidates]] = candidates
-    rows: Array = row_by_code[wanted]
-    return rows
 
 
 def _source_line(call: str) -> str:

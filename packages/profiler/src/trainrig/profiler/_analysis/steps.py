@@ -1,7 +1,8 @@
 """Find the steps of the loop that a trace recorded."""
 
+import dataclasses
+import functools
 import re
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -15,18 +16,22 @@ DERIVED_LINE = "Steps"
 
 # Something must repeat this often to be taken for the steps of a trace that marks none.
 _LEAST_REPEATS = 3
-# With more of the devices' work after the last step than this, steps time only the dispatch.
-_SHARE_AFTER_DISPATCH = 0.5
+# A turn at either end of the trace is only part of a step if it is below this share of the shortest
+# whole one, and short of it by more than the usual jitter.
+_FRAGMENT_SHARE = 0.9
+_JITTER_US = 500
+# The last turn has no next one to end it. It lasts at most as long as this quantile of the others.
+_LAST_TURN_QUANTILE = 0.75
 _TINY_US = 1e-9  # keeps a step with no length from dividing by zero
 
 # torch's "ProfilerStep#12", XLA's "train 12", or a bare "12". Longer numbers are no step's.
 _NAME_AND_NUMBER = re.compile(r"(?:(.*?)[# ])?(\d{1,18})")
-# A name that the program built from the step's number, such as "step_12".
-_STEM_AND_NUMBER = re.compile(r"(.*?)[-_/:]?(\d{1,18})")
+# Any number in a name, with the separator before it.
+_NUMBER_IN_NAME = re.compile(r"[-_/:# ]?(\d{1,18})")
 _NUMBER = re.compile(r"-?\d{1,18}")
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Steps:
     """Steps in order of start. One lasts until `end`, and the next begins at `until`.
 
@@ -56,32 +61,52 @@ class Steps:
         period: Array = self.until - self.start
         return period
 
-    def named(self, name: str) -> "Steps":
-        """Return the steps of one loop."""
-        keep = np.flatnonzero([other == name for other in self.names])
+    def select(self, keep: Array) -> "Steps":
+        """Return the steps that a mask picks."""
+        indices = np.flatnonzero(keep).tolist()
         return Steps(
             rows=self.rows[keep],
-            names=[name] * len(keep),
-            numbers=[self.numbers[index] for index in keep],
+            names=[self.names[index] for index in indices],
+            numbers=[self.numbers[index] for index in indices],
             start=self.start[keep],
             end=self.end[keep],
             until=self.until[keep],
             inferred=self.inferred,
         )
 
+    def named(self, name: str) -> "Steps":
+        """Return the steps of one loop."""
+        return self.select(np.array([other == name for other in self.names], bool))
+
+    @functools.cached_property
+    def loop_codes(self) -> Array:
+        """For each step, a code for its loop, counted from 0 in order of first step."""
+        loops: Codes[str] = Codes()
+        return np.array([loops[name] for name in self.names], int)
+
+    @functools.cached_property
+    def loop_medians(self) -> Array:
+        """For each step, the median duration in its loop."""
+        return medians_by_group(self.duration, self.loop_codes)
+
+    @property
+    def window(self) -> Intervals:
+        """The time that the periods cover."""
+        return Intervals.union(self.start, self.until)
+
     def main(self) -> "Steps":
         """Return the steps of the loop that takes the most time, such as training's."""
         if not len(self):
             return self
-        loops: Codes[str] = Codes()
-        time_by_loop = np.bincount([loops[name] for name in self.names], self.duration)
-        return self.named(list(loops)[np.argmax(time_by_loop)])
+        time_by_loop = np.bincount(self.loop_codes, self.duration)
+        return self.select(self.loop_codes == np.argmax(time_by_loop))
 
     def index(self, times: Array) -> Array:
         """Return the step in whose period each time falls, or -1."""
+        if not len(self):
+            return np.full(len(times), -1)
         last_begun = np.searchsorted(self.start, times, "right") - 1
-        still_running = times < np.append(self.until, -np.inf)[last_begun]
-        return np.where(still_running, last_begun, -1)
+        return np.where(times < self.until[last_begun], last_begun, -1)
 
     def index_at(self, time: float) -> int:
         """Return the step in whose period one time falls, or -1."""
@@ -110,19 +135,47 @@ class Steps:
         return float(np.median(self.shares(amounts)))
 
 
+def medians_by_group(values: Array, groups: Array) -> Array:
+    """Return for each value the median of its group. Groups are numbered from 0, with no gaps.
+
+    >>> medians_by_group(np.array([1.0, 8, 2, 6]), np.array([0, 1, 0, 0])).tolist()
+    [2.0, 8.0, 2.0, 2.0]
+    """
+    ordered = values[np.lexsort((values, groups))]
+    count = np.bincount(groups)
+    first = np.cumsum(count) - count
+    medians: Array = (ordered[first + (count - 1) // 2] + ordered[first + count // 2]) / 2
+    return medians[groups]
+
+
+def common_steps(loops: list[Steps]) -> list[Array] | None:
+    """Return for each rank's loop the indices of the steps whose numbers all the loops have."""
+    if all(steps.numbers == loops[0].numbers for steps in loops):
+        return [np.arange(len(steps)) for steps in loops]
+    indices = [{number: index for index, number in enumerate(steps.numbers)} for steps in loops]
+    shared = sorted(set(indices[0]).intersection(*indices[1:]))
+    if not shared:
+        return None
+    return [np.array([index[number] for number in shared]) for index in indices]
+
+
+def whole_trace(table: EventTable) -> Steps:
+    """Return one step with an empty name, from the first op to the last, to stand in for none."""
+    if table.devices:
+        start, end = table.busy.start[:1], table.busy.end[-1:]
+    else:
+        start, end = table.start.min(keepdims=True), table.end.max(keepdims=True)
+    return Steps(np.zeros(1, int), [""], [0], start, end, end, inferred=True)
+
+
 def find_steps(table: EventTable) -> Steps:
     """Return the marked steps, or else one step for each turn of whatever repeats."""
     rows = _marked(table)
-    inferred = not len(rows)
-    if inferred:
-        rows = _repeated(table)
+    if not len(rows):
+        return _inferred(table, _repeated(table))
     start, end = table.start[rows], table.end[rows]
     next_start = np.append(start[1:], end[-1:])
     names = [event_names.function_name(table.name_of(row)) for row in rows]
-
-    if inferred:  # what repeats is only a part of the step, which lasts until it comes again
-        numbers = list(range(len(rows)))
-        return Steps(rows, names, numbers, start, next_start, next_start, inferred=True)
 
     stated_numbers = table.attribute("step_num", rows)
     numbers = []
@@ -148,20 +201,59 @@ def _name_and_number(name: str, stated: object) -> tuple[str, int | None]:
 
 
 def _without_own_numbers(names: list[str], numbers: list[int]) -> list[str]:
-    """Steps that all end in their own number are one loop.
+    """Steps that each have their own number in their name are one loop.
 
-    >>> _without_own_numbers(["step_4", "step_5"], [4, 5])
-    ['step', 'step']
+    >>> _without_own_numbers(["step_4", "step_5", "train 6/90", "train 7/90"], [4, 5, 6, 7])
+    ['step', 'step', 'train/90', 'train/90']
     """
     if len(names) < 2:
         return names
-    stems = []
-    for name, number in zip(names, numbers, strict=True):
-        found = _STEM_AND_NUMBER.fullmatch(name)
-        if not found or int(found[2]) != number:
-            return names
-        stems.append(found[1])
-    return stems
+    # Programs often show a step's number counted from 1.
+    for offset in (0, 1):
+        stems = []
+        for name, number in zip(names, numbers, strict=True):
+            own = (at for at in _NUMBER_IN_NAME.finditer(name) if int(at[1]) == number + offset)
+            if not (found := next(own, None)):
+                break
+            stems.append(name[: found.start()] + name[found.end() :])
+        else:
+            return stems
+    return names
+
+
+def _inferred(table: EventTable, rows: Array) -> Steps:
+    """What repeats is only a part of the step, which lasts until it comes again.
+
+    So n of them bound n - 1 whole turns. An optimiser closes its step, which leaves a turn before
+    the first, and anything else opens one, which leaves a turn after the last. That turn is a step
+    only if the trace holds all of it.
+    """
+    if not len(rows):
+        return Steps(rows, [], [], np.zeros(0), np.zeros(0), np.zeros(0), inferred=True)
+    work = table.is_op() | table.of_kind(Kind.ANNOTATION, Kind.CALL, Kind.READ, Kind.WAIT)
+    if re.match(event_names.TORCH_OPTIMIZER_STEP, table.name_of(rows[0])):
+        work |= table.named(event_names.TORCH_OP)
+        bounds = np.append(table.start[work].min(), table.end[rows])
+        first, whole = bounds[1] - bounds[0], np.diff(bounds[1:])
+        # A longer one holds whatever the program did before its loop.
+        if _is_fragment(first, whole.min()) or _is_fragment(whole.max(), first):
+            rows, bounds = rows[1:], bounds[1:]
+    else:
+        bounds = table.start[rows]
+        whole = np.diff(bounds)
+        end = min(table.end[work].max(), bounds[-1] + np.quantile(whole, _LAST_TURN_QUANTILE))
+        end = max(end, table.end[rows[-1]])
+        if _is_fragment(end - bounds[-1], whole.min()):
+            rows = rows[:-1]
+        else:
+            bounds = np.append(bounds, end)
+    names = [event_names.function_name(table.name_of(rows[0]))] * len(rows)
+    numbers = list(range(len(rows)))
+    return Steps(rows, names, numbers, bounds[:-1], bounds[1:], bounds[1:], inferred=True)
+
+
+def _is_fragment(part: float, whole: float) -> bool:
+    return part < min(_FRAGMENT_SHARE * whole, whole - _JITTER_US)
 
 
 def _marked(table: EventTable) -> Array:
@@ -186,16 +278,16 @@ def _marked(table: EventTable) -> Array:
 
 
 def _longest_derived_line(table: EventTable) -> Array:
-    lines = []
-    for code, track in enumerate(table.tracks):
-        if track.thread == DERIVED_LINE:
-            lines.append(np.flatnonzero(table.track == code))
-    return max(lines, key=len, default=np.zeros(0, int))
+    rows = np.flatnonzero(table.where_track(lambda track: track.thread == DERIVED_LINE))
+    if not len(rows):
+        return rows
+    longest: Array = rows[table.track[rows] == np.argmax(np.bincount(table.track[rows]))]
+    return longest
 
 
 def _repeated(table: EventTable) -> Array:
     """Return the rows of what best marks a loop: an optimiser, a compiled call or an annotation."""
-    eager = table.where_name(lambda name: event_names.is_eager_op(event_names.function_name(name)))
+    eager = table.where_name(event_names.is_eager_call)
     optimiser = table.named(event_names.TORCH_OPTIMIZER_STEP)
     calls = table.of_kind(Kind.CALL) & ~eager
     compiles = table.of_kind(Kind.COMPILE)
@@ -219,12 +311,3 @@ def share_after(table: EventTable, steps: Steps) -> float:
     if not after:
         return 0.0
     return float(after / table.busy.total)
-
-
-def only_dispatch(table: EventTable, steps: Steps) -> bool:
-    """Whether the steps ended long before the work that they launched."""
-    calls = table.start[table.of_kind(Kind.CALL)]
-    if not len(steps) or not len(calls):
-        return False
-    launched_by_steps = calls.max() < steps.until[-1]
-    return bool(launched_by_steps and share_after(table, steps) > _SHARE_AFTER_DISPATCH)

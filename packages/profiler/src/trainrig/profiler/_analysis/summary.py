@@ -1,25 +1,34 @@
 """Run every analysis over one trace, or over the traces of a job's ranks."""
 
 import dataclasses
+import math
 from typing import Any
 
+from .._formats.jobs import split_into_jobs
 from .._formats.load import Source, load_all
 from .._formats.trace import Trace, labels, table_of
-from .._model.table import EventTable
 from .._render.text import summary_text
-from . import tables
+from . import limits, tables
 from .attribution import attribute
+from .budget.causes import Rank, ranks_of
+from .budget.rows import job_budget
 from .findings import truncation
-from .findings.communication import Rank, find_exposed_communication, find_stragglers
+from .findings.communication import find_exposed_communication, find_stragglers
 from .findings.finding import Finding
 from .findings.idle_device import explain_idle_time
+from .findings.memory import find_memory_faults
 from .findings.recompiles import find_recompiles
-from .steps import Steps, find_steps, only_dispatch
+from .framework_ops import framework_ops, rate
+from .host import Host
+from .memory import memory_rows
+from .steps import find_steps
+
+_MOST_NAMES = 4
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Summary:
-    """Findings, costliest first, and tables whose rows are those of `summary --json`."""
+    """The step's budget, findings, and tables, whose rows are those of `summary --json`."""
 
     findings: list[Finding]
     traces: list[dict[str, Any]]
@@ -30,11 +39,23 @@ class Summary:
     scopes: list[dict[str, Any]]
     sources: list[dict[str, Any]]
     warnings: list[str]
+    budget: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    what_if: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    rank_budgets: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    step_budgets: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    memory: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    framework_ops: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    modules: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    flops: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A pickle from an earlier release lacks the tables that came later.
+        vars(self).update(vars(_empty_summary()) | state)
 
     def to_dict(self) -> dict[str, Any]:
         """Return what `summary --json` prints."""
-        findings = list(map(dataclasses.asdict, self.findings))
-        return {"version": tables.JSON_VERSION, **vars(self), "findings": findings}
+        head = {"version": tables.JSON_VERSION, "budget": self.budget, "what_if": self.what_if}
+        return {**head, **vars(self), "findings": list(map(dataclasses.asdict, self.findings))}
 
     def to_text(self, *, top: int = 10) -> str:
         """Return what `summary` prints, with at most `top` rows in each table."""
@@ -51,70 +72,124 @@ class Summary:
         return self.to_text()
 
 
-def summarize(*traces: Source) -> Summary:
-    """Analyse traces, trace files or log folders. Several are taken as the ranks of one job."""
+def _empty_summary() -> Summary:
+    return Summary(**{field.name: [] for field in dataclasses.fields(Summary)})
+
+
+def summarize(*traces: Source, peak_tflops: float | None = None) -> Summary:
+    """Analyse traces, trace files or log folders. Those that ran together are the ranks of a job.
+
+    `peak_tflops` is what one device can do at best, and adds each speed's share of it.
+    """
+    if peak_tflops is not None and not 0 < peak_tflops < math.inf:
+        raise ValueError(f"peak_tflops must be a number above 0, such as 312, got {peak_tflops}")
     loaded = load_all(traces)
     if not loaded:
         raise TypeError("summarize() needs at least one trace")
 
-    summary = Summary(**{field.name: [] for field in dataclasses.fields(Summary)})
+    summary = _empty_summary()
+    names = labels(loaded)
     ranks = []
-    for label, trace in zip(labels(loaded), loaded, strict=True):
+    for label, trace in zip(names, loaded, strict=True):
         # With several traces, each message and device says which one it is about.
         prefix = f"{label}: " if len(loaded) > 1 else ""
-        ranks.append(_add_trace(summary, trace, label, prefix))
+        ranks.append(_add_trace(summary, trace, label, prefix, peak_tflops))
 
-    for rows in (summary.ops, summary.annotations, summary.scopes, summary.sources):
+    jobs = [[ranks[index] for index in job] for job in split_into_jobs(loaded)]
+    _add_jobs(summary, [[rank for own in job for rank in own] for job in jobs])
+
+    for key in ("ops", "annotations", "scopes", "sources", "framework_ops", "modules"):
+        rows = getattr(summary, key)
         rows[:] = tables.combine(rows)
+    summary.framework_ops.sort(key=lambda row: -row["self_us"])
+    for row in summary.framework_ops:
+        row.update(rate(row["flops"], row["total_us"], peak_tflops))
     summary.findings.extend(find_exposed_communication(summary.devices))
-    summary.findings.extend(find_stragglers(ranks))
+    summary.findings.extend(find_memory_faults(summary.memory))
+    if any(table_of(trace).devices and not table_of(trace).on_cpu for trace in loaded):
+        summary.warnings.extend(limits.unexplained(summary.budget, summary.findings))
     # A truncated trace comes first, since it puts every other finding in doubt.
     summary.findings.sort(key=lambda finding: (finding.kind != truncation.KIND, -finding.cost_us))
     return summary
 
 
-def _add_trace(summary: Summary, trace: Trace, label: str, prefix: str) -> Rank:
-    """Add one trace's findings, rows and warnings to a summary."""
+def _add_trace(
+    summary: Summary, trace: Trace, label: str, prefix: str, peak_tflops: float | None
+) -> list[Rank]:
+    """Add one trace's findings, rows and warnings to a summary, and return its devices' ranks."""
     table = table_of(trace)
-    steps, ops = find_steps(table), attribute(table)
-    main_loop = steps.main()
-
-    findings = truncation.find_truncation(table)
-    recompiles = find_recompiles(table, steps)
-    findings += recompiles.findings
-    findings += explain_idle_time(table, main_loop)
-    for finding in findings:
-        summary.findings.append(dataclasses.replace(finding, message=prefix + finding.message))
-
     duration = float(table.end.max() - table.start.min()) if len(table) else 0.0
     summary.traces.append(
         {"name": label, "path": trace.path, "events": len(table), "duration_us": duration}
     )
-    for row in tables.step_rows(table, steps):
-        summary.steps.append({**row, "trace": label})
-    for row in tables.device_rows(table):
-        summary.devices.append({**row, "name": prefix + row["name"], "trace": label})
+    summary.warnings.extend(prefix + warning for warning in trace.warnings)
+    findings = truncation.find_truncation(table)
+    ranks = []
+    if len(table):
+        steps = find_steps(table)
+        host = Host(table, steps.main())
+        recompiles = find_recompiles(table, steps)
+        findings += [*recompiles.findings, *explain_idle_time(host)]
+        summary.warnings.extend(
+            prefix + note for note in (*recompiles.warnings, *limits.of_trace(host))
+        )
+
+        summary.steps.extend({**row, "trace": label} for row in tables.step_rows(host, steps))
+        for rows, own in (
+            (summary.devices, tables.device_rows(table)),
+            (summary.memory, memory_rows(host)),
+        ):
+            rows.extend({**row, "name": prefix + row["name"], "trace": label} for row in own)
+        ranks = ranks_of(label, host)
+        _add_ops(summary, ranks, prefix, peak_tflops)
+    else:
+        summary.warnings.append(prefix + limits.NO_OPS)
+    for finding in findings:
+        summary.findings.append(dataclasses.replace(finding, message=prefix + finding.message))
+    return ranks
+
+
+def _add_ops(summary: Summary, ranks: list[Rank], prefix: str, peak_tflops: float | None) -> None:
+    """Add one trace's time by op and by place, and its FLOPs."""
+    host, table = ranks[0].host, ranks[0].host.table
+    ops = attribute(table)
     summary.ops.extend(tables.op_rows(table, ops))
     summary.annotations.extend(tables.annotation_rows(table))
     summary.scopes.extend(tables.scope_rows(ops))
     summary.sources.extend(tables.source_rows(ops))
+    summary.modules.extend(tables.module_rows(ops))
 
-    for warning in (*trace.warnings, *recompiles.warnings, *_limits(table, steps)):
-        summary.warnings.append(prefix + warning)
-    return Rank(label, table, main_loop)
+    rows, flops, uncounted = framework_ops(host, ops)
+    summary.framework_ops.extend(rows)
+    if flops:
+        per_step = flops / len(host.steps) / len(ranks)
+        speed = rate(per_step, float(host.steps.period.mean()), peak_tflops)
+        row = {"trace": ranks[0].trace, "flops_per_step": per_step, **speed, "uncounted": uncounted}
+        summary.flops.append(row)
+    elif peak_tflops:
+        summary.warnings.append(
+            f"{prefix}no FLOPs could be counted, so there is no share of the peak; in torch, "
+            "record the shapes (record_shapes=True)"
+        )
 
 
-def _limits(table: EventTable, steps: Steps) -> list[str]:
-    """Say what this trace cannot show, so that having no findings is not taken for health."""
-    if not table.devices:
-        return ["no ops were recorded, so stalls were not looked for"]
-    if len(steps) < 2:
-        return [
-            "fewer than two steps, so a stall could be missed; mark each step with StepTraceContext"
-        ]
-    if only_dispatch(table, steps):
-        return [
-            "most of the work ran after the last step, so step times show only its dispatch; "
-            "end each step with profiler.wait(result)"
-        ]
-    return []
+def _add_jobs(summary: Summary, jobs: list[list[Rank]]) -> None:
+    """Compare the ranks within each job. The budget is that of the last."""
+    jobs = [job for job in jobs if job]
+    for job in jobs:
+        summary.findings.extend(find_stragglers({rank.trace: rank.host for rank in job}))
+        budget = job_budget(job)
+        prefixed = len(summary.traces) > 1
+        for row in budget.ranks:
+            name = f"{row['trace']}: {row['name']}" if prefixed else row["name"]
+            summary.rank_budgets.append({**row, "name": name})
+        summary.step_budgets.extend(budget.steps)
+        summary.budget[:], summary.what_if[:] = budget.causes, budget.what_if
+        summary.warnings.extend([*budget.warnings, *limits.of_job(job)])
+    if len(jobs) > 1:
+        last = list(dict.fromkeys(rank.trace for rank in jobs[-1]))
+        summary.warnings.append(
+            f"these traces are of {len(jobs)} separate runs, going by their times and ranks, so "
+            f"they were not compared; the budget is that of {', '.join(last[:_MOST_NAMES])}, and "
+            "the tables add up all"
+        )

@@ -1,5 +1,6 @@
-"""A trace's time by step, device, op, annotation, scope and source line: the rows of `--json`."""
+"""A trace's time by step, device, op, annotation, scope, module and source line, as JSON rows."""
 
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,7 +10,9 @@ from .._model.columns import Array, distinct
 from .._model.nesting import self_times
 from .._model.table import EventTable, Kind
 from .attribution import NO_SCOPE, Ops, Site
-from .steps import Steps
+from .host import Host
+from .steps import Steps, medians_by_group
+from .work import repeated_calls
 
 Row = dict[str, Any]
 
@@ -21,49 +24,52 @@ _OUTLIER_TIMES_MEDIAN = 2
 _OUTLIER_DEVIATIONS = 6
 
 
-def step_rows(table: EventTable, steps: Steps) -> list[Row]:
+def step_rows(host: Host, steps: Steps) -> list[Row]:
     """Return a row for each step of every loop."""
-    compiling = table.cover(table.of_kind(Kind.COMPILE))
+    if steps.inferred and host.has_steps:  # they have no spans of their own, only a pace
+        steps = host.steps
+    period = steps.period
+    if host.has_steps:
+        period[np.isin(steps.rows, host.steps.rows)] = host.steps.period
     columns = {
         "name": steps.names,
         "number": steps.numbers,
         "start_us": steps.start.tolist(),
         "duration_us": steps.duration.tolist(),
-        "busy_us": table.busy.within(steps.start, steps.end).tolist(),
-        "compile_us": compiling.within(steps.start, steps.end).tolist(),
+        "period_us": period.tolist(),
+        "busy_us": host.table.busy.within(steps.start, steps.end).tolist(),
+        "compile_us": host.compiling.within(steps.start, steps.end).tolist(),
         "outlier": _outliers(steps).tolist(),
         "inferred": [steps.inferred] * len(steps),
     }
+    return to_rows(columns)
+
+
+def to_rows(columns: dict[str, list[Any]]) -> list[Row]:
+    """Turn columns of one length into rows."""
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
 def _outliers(steps: Steps) -> Array:
-    outliers = np.zeros(len(steps), bool)
-    names = np.array(steps.names)
-    for name in set(steps.names):
-        in_loop = names == name
-        durations = steps.duration[in_loop]
-        median = np.median(durations)
-        deviation = np.median(np.abs(durations - median))
-        limit = max(_OUTLIER_TIMES_MEDIAN * median, median + _OUTLIER_DEVIATIONS * deviation)
-        outliers[in_loop] = durations > limit
+    median = steps.loop_medians
+    deviation = medians_by_group(np.abs(steps.duration - median), steps.loop_codes)
+    limit = np.maximum(_OUTLIER_TIMES_MEDIAN * median, median + _OUTLIER_DEVIATIONS * deviation)
+    outliers: Array = steps.duration > limit
     return outliers
 
 
 def device_rows(table: EventTable) -> list[Row]:
     """Return each device's times between the start of its first op and the end of its last."""
     rows = []
-    for device, name in enumerate(table.devices):
-        ops = np.flatnonzero(table.device == device)
-        kinds = table.kind[ops]
-        computes = kinds == Kind.COMPUTE
+    for device, ops in enumerate(table.ops_by_device()):
+        computes = table.kind[ops] == Kind.COMPUTE
         # `cover` sorts, so the same ops are not covered twice.
         busy = table.busy if len(table.devices) == 1 else table.cover(ops)
         compute = busy if computes.all() else table.cover(ops[computes])
-        communication = table.cover(ops[kinds == Kind.COMMUNICATION])
+        communication = table.communicating(device, ops)
         span = float(busy.end[-1] - busy.start[0])
         row = {
-            "name": name,
+            "name": table.devices[device],
             "events": len(ops),
             "span_us": span,
             "busy_us": busy.total,
@@ -95,7 +101,12 @@ def _by_name(table: EventTable, names: Array, total_us: Array, self_us: Array) -
 def op_rows(table: EventTable, ops: Ops) -> list[Row]:
     """Return a row for each op's name, with the scope and line where it spends the most time."""
     names, total_us = table.name[ops.rows].astype(int), table.duration(ops.rows)
+    repeated = repeated_calls(table, table.is_op())[ops.rows]
+    total_us[repeated] = 0
     rows = _by_name(table, names, total_us, ops.self_us)
+    for code, count in enumerate(np.bincount(names[repeated]).tolist()):
+        if count:
+            rows[code]["count"] -= count
     # One number for each pair of name and site.
     site_count = max(len(ops.sites), 1)
     pairs, pair_of_op = distinct(names * site_count + ops.site)
@@ -125,6 +136,17 @@ def scope_rows(ops: Ops) -> list[Row]:
 def source_rows(ops: Ops) -> list[Row]:
     """Return a row for each site whose source line is known, for `combine` to add up."""
     return [_site_row(site.source, site, us) for site, us in _time_by_site(ops) if site.source]
+
+
+def module_rows(ops: Ops) -> list[Row]:
+    """Return a row for each site and each module around it, for `combine` to add up."""
+    rows = []
+    for site, us in _time_by_site(ops):
+        for path in itertools.accumulate(site.module):
+            rows.append({**_site_row(path, site, us), "self_us": 0.0})
+        if site.module:
+            rows[-1]["self_us"] = us
+    return rows
 
 
 def _time_by_site(ops: Ops) -> Iterable[tuple[Site, float]]:

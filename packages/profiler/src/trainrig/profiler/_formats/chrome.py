@@ -14,7 +14,10 @@ import numpy as np
 
 from .. import _labels
 from .._files import TraceError
-from .._model.columns import ATTRIBUTES, Attribute, Codes, Columns, Track
+from .._model import categories
+from .._model.columns import ATTRIBUTES, Attribute, Codes, Columns
+from .._model.coverage import share_text
+from .chrome_tracks import Tracks, device_categories, unknown_categories
 from .json_stream import Stream
 
 # The top-level key of a file that `export` wrote, and its value.
@@ -22,8 +25,11 @@ EXPORT_KEY = "trainrigExport"
 EXPORT_VERSION = 1
 
 _XLA_EVENT_CAP = 1_000_000
-_DEVICE_CATEGORIES = {"kernel", "gpu_memcpy", "gpu_memset", "Kernel", "Memcpy", "Memset"}
-_IGNORED_PHASES = set("CstfnNODPRSTpFVvc()=")  # counters, flow arrows, samples and objects
+# Counters, flow arrows, objects and clock marks take no time, so nothing is lost with them.
+_IGNORED_PHASES = set("CstfnNODRVvc()=")
+_MOST_CATEGORIES_NAMED = 3
+# An annotation's own metadata of this name, escaped so that it is not taken for its category.
+_ESCAPED_CAT = "%63at"
 _LOSS = re.compile("exceed|drop|stopped early", re.I)
 _METADATA_CHILD = _labels.METADATA + "#"
 # A larger time is damage, and would overflow once it was turned into nanoseconds.
@@ -34,7 +40,7 @@ _LATEST_US = 1e19
 class _MetadataChild(NamedTuple):
     """The event in which an annotation left its metadata, as the first child of a torch span."""
 
-    track: int
+    group: int
     start: float
     label: str
 
@@ -68,10 +74,11 @@ class _Collector:
     def __init__(self) -> None:
         self.entries = 0  # all that the list holds, spans or not
         self.unreadable = 0
+        self.never_begun = 0
 
         self._names: Codes[str] = Codes()
-        self._tracks: Codes[tuple[Any, Any]] = Codes()  # by (pid, tid)
-        self._name, self._track = array.array("i"), array.array("i")
+        self._tracks = Tracks()
+        self._name, self._group = array.array("i"), array.array("i")
         self._start, self._duration = array.array("d"), array.array("d")
         self._offset = array.array("q")
         # For each attribute: its distinct values, and row, code, row, code, ... of its events.
@@ -80,9 +87,6 @@ class _Collector:
             lambda: array.array("i")
         )
 
-        self._process_names: dict[Any, str] = {}
-        self._thread_names: dict[tuple[Any, Any], str] = {}
-        self._gpu_numbers: dict[Any, Any] = {}  # by the pid that Kineto gives each GPU
         # For each thread or id, a stack of the (offset, event) that have begun and not yet ended.
         self._begun: dict[tuple[Any, ...], list[tuple[int, Any]]] = collections.defaultdict(list)
         self._metadata_children: list[_MetadataChild] = []
@@ -109,45 +113,43 @@ class _Collector:
             elif phase in ("B", "b", "E", "e"):
                 self._add_begin_or_end(offset, event, phase)
             elif phase == "M":
-                self._add_track_name(event)
+                self._tracks.add_name(event)
             elif event and phase not in _IGNORED_PHASES:  # XLA ends its list with {}
                 self.unreadable += 1
         except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
             self.unreadable += 1
 
     def _add_begin_or_end(self, offset: int, event: Any, phase: str) -> None:
-        paired_by = ("pid", "tid") if phase.isupper() else ("cat", "id", "name")
-        stack = self._begun[tuple(map(event.get, paired_by))]
+        thread = event.get("pid"), event.get("tid")
+        stack = self._begun[thread if phase.isupper() else _async_key(event)]
         if phase in "Bb":
             stack.append((offset, event))
         elif stack:
             begin_offset, begin = stack.pop()
             self._add_span(begin_offset, begin, float(event["ts"]) - float(begin["ts"]))
-
-    def _add_track_name(self, event: Any) -> None:
-        pid, tid = event.get("pid"), event.get("tid")
-        if event.get("name") == "process_name":
-            self._process_names[pid] = str(event["args"]["name"])
-        elif event.get("name") == "thread_name":
-            self._thread_names[pid, tid] = str(event["args"]["name"]).strip()
+        else:
+            self.never_begun += 1
 
     def _add_span(self, offset: int, event: Any, duration: float) -> None:
-        name, start, pid = str(event.get("name", "")), float(event["ts"]), event.get("pid")
+        name, start = str(event.get("name", "")), float(event["ts"])
         if not (0 <= duration < _LONGEST_US and abs(start) < _LATEST_US):
             raise ValueError
-        track = self._tracks[pid, event.get("tid")]
-        if name.startswith(_METADATA_CHILD):
-            self._metadata_children.append(_MetadataChild(track, start, name))
-            return
-
         args, category = _args(event), event.get("cat")
         if isinstance(category, str):
             args["cat"] = category
-            if category in _DEVICE_CATEGORIES:
-                self._gpu_numbers.setdefault(pid, args.get("device", pid))
+        else:
+            category = None
+        key = event.get("pid"), event.get("tid"), category
+        group = self._tracks.groups.get(key)
+        if group is None:
+            group = self._tracks.add_group(key, args)
+        if name.startswith(_METADATA_CHILD):
+            self._metadata_children.append(_MetadataChild(group, start, name))
+            return
+
         self._add_attributes(len(self._name), args)
         self._name.append(self._names[name])
-        self._track.append(track)
+        self._group.append(group)
         self._start.append(start)
         self._duration.append(duration)
         self._offset.append(offset)
@@ -160,34 +162,29 @@ class _Collector:
 
     def _metadata_from_children(self) -> dict[int, dict[str, Any]]:
         """Give the metadata in each child to the torch annotation that last began on its thread."""
-        if not self._metadata_children or "user_annotation" not in self._values["cat"]:
+        if not self._metadata_children:
             return {}
-        rows, categories = np.array(self._rows_and_codes["cat"]).reshape(-1, 2).T
-        rows = rows[categories == self._values["cat"]["user_annotation"]]
-        rows = rows[np.argsort(np.array(self._start)[rows], kind="stable")]
-        tracks, starts = np.array(self._track)[rows], np.array(self._start)[rows]
+        keys = list(self._tracks.groups)
+        groups, starts = np.array(self._group), np.array(self._start)
+        rows = np.lexsort((starts, groups))
+        first_rows = np.searchsorted(groups[rows], np.arange(len(keys) + 1))
+        starts = starts[rows]
 
-        annotations_by_track = {}
         metadata = {}
         for child in self._metadata_children:
-            if child.track not in annotations_by_track:
-                on_track = tracks == child.track
-                annotations_by_track[child.track] = rows[on_track], starts[on_track]
-            track_rows, track_starts = annotations_by_track[child.track]
-            begun = np.searchsorted(track_starts, child.start, "right")
+            pid, tid, _ = keys[child.group]
+            group = self._tracks.groups.get((pid, tid, "user_annotation"))
+            if group is None:
+                continue
+            low, high = first_rows[group : group + 2]
+            begun = np.searchsorted(starts[low:high], child.start, "right")
             if begun:
-                row = int(track_rows[begun - 1])
+                row = int(rows[low + begun - 1])
                 metadata[row] = _labels.parse_suffix(child.label)
+                if "cat" in metadata[row]:
+                    metadata[row][_ESCAPED_CAT] = metadata[row].pop("cat")
                 self._add_attributes(row, metadata[row])
         return metadata
-
-    def _describe_track(self, pid: Any, tid: Any) -> Track:
-        process = self._process_names.get(pid, str(pid))
-        # Kineto calls a GPU "python". Give it, and its streams, the names that XLA would.
-        if pid in self._gpu_numbers and "/device:" not in process:
-            number = str(self._gpu_numbers[pid]).removesuffix(".0")
-            return Track(f"/device:GPU:{number}", f"Stream #{tid}", tid)
-        return Track(process, self._thread_names.get((pid, tid), str(tid)), tid)
 
     def to_columns(self, stream: Stream) -> Columns:
         """Return what the stream has given, with times counted from the first event."""
@@ -196,19 +193,21 @@ class _Collector:
         for key, pairs in self._rows_and_codes.items():
             rows, codes = np.array(pairs[::2]), np.array(pairs[1::2])
             attributes[key] = Attribute(rows, codes, list(self._values[key]))
+        tracks, track_by_group = self._tracks.resolve(device_categories(attributes, self.spans))
         start = np.array(self._start)
         first_us = int(start.min()) if len(start) else 0
         return Columns(
             names=list(self._names),
-            tracks=[self._describe_track(pid, tid) for pid, tid in self._tracks],
+            tracks=tracks,
             name=np.array(self._name, np.int32),
-            track=np.array(self._track, np.int32),
+            track=track_by_group[np.array(self._group, np.int32)],
             start=np.round(start - first_us, 6),  # to the picosecond, like an XSpace
             duration=np.array(self._duration),
             attributes=attributes,
             contents=_JsonContents(stream, self._offset, from_children),
             origin_ns=first_us * 1000 + _base_time_ns(stream.header),
-            rank=_rank(stream.header),
+            rank=_distributed_info(stream.header, "rank"),
+            world_size=_distributed_info(stream.header, "world_size"),
             escaped=EXPORT_KEY not in stream.header,
         )
 
@@ -226,8 +225,23 @@ def read(text: str) -> Columns:
         raise TraceError("a newer trainrig-profiler exported it; upgrade this one to read it")
 
     columns = collector.to_columns(stream)
-    _note_damage(columns, collector, stream)
+    _add_hardware(columns, stream.header)
+    _note_losses(columns, collector, stream.header)
+    _note_unread(columns, collector, stream)
+    _note_unknown_categories(columns)
     return columns
+
+
+def _async_key(event: Any) -> tuple[Any, ...]:
+    """Return what the two ends of a span share. A local "id2" holds within one process only."""
+    scope = event.get("cat"), event.get("scope"), event.get("name")
+    match event:
+        case {"id2": {"local": local}}:
+            return *scope, event.get("pid"), local
+        case {"id2": {"global": shared}}:
+            return *scope, shared
+        case _:
+            return *scope, event.get("id")
 
 
 def _base_time_ns(header: dict[str, Any]) -> int:
@@ -236,23 +250,38 @@ def _base_time_ns(header: dict[str, Any]) -> int:
     return int(base) if base.isdecimal() else 0
 
 
-def _rank(header: dict[str, Any]) -> int | None:
-    match header:
-        case {"distributedInfo": {"rank": int(rank)}}:
-            return rank
-        case _:
-            return None
+def _distributed_info(header: dict[str, Any], key: str) -> int | None:
+    info = header.get("distributedInfo")
+    value = info.get(key) if isinstance(info, dict) else None
+    return value if isinstance(value, int) else None
 
 
-def _note_damage(columns: Columns, collector: _Collector, stream: Stream) -> None:
-    """Record each sign that events are missing as a loss, and lesser doubts as warnings."""
-    if _stops_at_xlas_cap(collector, stream.header):
+def _add_hardware(columns: Columns, header: dict[str, Any]) -> None:
+    """Kineto lists the machine's accelerators, whether or not the program used one."""
+    listed = header.get("deviceProperties")
+    if not isinstance(listed, list):
+        return
+    names = {str(entry["name"]) for entry in listed if isinstance(entry, dict) and "name" in entry}
+    seen = columns.attributes["cat"].values if "cat" in columns.attributes else []
+    was_traced = any(map(categories.is_runtime_call, seen))
+    if was_traced or any(track.accelerator for track in columns.tracks):
+        columns.hardware = sorted(names)
+    elif names:
+        columns.warnings.append(
+            f"the machine has an accelerator ({min(names)}) that left no events; if the model ran "
+            "there, these times are only those of launching, so record the device's activity too"
+        )
+
+
+def _note_losses(columns: Columns, collector: _Collector, header: dict[str, Any]) -> None:
+    """Record each sign that the profiler dropped events."""
+    if _stops_at_xlas_cap(collector, header):
         columns.losses.append(
             "it has 1,000,000 events, where XLA's trace.json.gz stops without a mark"
         )
     # The first two keys are Kineto's, and the last is that of an export.
     for key in ("WARNING", "ERROR", "losses"):
-        messages = stream.header.get(key, [])
+        messages = header.get(key, [])
         if not isinstance(messages, list):
             messages = [messages]
         for message in map(str, messages):
@@ -262,12 +291,48 @@ def _note_damage(columns: Columns, collector: _Collector, stream: Stream) -> Non
                 columns.warnings.append(message)
     if collector.unfinished:
         columns.losses.append(f"{collector.unfinished} spans begin and never end")
-    if collector.unreadable:
-        columns.warnings.append(
-            f"{collector.unreadable} events with no valid phase or time were left out"
-        )
+
+
+def _note_unread(columns: Columns, collector: _Collector, stream: Stream) -> None:
+    """Say what part of the file gave no events."""
+    for count, what in (
+        (collector.unreadable, "events with no valid phase or time"),
+        (collector.never_begun, "ends of spans that never begin"),
+    ):
+        if count:
+            share = share_text(count, collector.entries)
+            columns.warnings.append(f"{count} {what} were left out, {share} of all entries")
     if stream.unclosed:
         columns.warnings.append("the event list has no closing bracket, so its end may be missing")
+    length = len(stream.text)
+    if stream.trailing:
+        columns.warnings.append(
+            f"{share_text(stream.trailing, length)} of the file follows the end of its JSON, and "
+            "was not read; keep each trace in a file of its own"
+        )
+    # A crash or a failed copy leaves these. Between two quotes, they would pass for a long name.
+    if "\0" in stream.text:
+        share = share_text(stream.text.count("\0"), length)
+        columns.warnings.append(
+            f"{share} of the file is zero bytes, so the events there are lost; copy it again"
+        )
+
+
+def _note_unknown_categories(columns: Columns) -> None:
+    unknown = unknown_categories(columns.attributes)
+    if not unknown:
+        return
+    of_devices = device_categories(columns.attributes, len(columns.name))
+    for names, reading in (
+        ([name for name in unknown if name in of_devices], "a device's work, by their launches"),
+        ([name for name in unknown if name not in of_devices], "the host's"),
+    ):
+        if count := sum(unknown[name] for name in names):
+            listed = ", ".join(f"`{name}`" for name in names[:_MOST_CATEGORIES_NAMED])
+            columns.warnings.append(
+                f"{count:,} events ({share_text(count, len(columns.name))}) are of a category that "
+                f"is not known ({listed}), and were read as {reading}"
+            )
 
 
 def _stops_at_xlas_cap(collector: _Collector, header: dict[str, Any]) -> bool:

@@ -16,16 +16,18 @@ _POSSIBLE_TRACE_NAME = re.compile(r"(\.xplane\.pb|\.json)(\.gz)?$", re.I)
 _CERTAIN_TRACE_NAME = re.compile(r"\.(xplane\.pb|trace\.json)", re.I)
 _TRACE_KEYS = re.compile(r'"traceEvents"|"deviceProperties"|"ph"\s*:')
 _TIME_STAMP = re.compile(r"\d{4}(_\d\d){5}")
-_TORCH_CYCLE = re.compile(r"\.\d+\.pt\.trace\.json(\.gz)?$")
+_TORCH_CYCLE = re.compile(r"\.(\d+)\.pt\.trace\.json(\.gz)?$")
 _RANK = re.compile(r"(rank|worker|host|node|proc|process)[-_]?\d+", re.I)
 
 # A trace shows one of its keys this early, and an export its own key, which it writes first.
 _HEAD_BYTES = 1 << 16
 _EXPORT_KEY_WITHIN_BYTES = 100
+# JSON that is shorter may be a trace that was cut off before the first of those keys.
+_SHORTEST_TRACE_BYTES = 100
 
 
 class Run(NamedTuple):
-    """One file for each host, and the number of traces in the folder that are not among them."""
+    """One file for each host, newest first, and the number of other traces in the folder."""
 
     files: list[Path]
     left_out: int
@@ -51,12 +53,14 @@ def latest_run(folder: Path) -> Run:
         by_worker[path.parent, _TORCH_CYCLE.sub("", path.name)] = path
     in_other_runs = len(traces) - len(in_newest)
     earlier_cycles = len(originals) - len(by_worker)
-    return Run(list(by_worker.values()), in_other_runs + earlier_cycles)
+    return Run(
+        sorted(by_worker.values(), key=_recency, reverse=True), in_other_runs + earlier_cycles
+    )
 
 
 def _traces_under(folder: Path) -> list[Path]:
     """Return the trace files, sorted. A log folder also holds other JSON, such as settings."""
-    recorded, exported = [], []
+    recorded, exported, unreadable = [], [], []
     for path in sorted(folder.rglob("*")):
         if not (_POSSIBLE_TRACE_NAME.search(path.name) and path.is_file()):
             continue
@@ -64,13 +68,22 @@ def _traces_under(folder: Path) -> list[Path]:
             continue
         head = _head(path)
         if not _counts_as_trace(path, head):
+            if not json_stream.is_json(head) or len(head) < _SHORTEST_TRACE_BYTES:
+                unreadable.append(path)
             continue
         if chrome.EXPORT_KEY.encode() in head[:_EXPORT_KEY_WITHIN_BYTES]:
             exported.append(path)
         else:
             recorded.append(path)
+    # An empty "rank1.json" beside the trace "rank0.json" is a trace too, and must not go unnoticed.
+    patterns = set(map(_without_numbers, recorded))
+    recorded += [path for path in unreadable if _without_numbers(path) in patterns]
     # What `export` wrote there is a copy, which would count as one more rank.
-    return recorded or exported
+    return sorted(recorded) or exported
+
+
+def _without_numbers(path: Path) -> str:
+    return re.sub(r"\d+", "0", str(path))
 
 
 def _head(path: Path) -> bytes:
@@ -93,9 +106,12 @@ def _counts_as_trace(path: Path, head: bytes) -> bool:
 
 
 def _recency(path: Path) -> tuple[str, float]:
-    """A time stamp in the folder's name comes first, since copying a folder resets its times."""
+    """A time stamp in a name comes first, since copying a folder resets its times."""
     folder = path.parent.name
     stamp = folder if _TIME_STAMP.fullmatch(folder) else ""
+    if cycle := _TORCH_CYCLE.search(path.name):
+        # Unix time, in milliseconds or nanoseconds. Its first ten digits are the seconds.
+        return stamp, float(f"{cycle[1][:10]}.{cycle[1][10:]}")
     return stamp, path.stat().st_mtime
 
 

@@ -4,6 +4,7 @@ A program, or HLO module, is a list of *computations*, each a list of *instructi
 trace is one instruction. A *fusion* is an instruction that runs a whole computation as one kernel.
 """
 
+import math
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -20,6 +21,8 @@ _ELEMENT_TYPES = (
     *("f8e4m3b11fnuz", "f8e5m2fnuz", "f8e4m3fnuz"),
 )
 _HEAVY_OPCODES = (b"dot", b"convolution")
+# On a GPU, XLA hands these to a library, and the program keeps their dimensions in its own format.
+_HEAVY_LIBRARY_CALL = re.compile(rb".*(gemm|matmul|conv|fmha)", re.I)
 
 # A source file that is not the user's own.
 LIBRARY = re.compile(
@@ -39,6 +42,14 @@ class Origin(NamedTuple):
 
     path: str = ""  # such as "jit(f)/layer/dot_general"
     source: str = ""  # "file:line"
+
+
+class Cost(NamedTuple):
+    """The work in one call of an op."""
+
+    shapes: str = ""  # of its inputs; empty if they were not recorded
+    flops: float = 0.0  # NaN for a matrix product or convolution whose FLOPs cannot be counted
+    bytes: float = 0.0
 
 
 def program_key(module: object, program_id: object) -> str:
@@ -89,10 +100,12 @@ class Program:
         self._computations = {}  # the instructions of each, by its id
         for computation in self._module.computations:
             self._computations[computation.id] = computation.instructions
-        self._instructions = {}
+        self._instructions = {}  # by name
+        self._by_id = {}
         for instructions in self._computations.values():
             for instruction in instructions:
                 self._instructions[text(instruction.name)] = instruction
+                self._by_id[instruction.id] = instruction
 
     def arguments(self) -> list[Argument]:
         """Return the program's array arguments, in order."""
@@ -128,6 +141,34 @@ class Program:
             if candidate.metadata.op_name:
                 return Origin(text(candidate.metadata.op_name), self._source(candidate.metadata))
         return Origin()
+
+    def cost(self, name: str) -> Cost:
+        """Return the work of the op of this name. Only products and convolutions have FLOPs."""
+        op = self._instructions.get(name)
+        if op is None:
+            return Cost()
+        inputs = self._input_shapes(op)
+        flops = sum(map(self._flops, [op, *self._fused_into(op)]))
+        return Cost(", ".join(map(_type_text, inputs)), flops, sum(map(_size, inputs)))
+
+    def _input_shapes(self, op: Any) -> list[Any]:
+        return [self._by_id[operand].shape for operand in op.operands if operand in self._by_id]
+
+    def _flops(self, op: Any) -> float:
+        """Each element of the result takes a multiplication and an addition for each term."""
+        if op.opcode not in _HEAVY_OPCODES:
+            return math.nan if _HEAVY_LIBRARY_CALL.match(op.target) else 0.0
+        try:
+            left, right = (shape.dimensions for shape in self._input_shapes(op)[:2])
+            if op.opcode == b"dot":
+                terms = math.prod(left[axis] for axis in op.dot.lhs_contracting)
+            else:
+                terms = math.prod(right) / right[op.convolution.kernel_output_feature]
+                # The gradient of a strided convolution spreads its input out with zeros.
+                terms /= math.prod(axis.base_dilation or 1 for axis in op.window.dimensions)
+            return float(2 * math.prod(op.shape.dimensions) * terms)
+        except (ArithmeticError, IndexError, ValueError):  # a damaged program, or an empty array
+            return math.nan
 
     def _fused_into(self, op: Any) -> list[Any]:
         """Return the instructions inside a fusion, last first."""
@@ -168,6 +209,12 @@ class Program:
             frame_id = frame.parent_id
         if metadata.source_file:  # older programs have only this
             yield f"{text(metadata.source_file)}:{metadata.source_line}"
+
+
+def _size(shape: Any) -> float:
+    """Return an array's bytes. The first number in its type's name is that of its bits."""
+    bits = re.match(r"[a-z]+(\d+)", _type_text(shape))
+    return math.prod(map(float, shape.dimensions)) * (int(bits[1]) / 8 if bits else 1)
 
 
 def _type_text(shape: Any) -> str:

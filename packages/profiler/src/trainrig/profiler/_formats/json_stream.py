@@ -96,14 +96,16 @@ class Stream:
     """Iterating yields (offset, event) for each entry of the list of events.
 
     After that, `header` holds the top-level keys around the list, and `unclosed` says whether the
-    list lacks its closing bracket. JSON that cannot be mended raises TraceError.
+    list lacks its closing bracket. `trailing` counts the characters that follow the document. JSON
+    that cannot be mended raises TraceError.
     """
 
     def __init__(self, text: str) -> None:
         self.text = text
         self.header: dict[str, Any] = {}
         self.unclosed = False
-        self._end_of_events = 0
+        self.trailing = 0
+        self._end = 0  # of the list or the object that was walked last
 
     def __iter__(self) -> Iterator[tuple[int, Any]]:
         at = self._skip_separators(0)
@@ -114,6 +116,8 @@ class Stream:
             self.unclosed = False
         else:
             yield from self._object(at + 1)
+        if self._end < len(self.text):
+            self.trailing = len(self.text) - self._skip_separators(self._end)
 
     def event_at(self, at: int) -> tuple[Any, int]:
         """Return the event that starts at an offset, and the offset of its end."""
@@ -152,7 +156,7 @@ class Stream:
             yield at, event
             at = self._skip_separators(end)
         self.unclosed = at == len(text)
-        self._end_of_events = at + 1
+        self._end = at + 1
 
     def _object(self, at: int) -> Iterator[tuple[int, Any]]:
         """Walk the top-level object, from just after its opening brace."""
@@ -163,7 +167,7 @@ class Stream:
             if key == "traceEvents" and text.startswith("[", at):
                 self.header[key] = True
                 yield from self._events(at + 1)
-                at = self._end_of_events
+                at = self._end
             elif key == "traceName" and (name := _TRACE_NAME.match(text, at)):
                 # torch writes the file's own path unescaped, backslashes and all.
                 self.header[key], at = name[1], name.end()
@@ -172,6 +176,7 @@ class Stream:
             at = self._skip_separators(at)
         if at >= len(text):
             raise self._error(at)
+        self._end = at + 1
 
     def _key_at(self, at: int) -> tuple[str, int]:
         """Return an object's key, and the offset of its value."""

@@ -7,6 +7,7 @@ from pathlib import Path
 from .._files import MAX_BYTES, TraceError
 from . import compression
 from .folders import latest_run
+from .jobs import Job
 from .parse import HEAD_BYTES, TOO_LARGE, may_be_trace, parse
 from .trace import Trace
 
@@ -44,10 +45,15 @@ def load_all(sources: Iterable[Source]) -> list[Trace]:
 
 def _load_folder(folder: str | os.PathLike[str]) -> list[Trace]:
     run = latest_run(Path(folder))
-    traces = list(map(_load_file, run.files))
-    if run.left_out:
+    # Only their contents tell the files of a restarted job from those of other ranks.
+    newest, *older = run.files
+    job = Job(_load_file(newest))
+    for path in older:
+        job.admit(_load_file(path))
+    traces = sorted(job.traces, key=lambda trace: Path(trace.path))
+    if left_out := run.left_out + len(run.files) - len(traces):
         traces[-1].warnings.append(
-            f"read the newest run in {folder}; {run.left_out} other traces there were not read"
+            f"read the newest run in {folder}; {left_out} other traces there were not read"
         )
     return traces
 

@@ -35,7 +35,12 @@ _MESSAGES = {
     "HloModule": "computations:*Computation:3 entry_id:int64:6 frames:FrameIndex:17",
     "Computation": "instructions:*Instruction:2 id:int64:5",
     "Instruction": "name:bytes:1 opcode:bytes:2 shape:Shape:3 metadata:OpMetadata:7"
-    " parameter_number:int64:9 called:*int64:38",
+    " parameter_number:int64:9 window:Window:15 convolution:ConvolutionDimensions:16"
+    " target:bytes:28 dot:DotDimensions:30 id:int64:35 operands:*int64:36 called:*int64:38",
+    "DotDimensions": "lhs_contracting:*int64:1",
+    "ConvolutionDimensions": "kernel_output_feature:int64:4",
+    "Window": "dimensions:*WindowDimension:1",
+    "WindowDimension": "base_dilation:int64:6",
     "OpMetadata": "op_name:bytes:2 source_file:bytes:3 source_line:int32:4 frame_id:int32:15",
     "Shape": "element_type:int32:2 dimensions:*int64:3",
     "FrameIndex": "files:*bytes:1 locations:*Location:3 frames:*Frame:4",

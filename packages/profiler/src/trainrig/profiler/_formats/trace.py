@@ -90,10 +90,7 @@ def parse_trace(data: bytes, path: str) -> Trace:
 
 
 def _event(table: EventTable, row: int) -> Event:
-    metadata = table.metadata(row)
-    if table.is_annotation_or_step(row):
-        for key in _NOT_THE_USERS:
-            metadata.pop(key, None)
+    metadata = table.metadata(row, _NOT_THE_USERS if table.is_annotation_or_step(row) else ())
     track = table.track_of(row)
     return Event(
         name=table.name_of(row),

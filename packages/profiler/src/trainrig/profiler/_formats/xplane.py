@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .. import _labels
 from .._files import TraceError
 from .._model.columns import ATTRIBUTES, HOST, Array, Attribute, Codes, Columns, Track
 from . import schema
@@ -239,7 +240,8 @@ def read(space: Any) -> Columns:
         origin_ns=start_time_ns(space) + first_ns,
     )
     for message in map(text, [*space.errors, *space.warnings]):
-        if _LOSS.search(message):
+        # A recording's own notes can hold any name, such as that of a thread called "dropout".
+        if _LOSS.search(message) and not message.startswith((_labels.LACKS, _labels.STEPS_ARE)):
             columns.losses.append(message)
         else:
             columns.warnings.append(message)
@@ -250,13 +252,31 @@ def read(space: Any) -> Columns:
     return columns
 
 
+def _hardware(plane: PlaneReader, stats: dict[str, Any]) -> list[str]:
+    """Return the models that a plane names. For most GPUs, XLA gives only some properties."""
+    if plane.name == ENVIRONMENT:
+        return [name for name in str(stats.get("hardware", "")).split("; ") if name]
+    if name := stats.get("device_type_string") or stats.get("gpu_device_name"):
+        return [str(name)]
+    if "compute_cap_major" not in stats:
+        return []
+    capability = f"{stats['compute_cap_major']}.{stats.get('compute_cap_minor', 0)}"
+    return [f"GPU of compute capability {capability} with {stats.get('core_count')} cores"]
+
+
 def _add_facts(columns: Columns, plane: PlaneReader) -> None:
-    """Take from a plane what it says about the whole trace: losses, the rank, and the programs."""
+    """Take from a plane what it says about the whole trace: losses, the job, and the programs."""
     stats = plane.stats(plane.plane.stats)
     if dropped := stats.get("dropped_traces"):
         columns.losses.append(f"{plane.name} dropped {dropped} events")
-    if plane.name == ENVIRONMENT and isinstance(stats.get("rank"), int):
-        columns.rank = stats["rank"]
+    if plane.name == ENVIRONMENT:
+        if isinstance(stats.get("rank"), int):
+            columns.rank = stats["rank"]
+        if isinstance(stats.get("world_size"), int):
+            columns.world_size = stats["world_size"]
+        if isinstance(stats.get("cpu_wait"), float):
+            columns.cpu_wait = stats["cpu_wait"]
+    columns.hardware = sorted({*columns.hardware, *_hardware(plane, stats)})
     if plane.name == PROGRAMS:
         for program in plane.event_types.values():
             hlo = plane.stats(program.stats).get("Hlo Proto")

@@ -1,5 +1,6 @@
 """What both readers produce: events in columns, not yet sorted or interpreted."""
 
+import re
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
@@ -12,12 +13,17 @@ H = TypeVar("H", bound=Hashable)
 
 # XLA's name for the host, which is also the device's name where the CPU runs the ops.
 HOST = "/host:CPU"
+_ACCELERATOR = re.compile(r"/device:(?!CPU|CUSTOM)\S+.*")
 
 # The metadata that the analyses need for every event. The rest is decoded on request.
 ATTRIBUTES = frozenset(
     {
-        *("cat", "correlation", "stream", "Sequence number"),  # Kineto
+        *("cat", "correlation", "stream", "Sequence number", "Collective name"),  # Kineto
+        *("Bytes", "Total Allocated", "Addr", "Device Type", "Device Id"),  # its allocations
         *("hlo_op", "hlo_module", "program_id", "hlo_category", "name", "source"),  # XLA
+        *("correlation_id", "flops", "bytes_accessed"),  # XLA on accelerators
+        *("allocation_bytes", "bytes_allocated", "addr"),  # its allocations
+        *("allocator_name", "index_on_host"),
         *("tf_op", "level 0", "tf_function_call"),  # TensorFlow
         "step_num",
         "declared",  # `record` puts this on the names that it knows to be annotations
@@ -58,6 +64,12 @@ class Track(NamedTuple):
     process: str
     thread: str
     id: object
+
+    @property
+    def accelerator(self) -> str | None:
+        """The name of the accelerator that it belongs to, or None on the host."""
+        found = _ACCELERATOR.search(self.process)
+        return found[0] if found else None
 
     @property
     def is_stream(self) -> bool:
@@ -102,6 +114,10 @@ class Columns:
     programs: dict[str, bytes] = field(default_factory=dict)  # HLO by "module(program id)"
     losses: list[str] = field(default_factory=list)  # evidence that events were dropped
     warnings: list[str] = field(default_factory=list)
+    world_size: int | None = None  # the number of ranks in its job
+    # How long the program's threads waited for a core, as a share of the time that they ran.
+    cpu_wait: float | None = None
+    hardware: list[str] = field(default_factory=list)  # the devices' models, if the file names them
 
     def time_order(self) -> Array | slice:
         """Index the events by track and then start, with an event before those inside it."""

@@ -31,7 +31,7 @@ TENSORFLOW_EAGER_OP = r"EagerLocalExecute: (?!__inference|_EagerConst|\w*Iterato
 # torch files these under the category of ops, though they compute nothing.
 TORCH_OVERHEAD = _any_of(
     r"autograd::engine|torch::autograd::|\w+Backward\d+\Z",
-    r"TorchDynamo|Pregraph|AOTDispatcher",
+    r"TorchDynamo|Pregraph|AOTDispatcher|Python(DispatchMode|Subclass|TLSSnapshot)\Z",
     r"trainrig\.|record_param_comms|c10d::|\[memory\]",
 )
 COLLECTIVE = _any_of(
@@ -40,6 +40,17 @@ COLLECTIVE = _any_of(
     r"|(send|recv)(-done)?\b|psum|pmean|ppermute)",
     r"nccl.*Kernel|rccl|mscclKernel|gloo:",  # the communication libraries
     r"[^:]*:(Collective(Reduce|Gather|Bcast|AllToAll)|Nccl)",  # TensorFlow
+)
+# The torch ops that start a collective. What they launch directly is one, whatever its name.
+TORCH_COLLECTIVE_CALL = _any_of(
+    r"record_param_comms|_?c10d(_functional\w*)?::|symm_mem::|\w*ccl:\w",
+    r"\w+::\w*(all_?reduce|all_?gather|reduce_scatter|all_to_all)",
+)
+# For kernels that no such op launched: a function that is named after a collective, in front of
+# any template's arguments. Inductor names its kernels after the ops near them, so those are not.
+COLLECTIVE_KERNEL = (
+    r"(?i)(?!triton_)(void )?(\(anonymous namespace\)::|\w+::)*\w*"
+    r"(all_?reduce|all_?gather|reduce_?scatter|all_?to_?all|cross_device_reduce|nvshmem|deep_ep)"
 )
 # On a TPU an op's name says little, and its "hlo_category" is one of these.
 COLLECTIVE_CATEGORIES = (
@@ -50,7 +61,23 @@ COLLECTIVE_CATEGORIES = (
     "all-reduce-scatter fusion",
     "collective-permute",
 )
-MEMORY = r".*(Memcpy|Sync)|Memset|dma|%?(copy-(start|done)|infeed|outfeed)"
+# Copies that have no category to say so. ROCm does some of them in kernels of its own.
+COPY = _any_of(
+    r"Mem(cpy|set)|dma|(Copy|Fill)(Host|Device|Buffer)|__amd_rocclr_(copy|fill)Buffer",
+    r"%?(copy-(start|done)|infeed|outfeed)",
+)
+# On a stream, these only order it against another.
+STREAM_WAIT = r"event_(wait|record)\Z|(Stream|Event|Context) (Sync|Wait Event)\Z"
+KERNEL_LAUNCH = _any_of(
+    r"(cuda|cu|hip)\w*(Launch(Cooperative)?Kernel|GraphLaunch)",
+    r"(ur|pi)EnqueueKernelLaunch",
+)
+# On the host, these show that the work went to an accelerator.
+ACCELERATOR_IN_USE = _any_of(
+    KERNEL_LAUNCH,
+    r"aten::(cudnn|miopen)_(convolution|batch_norm)|nccl:",
+    r"\w*(Gpu|Tpu|StreamExecutor)\w*Executable::Execute",
+)
 CONTROL = r"%?(while|conditional|call)(\.\d+)?( |\Z)"
 PAGEABLE_COPY_TO_HOST = r"Memcpy DtoH \((?!.*Pinned)"
 
@@ -96,18 +123,45 @@ WAIT = _any_of(
     BUFFER_WAIT,
     r".*Block(Host)?UntilReady|\$\S+ block_until_ready\Z|WaitReady",
     r"(cuda|hip|cu)(Device|Stream|Event|Ctx)Synchronize",
+    r"(cuda|hip)Memcpy(WithStream)?\Z",  # these wait for the stream, and then for the copy
+    r"(ur|pi)(QueueFinish|Events?Wait)|ze\w+HostSynchronize|synchronizeStream\Z",
     DELIBERATE_WAIT,
 )
 # The frameworks' own data loaders, as the loop waits for a batch.
 INPUT = r"enumerate\(DataLoader\)|IteratorGetNext\w*Op::DoCompute"
+# An annotation loads input if its name has one of the first words, and none of the second.
+INPUT_WORDS = frozenset(
+    {"load", "loader", "loading", "dataloader", "data", "dataset", "input", "inputs", "batch"}
+    | {"batches", "fetch", "prefetch", "next", "collate", "augment", "preprocess", "tokenize"}
+)
+MODEL_WORDS = frozenset(
+    {"step", "forward", "backward", "model", "parallel", "loss", "norm", "embedding", "layer"}
+    | {"checkpoint", "state", "weights", "log", "save", "run", "token", "all2all"}
+)
+# Ops that a model runs and a loader does not.
+MODEL_OP = _any_of(
+    r"aten::(linear|addmm|conv\dd|convolution|embedding|scaled_dot_product_attention)\Z",
+    r"autograd::engine|Optimizer\.step",
+)
+TORCH_LOADER_WITH_WORKERS = r"enumerate\(DataLoader\)#_MultiProcessing"
 # Framework calls that a loader makes, and that launch nothing.
 HOST_WORK = r"aten::|\[memory\]|(cuda|cu|hip)(?!\w*Launch)[A-Z]"
 COPY_TO_DEVICE = r"(Batched)?DevicePut|batched_device_put|shard_args?\Z"
+COPY_CALL = _any_of(COPY_TO_DEVICE, r"(cuda|cu|hip)Memcpy")
+TORCH_ALLOCATION = r"\[memory\]\Z"
+TORCH_OUT_OF_MEMORY = r"\[OutOfMemory\]\Z"
+XLA_ALLOCATION = r"MemoryAllocation\Z"
+XLA_DEALLOCATION = r"MemoryDeallocation\Z"
 # XLA's Python tracer writes "$train.py:12 forward".
 XLA_PYTHON_CALL = r"\$"
 # torch's writes "nn.Module: Linear_0" around a module.
 TORCH_MODULE_PREFIX = "nn.Module: "
+# A recording writes "trainrig.module Net.encoder.0", with the whole path.
+MODULE_PATH = re.escape(_labels.MODULE)
+ANY_MODULE = _any_of(MODULE_PATH, re.escape(TORCH_MODULE_PREFIX))
 TORCH_BACKWARD = "autograd::engine"
+# Old versions leave no event of the engine, only those of its nodes.
+TORCH_ANY_BACKWARD = _any_of(TORCH_BACKWARD, r"torch::autograd::AccumulateGrad")
 TORCH_BACKWARD_NODE = "autograd::engine::evaluate_function"
 TORCH_OPTIMIZER = r"Optimizer\."
 TORCH_OPTIMIZER_STEP = r"Optimizer\.step#"
@@ -132,15 +186,6 @@ RUNTIME = _any_of(
     r"\w+_data: .*compile_id=",  # torch.compile
 )
 
-# Kineto's categories ("cat"). The capitalised ones are those of old versions.
-TORCH_OP_CATEGORIES = ("cpu_op", "Operator")
-TORCH_LAUNCH_CATEGORIES = ("cuda_runtime", "cuda_driver", "Runtime")
-TORCH_RUNTIME_CATEGORIES = (
-    *TORCH_OP_CATEGORIES,
-    *TORCH_LAUNCH_CATEGORIES,
-    *("Trace", "overhead", "gpu_user_annotation", "cpu_instant_event", "python_function"),
-)
-
 # Eager JAX compiles one small function per op, and these share their names across a program.
 # They are NumPy's ufuncs and the following, some with a leading underscore.
 _EAGER_JAX_OP = re.compile(
@@ -163,6 +208,24 @@ def is_eager_op(function: str) -> bool:
     """
     name = function.removeprefix("_")
     return bool(_EAGER_JAX_OP.fullmatch(name)) or isinstance(vars(np).get(name), np.ufunc)
+
+
+def is_eager_call(event: str) -> bool:
+    """Whether an event's name is that of a call of one of JAX's own ops."""
+    return is_eager_op(function_name(event))
+
+
+def is_input_name(annotation: str) -> bool:
+    """Whether an annotation's name says that it loads input.
+
+    >>> [is_input_name(name) for name in ("getNextBatch", "train_batch", "load_checkpoint")]
+    [True, False, False]
+    """
+    words = {word.lower() for word in re.findall(r"[A-Z]?[a-z0-9]+|[A-Z]+(?![a-z])", annotation)}
+    # "train_batch" trains on one, and "train_dataloader_next" fetches one.
+    if words & {"train", "training", "eval", "process"} and words & INPUT_WORDS <= {"batch"}:
+        return False
+    return bool(words & INPUT_WORDS) and not words & MODEL_WORDS
 
 
 def is_jax_call(event: str) -> bool:

@@ -55,31 +55,47 @@ class Intervals:
         """The time that the set covers."""
         return float(self._covered_by_first[-1])
 
+    def __bool__(self) -> bool:
+        return len(self.start) > 0
+
     def select(self, keep: Array) -> "Intervals":
         """Return the intervals that a mask picks."""
         return Intervals(self.start[keep], self.end[keep])
 
     def within(self, start: Array, end: Array) -> Array:
         """Return how much of each given interval this set covers."""
-        covered: Array = np.maximum(self._covered_until(end) - self._covered_until(start), 0)
+        covered: Array = np.maximum(self.until(end) - self.until(start), 0)
         return covered
+
+    def holding(self, time: Array) -> Array:
+        """Return the index of the interval that holds each time, ends included, or -1."""
+        if not self:
+            return np.full(len(time), -1)
+        last_begun = np.searchsorted(self.start, time, "right") - 1
+        return np.where(time <= self.end[last_begun], last_begun, -1)
 
     @cached_property
     def _covered_by_first(self) -> Array:
         """At index n, the total length of the first n intervals."""
         return np.concatenate([[0.0], np.cumsum(self.lengths)])
 
-    def _covered_until(self, time: Array) -> Array:
+    def until(self, time: Array) -> Array:
+        """Return how much the set covers before each time."""
+        if not self:
+            return np.zeros(len(time))
         begun = np.searchsorted(self.start, time, "right")
-        end_of_last_begun = np.concatenate([[-np.inf], self.end])[begun]
-        still_to_come = np.maximum(end_of_last_begun - time, 0)
+        still_to_come = np.where(begun > 0, np.maximum(self.end[begun - 1] - time, 0), 0)
         covered: Array = self._covered_by_first[begun] - still_to_come
         return covered
 
     def __or__(self, other: "Intervals") -> "Intervals":
+        if not (self and other):
+            return self or other
         return Intervals.union(np.append(self.start, other.start), np.append(self.end, other.end))
 
     def __sub__(self, other: "Intervals") -> "Intervals":
+        if not (self and other):
+            return self
         gaps = Intervals(np.append(-_FOREVER, other.end), np.append(other.start, _FOREVER))
         return self & gaps
 

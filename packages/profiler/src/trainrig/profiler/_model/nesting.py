@@ -79,6 +79,20 @@ def nearest(parent: Array, chosen: Array, among: Array | None = None) -> Array:
         pending = pending[ancestor[pending] >= 0]
 
 
+def subtree_sums(above: Array, values: Array) -> Array:
+    """Return each item's value plus those of all beneath it. `above` has its parent, or -1.
+
+    >>> subtree_sums(np.array([-1, 0, 1, 0]), np.array([1.0, 2, 4, 8])).tolist()
+    [15.0, 6.0, 4.0, 8.0]
+    """
+    sums, ancestor = values.copy(), above.copy()
+    # After n rounds, a sum covers 2**n levels, and `ancestor` is that many levels up.
+    while len(pending := np.flatnonzero(ancestor >= 0)):
+        sums += np.bincount(ancestor[pending], sums[pending], minlength=len(sums))
+        ancestor[pending] = ancestor[ancestor[pending]]
+    return sums
+
+
 def self_times(rows: Array, above: Array, start: Array, end: Array) -> Array:
     """Return each row's duration less the time in which one of the rows beneath it runs.
 

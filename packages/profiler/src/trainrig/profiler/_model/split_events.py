@@ -20,8 +20,9 @@ def join_split_events(table: EventTable) -> None:
 def _join_awaits(table: EventTable) -> None:
     """A wait for a buffer leaves two events of the same name, which alternate on each thread."""
     awaits = table.rows_named(event_names.SPLIT_BUFFER_WAIT)
-    for track in np.unique(table.track[awaits]).tolist():
-        rows = awaits[table.track[awaits] == track]
+    if not len(awaits):
+        return
+    for rows in np.split(awaits, np.flatnonzero(np.diff(table.track[awaits])) + 1):
         # Only a second half has a consumer's id, "_c". The trace began during this wait.
         if "_c" in table.metadata(rows[0]):
             rows = rows[1:]

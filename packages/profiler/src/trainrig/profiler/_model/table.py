@@ -16,6 +16,8 @@ from .intervals import Intervals
 
 # Up to this many wanted codes, comparing with each is several times faster than indexing a table.
 _FEW_CODES = 4
+# A larger count of bytes or FLOPs is damage.
+_LARGEST_NUMBER = 1e30
 
 
 class Kind(enum.IntEnum):
@@ -56,6 +58,20 @@ def _look_up(wanted: list[bool], codes: Array) -> Array:
     return mask
 
 
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and abs(value) < _LARGEST_NUMBER
+
+
+def first_with(codes: Array, candidates: Array, *, wanted: Array) -> Array:
+    """Return, for each wanted code, the first candidate row that has it, or -1."""
+    row_by_code = np.full(int(codes.max()) + 2, -1)  # the extra entry answers for code -1
+    # Of several writes to one entry the last holds, hence the reversal.
+    candidates = candidates[codes[candidates] >= 0][::-1]
+    row_by_code[codes[candidates]] = candidates
+    rows: Array = row_by_code[wanted]
+    return rows
+
+
 class EventTable:
     """Events sorted by track and then by start, with each before those inside it.
 
@@ -78,6 +94,8 @@ class EventTable:
         self.names = columns.names
         self.tracks = columns.tracks
         self.devices: list[str] = []
+        # By device, the collectives that a TPU runs in the background. They are not ops.
+        self.background_collectives: dict[int, Array] = {}
 
         order = columns.time_order()
         # For each row, its index in `columns`. `_order` is the same, or a slice if that will do.
@@ -118,9 +136,14 @@ class EventTable:
         """Whether the program put this event in the trace."""
         return self.kind[row] in (Kind.ANNOTATION, Kind.STEP)
 
-    def metadata(self, row: int) -> dict[str, Any]:
-        """Decode all of an event's metadata. For many events, `attribute` is far faster."""
+    def metadata(self, row: int, without: tuple[str, ...] = ()) -> dict[str, Any]:
+        """Decode all of an event's metadata. For many events, `attribute` is far faster.
+
+        `without` lists keys as the file spells them, so a user's key that was escaped stays.
+        """
         metadata = self.columns.contents.metadata(int(self._index_in_file[row]))
+        for key in without:
+            metadata.pop(key, None)
         is_ours = self.is_annotation_or_step(row) or self.name_of(row) == _labels.RECOMPILE
         if not (is_ours and self.columns.escaped):
             return metadata
@@ -152,24 +175,33 @@ class EventTable:
         """Return a mask of the events whose name passes a test, which runs once for each name."""
         return _look_up(list(map(bool, map(test, self.names))), self.name)
 
-    def where_track(self, test: Callable[[Track], object]) -> Array:
-        """Return a mask of the events whose track passes a test."""
-        passes = np.array(list(map(bool, map(test, self.tracks))), bool)
-        first_rows = np.searchsorted(self.track, np.arange(len(passes) + 1, dtype=np.int32))
-        return np.repeat(passes, np.diff(first_rows))
-
-    def has(self, key: str, *values: object) -> Array:
-        """Return a mask of the events with this attribute, or with one of these values for it."""
+    def where_value(self, key: str, test: Callable[[Any], object]) -> Array:
+        """Return a mask of the events with this attribute, if its value passes a test."""
         mask = np.zeros(len(self), bool)
         attribute = self.columns.attributes.get(key)
         if attribute is None:
             return mask
-        if values:
-            wanted = [value in values for value in attribute.values]
-            mask[attribute.rows] = _look_up(wanted, attribute.codes)
-        else:
-            mask[attribute.rows] = True
+        wanted = list(map(bool, map(test, attribute.values)))
+        if not any(wanted):
+            return mask
+        mask[attribute.rows] = all(wanted) or _look_up(wanted, attribute.codes)
         return mask[self._order]
+
+    def where_track(self, test: Callable[[Track], object]) -> Array:
+        """Return a mask of the events whose track passes a test."""
+        return self._on_tracks(np.array(list(map(bool, map(test, self.tracks))), bool))
+
+    def on_tracks_of(self, rows: Array) -> Array:
+        """Return a mask of the events that share a track with any of these."""
+        return self._on_tracks(np.bincount(self.track[rows], minlength=len(self.tracks)) > 0)
+
+    def _on_tracks(self, chosen: Array) -> Array:
+        first_rows = np.searchsorted(self.track, np.arange(len(chosen) + 1, dtype=np.int32))
+        return np.repeat(chosen, np.diff(first_rows))
+
+    def has(self, key: str, *values: object) -> Array:
+        """Return a mask of the events with this attribute, or with one of these values for it."""
+        return self.where_value(key, lambda value: not values or value in values)
 
     def inside(self, chosen: Array, among: Array | None = None) -> Array:
         """Return a mask of the events that lie within a chosen one. See `enclosing` for `among`."""
@@ -182,6 +214,45 @@ class EventTable:
     def rows_named(self, pattern: str) -> Array:
         """Return the rows that `named` picks."""
         return np.flatnonzero(self.named(pattern))
+
+    def ops_by_device(self) -> list[Array]:
+        """Return the rows of each device's ops."""
+        if len(self.devices) == 1:
+            return [self.op_rows]
+        rows = self.op_rows[np.argsort(self.device[self.op_rows], kind="stable")]
+        ends = np.cumsum(np.bincount(self.device[rows]))
+        return np.split(rows, ends)[:-1]
+
+    @functools.cached_property
+    def op_rows(self) -> Array:
+        """The rows of all the devices' ops."""
+        return np.flatnonzero(self.is_op())
+
+    def communicating(self, device: int, ops: Array) -> Intervals:
+        """Return the time in which a device, whose ops are given, runs a collective."""
+        rows = ops[self.kind[ops] == Kind.COMMUNICATION]
+        return self.cover(np.append(rows, self.background_collectives.get(device, rows[:0])))
+
+    def launches(self, ops: Array) -> Array:
+        """Return for each of an accelerator's ops the host's call that launched it, or -1."""
+        if self.on_cpu or self.links is None:
+            return np.full(len(ops), -1, np.int32)
+        launches: Array = self._launch_by_row[ops]
+        return launches
+
+    @functools.cached_property
+    def links(self) -> Array | None:
+        """For each event, a code that a launch shares with its ops, or -1; if any has one."""
+        for key in ("correlation", "correlation_id"):  # Kineto's and XLA's
+            if key in self.columns.attributes:
+                return self.attribute(key).codes
+        return None
+
+    @functools.cached_property
+    def _launch_by_row(self) -> Array:
+        assert self.links is not None
+        calls = np.flatnonzero(self.where_track(lambda track: not track.accelerator))
+        return first_with(self.links, calls, wanted=self.links).astype(np.int32)
 
     def by_start(self, rows: Array) -> Array:
         """Return the rows in order of start, across tracks."""
@@ -220,6 +291,12 @@ class EventTable:
             codes = codes.take(self._order.take(rows))
         return Coded(codes.astype(np.int32), [*attribute.values, None])
 
+    def numbers(self, key: str, rows: Array) -> Array:
+        """Return an attribute's values for the given rows, with NaN where it is no number."""
+        codes, values = self.attribute(key, rows)
+        numbers = [value if _is_number(value) else np.nan for value in values]
+        return np.array(numbers, float).take(codes)
+
     def duration(self, chosen: Array) -> Array:
         """Return the durations of some events, given as rows or as a mask."""
         duration: Array = self.end[chosen] - self.start[chosen]
@@ -232,4 +309,4 @@ class EventTable:
     @functools.cached_property
     def busy(self) -> Intervals:
         """The time in which any device runs an op."""
-        return self.cover(self.is_op())
+        return self.cover(self.op_rows)

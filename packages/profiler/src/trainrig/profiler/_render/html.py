@@ -8,11 +8,12 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from .chart import step_chart
-from .layout import TABLES, Row, Table, cell, loops
-from .wording import printable, time_text
+from . import chart, layout
+from .layout import Row, Table, cell
+from .wording import bytes_text, printable, time_text
 
 _MOST_ROWS = 1000
+_MOST_CHARTS = 16  # of one kind
 
 
 def page(summary: dict[str, Any]) -> str:
@@ -42,21 +43,94 @@ def _title(traces: list[Row]) -> str:
 def _body(summary: dict[str, Any]) -> str:
     events = sum(trace["events"] for trace in summary["traces"])
     duration = max(trace["duration_us"] for trace in summary["traces"])
-    parts = [_muted(f"{events:,} events over {time_text(duration)}"), "<h2>Findings</h2>"]
-    parts.append("".join(map(_finding, summary["findings"])) or "<p>No findings.</p>")
+    parts = [_muted(f"{events:,} events over {time_text(duration)}"), *_budget(summary)]
+    parts.append("<h2>Findings</h2>")
+    findings = "".join(map(_finding, summary["findings"]))
+    parts.append(findings or f"<p>{layout.no_findings(summary)}</p>")
     for warning in summary["warnings"]:
         parts.append(_muted(f"Note: {_prose(warning)}"))
+    parts += [*_budget_by_rank(summary), *_budget_by_step(summary), *_memory(summary)]
 
-    if summary["steps"]:
+    loops, left_out = layout.loops(summary)
+    if loops:
         parts.append("<h2>Steps</h2>")
-    for loop in loops(summary):
-        caption = f"<figcaption>{_prose(loop.sentence)}</figcaption>"
-        parts.append(f"<figure>{caption}{step_chart(loop.steps)}</figure>")
+    parts += [_figure(loop.sentence, chart.step_chart(loop.steps)) for loop in loops]
+    parts.append(_left_out(left_out))
 
-    for table in TABLES:
-        if summary[table.key]:
-            parts.append(_table(table, summary[table.key]))
+    for table in layout.tables(summary):
+        parts.append(f"<h2>{table.title}s</h2>")
+        if table.key == "framework_ops":
+            parts += [f"<p>{_prose(sentence)}</p>" for sentence in layout.flops_sentences(summary)]
+        parts.append(_table(table, summary[table.key], table.key))
     return "".join(parts)
+
+
+def _budget(summary: dict[str, Any]) -> list[str]:
+    if not (rows := layout.budget_rows(summary)):
+        return []
+    bar = chart.mean_step_chart(summary["budget"]) + _legend(summary)
+    table = _table(layout.filled(layout.BUDGET, rows), rows, "budget")
+    return ["<h2>Step budget</h2>", _figure(layout.budget_sentence(summary), bar), table]
+
+
+def _causes(summary: dict[str, Any]) -> list[str]:
+    return [row["cause"] for row in summary["budget"]]
+
+
+def _legend(summary: dict[str, Any]) -> str:
+    ranks = summary["rank_budgets"]
+    present = [cause for cause in _causes(summary) if any(rank[f"{cause}_us"] for rank in ranks)]
+    keys = "".join(f'<li><span class="{cause}"></span>{cause}</li>' for cause in present)
+    return f'<ul class="legend">{keys}</ul>'
+
+
+def _budget_by_rank(summary: dict[str, Any]) -> list[str]:
+    ranks = summary["rank_budgets"]
+    if len(ranks) < 2:
+        return []
+    bars = chart.rank_chart(ranks[:_MOST_ROWS], _causes(summary))
+    figure = f'<div class="scroll">{bars}</div>{_legend(summary)}'
+    return ["<h2>Budget by rank</h2>", figure, _left_out(len(ranks) - _MOST_ROWS)]
+
+
+def _budget_by_step(summary: dict[str, Any]) -> list[str]:
+    steps_by_trace: dict[str, list[Row]] = {}
+    for step in summary["step_budgets"]:
+        steps_by_trace.setdefault(step["trace"], []).append(step)
+    if len(steps_by_trace) == len(summary["step_budgets"]):  # no trace has more than one step
+        return []
+    parts = ["<h2>Budget by step</h2>", _legend(summary)]
+    for trace, steps in list(steps_by_trace.items())[:_MOST_CHARTS]:
+        caption = trace if len(steps_by_trace) > 1 else ""
+        parts.append(_figure(caption, chart.step_budget_chart(steps, _causes(summary))))
+    return [*parts, _left_out(len(steps_by_trace) - _MOST_CHARTS)]
+
+
+def _memory(summary: dict[str, Any]) -> list[str]:
+    if not summary["memory"]:
+        return []
+    parts = ["<h2>Memory</h2>"]
+    pools = layout.largest_pools(summary, _MOST_CHARTS)
+    for number, pool in enumerate(pools):
+        parts.append(_figure(layout.memory_sentence(pool), chart.memory_chart(pool)))
+        holders = {"peak": ("At the peak", pool["holders"])}
+        for failure in pool["out_of_memory"][:1]:
+            size = bytes_text(failure["requested_bytes"])
+            holders["failure"] = f"When a request for {size} failed", failure["holders"]
+        for moment, (caption, rows) in holders.items():
+            if rows:
+                table = _table(layout.HOLDERS, rows, f"{moment}-{number}")
+                opened = "" if number else " open"
+                parts.append(f"<details{opened}><summary>{caption}</summary>{table}</details>")
+    return [*parts, _left_out(len(summary["memory"]) - len(pools))]
+
+
+def _figure(caption: str, picture: str) -> str:
+    return f"<figure><figcaption>{_prose(caption)}</figcaption>{picture}</figure>"
+
+
+def _left_out(count: int) -> str:
+    return _muted(f"And {count:,} more, which summary --json has.") if count > 0 else ""
 
 
 def _escape(text: str) -> str:
@@ -80,7 +154,7 @@ def _finding(finding: Row) -> str:
     )
 
 
-def _table(table: Table, rows: list[Row]) -> str:
+def _table(table: Table, rows: list[Row], element_id: str) -> str:
     columns = {table.title: "name", **table.columns}
     header = ""
     for heading, key in columns.items():
@@ -94,7 +168,7 @@ def _table(table: Table, rows: list[Row]) -> str:
         body.append(f"<tr>{''.join(cells)}</tr>")
 
     markup = (
-        f'<h2>{table.title}s</h2><div class="scroll"><table id="{table.key}">'
+        f'<div class="scroll"><table id="{element_id}">'
         f"<thead><tr>{header}</tr></thead><tbody>{''.join(body)}</tbody></table></div>"
     )
     if len(rows) > _MOST_ROWS:
@@ -107,4 +181,4 @@ def _cell(key: str, value: Any) -> str:
     if isinstance(value, str):
         shown = _escape(cell(key, value))
         return f'<td class="name"><div title="{_escape(value)}">{shown}</div></td>'
-    return f'<td data-value="{value}">{cell(key, value)}</td>'
+    return f'<td data-value="{value or 0}">{cell(key, value)}</td>'

@@ -1,13 +1,19 @@
-"""The tables and loops of a summary, as both the terminal and the HTML page show them."""
+"""The tables and sentences of a summary, as both the terminal and the HTML page show them."""
 
 import re
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .wording import time_text
+from .wording import bytes_text, flops_text, percent_text, time_text
 
 Row = dict[str, Any]
+
+_MOST_LOOPS = 16
+# A cause is left out if neither its time nor its gain reaches this share of the step, and so is a
+# pool of memory that is this small beside the largest.
+_SHOWN_SHARE = 0.0005
 
 
 class Table(NamedTuple):
@@ -27,13 +33,50 @@ _DEVICE_TIMES = {
 }
 _CALLS = {"calls": "count", "total": "total_us", "self": "self_us"}
 _DIRECTIONS = {"total": "total_us", "forward": "forward_us", "backward": "backward_us"}
+_SPEED = {"FLOPs": "flops", "speed": "flops_per_second", "of peak": "share_of_peak"}
 TABLES = (
     Table("devices", "Device", _DEVICE_TIMES),
+    Table("modules", "Module", {**_DIRECTIONS, "self": "self_us"}),
+    Table("framework_ops", "Framework op", {**_CALLS, **_SPEED}),
     Table("ops", "Op", {**_CALLS, "scope": "scope"}),
     Table("annotations", "Annotation", _CALLS),
     Table("scopes", "Scope", _DIRECTIONS),
     Table("sources", "Source line", _DIRECTIONS),
 )
+BUDGET = Table(
+    "budget",
+    "Cause",
+    {
+        "time": "time_us",
+        "share": "share",
+        "step without it": "step_us",
+        "gain": "gain_share",
+        "mostly in": "annotation",
+    },
+)
+HOLDERS = Table("holders", "Held by", {"size": "bytes", "op": "op"})
+# The columns that are left out if no row has a value for them.
+_OPTIONAL = (*_SPEED.values(), "step_us", "gain_share", "annotation")
+
+
+def filled(table: Table, rows: list[Row]) -> Table:
+    """Return a table without the optional columns that these rows leave empty."""
+    columns = {}
+    for heading, key in table.columns.items():
+        if key not in _OPTIONAL or any(row[key] for row in rows):
+            columns[heading] = key
+    return table._replace(columns=columns)
+
+
+def tables(summary: dict[str, Any]) -> list[Table]:
+    """Return the tables that have something to say."""
+    # On a CPU, torch's ops are the device's own, so the two tables differ only in their FLOPs.
+    own_ops = {row["name"] for row in summary["ops"]} | {"(no op)"}
+    adds_to_ops = any(
+        row["flops"] or row["name"] not in own_ops for row in summary["framework_ops"]
+    )
+    shown = [table for table in TABLES if adds_to_ops or table.key != "framework_ops"]
+    return [filled(table, summary[table.key]) for table in shown if summary[table.key]]
 
 
 def cell(key: str, value: Any) -> str:
@@ -46,9 +89,100 @@ def cell(key: str, value: Any) -> str:
         return time_text(value) if value else "-"
     if key == "name":  # a TPU op's name is its whole line of HLO
         return re.sub(r"^%(\S+) = .*", r"\1", value, flags=re.S)
-    if key == "count":
-        return f"{value:,}"
-    return str(value)
+    if key not in _WRITERS:
+        return str(value)
+    return _WRITERS[key](value) if value else "-"
+
+
+_WRITERS: dict[str, Callable[[float], str]] = {
+    "count": "{:,}".format,
+    "bytes": bytes_text,
+    "flops": flops_text,
+    "flops_per_second": lambda speed: f"{flops_text(speed)}/s",
+    **dict.fromkeys(("share", "gain_share", "share_of_peak"), percent_text),
+}
+
+
+def budget_rows(summary: dict[str, Any]) -> list[Row]:
+    """Join the budget and the what-ifs, largest cause first, without the negligible ones."""
+    step_us = sum(row["us"] for row in summary["budget"])
+    what_if = {row["cause"]: row for row in summary["what_if"]}
+    rows = []
+    for row in sorted(summary["budget"], key=lambda row: -row["us"]):
+        without = what_if.get(row["cause"], {"step_us": 0.0, "gain_us": 0.0})
+        if max(row["us"], without["gain_us"]) <= _SHOWN_SHARE * step_us:
+            continue
+        gain_share = without["gain_us"] / step_us
+        shown = {
+            "name": row["cause"],
+            "time_us": row["us"],
+            "share": row["share"],
+            "step_us": without["step_us"],
+            "gain_share": gain_share if gain_share > _SHOWN_SHARE else 0.0,
+            "annotation": row["annotation"] or "",
+        }
+        rows.append(shown)
+    return rows
+
+
+def budget_sentence(summary: dict[str, Any]) -> str:
+    """Say what the budget adds up to."""
+    step = time_text(sum(row["us"] for row in summary["budget"]))
+    last = summary["rank_budgets"][-1]  # the budget is that of the last job
+    if not last["loop"]:
+        sentence = f"Budget of the whole trace, which has no steps: {step}"
+    elif last["steps"] == 1:
+        sentence = f"Budget of the only step: {step}"
+    else:
+        sentence = f"Budget of the mean step: {step}, over {last['steps']:,} steps"
+    if not summary["what_if"]:
+        return f"{sentence}. It shows only the host, since the trace has no ops."
+    return sentence
+
+
+def no_findings(summary: dict[str, Any]) -> str:
+    """An all-clear covers only what was checked."""
+    if summary["warnings"]:
+        return "No findings. The notes say what that does not cover."
+    return "No findings."
+
+
+def largest_pools(summary: dict[str, Any], most: int) -> list[Row]:
+    """Return the rows of the memory table with the highest peaks, and any that ran out."""
+    pools = sorted(summary["memory"], key=lambda pool: -pool["peak_bytes"])
+    least = _SHOWN_SHARE * pools[0]["peak_bytes"] if pools else 0
+    return [pool for pool in pools if pool["peak_bytes"] >= least or pool["out_of_memory"]][:most]
+
+
+def memory_sentence(pool: Row) -> str:
+    """Say what a row of the memory table holds."""
+    sentence = f"Memory on {pool['name']}: a peak of {bytes_text(pool['peak_bytes'])}"
+    if pool["peak_step"] is not None:
+        sentence += f" in step {pool['peak_step']}"
+    if pool["counted_from_start"]:
+        sentence += ", of what was allocated or released during the trace"
+    growth = pool["growth_bytes_per_step"]
+    if growth is None:
+        return f"{sentence}; too few steps to tell whether it grows"
+    if not growth:
+        return f"{sentence}; it does not grow"
+    return (
+        f"{sentence}; it {'grows' if growth > 0 else 'falls'} by {bytes_text(abs(growth))} a step"
+    )
+
+
+def flops_sentences(summary: dict[str, Any]) -> list[str]:
+    """Say for each trace how much arithmetic a step does, and how fast."""
+    sentences = []
+    for row in summary["flops"][:_MOST_LOOPS]:
+        sentence = f"FLOPs: {cell('flops', row['flops_per_step'])}"
+        sentence += f" a step on each device, {cell('flops_per_second', row['flops_per_second'])}"
+        if row["share_of_peak"]:
+            sentence += f", {percent_text(row['share_of_peak'])} of the peak"
+        if row["uncounted"]:
+            sentence += ". Not counted: " + ", ".join(f"`{name}`" for name in row["uncounted"])
+        sentences.append(f"{row['trace']}: {sentence}" if len(summary["traces"]) > 1 else sentence)
+    return sentences
 
 
 class Loop(NamedTuple):
@@ -58,18 +192,18 @@ class Loop(NamedTuple):
     steps: list[Row]
 
 
-def loops(summary: dict[str, Any]) -> list[Loop]:
-    """Return each of a summary's loops."""
+def loops(summary: dict[str, Any]) -> tuple[list[Loop], int]:
+    """Return a summary's first loops, and the number of the others."""
     steps_by_loop: dict[tuple[str, str], list[Row]] = {}
     for step in summary["steps"]:
         steps_by_loop.setdefault((step["trace"], step["name"]), []).append(step)
     found = []
-    for (trace, name), steps in steps_by_loop.items():
+    for (trace, name), steps in list(steps_by_loop.items())[:_MOST_LOOPS]:
         sentence = _describe(name, steps)
         if len(summary["traces"]) > 1:
             sentence = f"{trace}: {sentence}"
         found.append(Loop(sentence, steps))
-    return found
+    return found, len(steps_by_loop) - len(found)
 
 
 def _describe(name: str, steps: list[Row]) -> str:

@@ -1,79 +1,60 @@
-"""Summaries and diffs for a terminal: sections of text, with a blank line between them."""
+"""A summary for a terminal: sections of text, with a blank line between them."""
 
-import textwrap
 from typing import Any
 
-from .layout import TABLES, Row, Table, cell, loops
-from .wording import printable, shorten, shorten_path, time_text
-
-_WIDTH = 100
-_COLUMN_GAP = "  "
-_SCOPE_WIDTH = 28
-# The tables whose names are paths.
-_PATH_TITLES = ("Scope", "Source line", "Device")
+from . import layout, terminal
+from .layout import Row, Table, cell
+from .wording import time_text
 
 _MOST_OUTLIERS = 5
+_MOST_HOLDERS = 5
 # An outlier is said to be compiling if that took this share of it.
 _COMPILING_SHARE = 0.25
-# What moves a step by less than one part in this many is not worth a line in a diff.
-_WORTH_A_LINE_ONE_IN = 1000
+# So that the table of ranks fits, it has the largest causes only.
+_MOST_CAUSES_BY_RANK = 5
 
 
 def summary_text(summary: dict[str, Any], top: int) -> str:
-    """Return the findings, the steps, and each table with at most `top` rows."""
-    sections = [_findings(summary["findings"]), _steps(summary, top)]
-    for table in TABLES:
-        sections.append(_summary_table(table, summary[table.key], top))
-    sections.append(_notes(summary["warnings"]))
-    return _join(sections)
+    """Return the budget, the findings, the steps, and each table with at most `top` rows."""
+    sections = [_budget(summary), _findings(summary), _steps(summary, top), _ranks(summary, top)]
+    sections.append(_memory(summary, top))
+    sections.append("\n".join(map(terminal.wrap, layout.flops_sentences(summary))))
+    for table in layout.tables(summary):
+        rows = summary[table.key]
+        sections.append(_table(table, rows, len(rows) if table.key == "devices" else top))
+    sections.append(terminal.notes(summary["warnings"]))
+    return terminal.join(sections)
 
 
-def diff_text(diff: dict[str, Any], top: int) -> str:
-    """Return the verdict, the totals, and at most `top` significant changes from each table."""
-    sections = [_wrap(_verdict(diff)), _changes("Per step", diff["totals"], left_out=0)]
-    least_us = max(row["before_us"] for row in diff["totals"]) / _WORTH_A_LINE_ONE_IN
-    for table in TABLES:
-        rows = diff.get(table.key, ())
-        rows = [row for row in rows if row["significant"] and abs(row["change_us"]) > least_us]
-        if rows[:top]:
-            sections.append(_changes(table.title, rows[:top], left_out=len(rows) - top))
-    sections.append(_notes(diff["warnings"]))
-    return _join(sections)
+def _budget(summary: dict[str, Any]) -> str:
+    if not (rows := layout.budget_rows(summary)):
+        return ""
+    table = layout.filled(layout.BUDGET, rows)
+    return f"{terminal.wrap(layout.budget_sentence(summary))}\n{_table(table, rows, len(rows))}"
 
 
-def _join(sections: list[str]) -> str:
-    return "\n\n".join(filter(None, sections))
-
-
-def _wrap(text: str, *, lead: str = "") -> str:
-    return textwrap.fill(
-        printable(text), _WIDTH, initial_indent=lead, subsequent_indent="  ", break_on_hyphens=False
-    )
-
-
-def _notes(warnings: list[str]) -> str:
-    return "\n".join(_wrap(warning, lead="Note: ") for warning in warnings)
-
-
-def _findings(findings: list[Row]) -> str:
-    if not findings:
-        return "No findings."
+def _findings(summary: dict[str, Any]) -> str:
+    if not summary["findings"]:
+        return layout.no_findings(summary)
     lines = ["Findings"]
-    for finding in findings:
+    for finding in summary["findings"]:
         advice = finding["advice"]
         if finding["cost_us"]:
             advice = f"Cost: {time_text(finding['cost_us'])}. {advice}"
-        lines.append(_wrap(f"[{finding['kind']}] {finding['message']}"))
-        lines.append(_wrap(advice, lead="  "))
+        lines.append(terminal.wrap(f"[{finding['kind']}] {finding['message']}"))
+        lines.append(terminal.wrap(advice, lead="  "))
     return "\n".join(lines)
 
 
 def _steps(summary: dict[str, Any], top: int) -> str:
     lines = []
-    for loop in loops(summary):
-        lines.append(_wrap(loop.sentence))
+    loops, left_out = layout.loops(summary)
+    for loop in loops:
+        lines.append(terminal.wrap(loop.sentence))
         if outliers := _outliers(loop.steps, min(top, _MOST_OUTLIERS)):
-            lines.append(_wrap(outliers, lead="  outliers: "))
+            lines.append(terminal.wrap(outliers, lead="  outliers: "))
+    if left_out:
+        lines.append(f"and {left_out:,} more loops")
     return "\n".join(lines)
 
 
@@ -92,62 +73,33 @@ def _outliers(steps: list[Row], most: int) -> str:
     return text
 
 
-def _summary_table(table: Table, rows: list[Row], top: int) -> str:
-    shown = rows if table.key == "devices" else rows[:top]
+def _ranks(summary: dict[str, Any], top: int) -> str:
+    """The ranks that wait least come first, since they hold up the others."""
+    ranks = summary["rank_budgets"]
+    if len(ranks) < 2:
+        return ""
+    causes = [row["name"] for row in layout.budget_rows(summary)][:_MOST_CAUSES_BY_RANK]
+    columns = {"step": "step_us", **{cause: f"{cause}_us" for cause in causes}}
+    ranks = sorted(ranks, key=lambda row: row["waiting_for_ranks_us"])
+    return _table(Table("rank_budgets", "Rank", columns), ranks, top)
+
+
+def _memory(summary: dict[str, Any], top: int) -> str:
+    """Give a line to each pool, and list the holders of the largest."""
+    pools = layout.largest_pools(summary, max(top, 1))
+    if not pools:
+        return ""
+    lines = [terminal.wrap(layout.memory_sentence(pool)) for pool in pools]
+    lines.insert(1, _table(layout.HOLDERS, pools[0]["holders"], min(top, _MOST_HOLDERS)))
+    return "\n".join(filter(None, lines))
+
+
+def _table(table: Table, rows: list[Row], most: int) -> str:
+    shown = rows[:most]
     if not shown:
         return ""
     keys = ["name", *table.columns.values()]
     cells = []
     for row in shown:
         cells.append([cell(key, row[key]) for key in keys])
-    return _table([table.title, *table.columns], cells, left_out=len(rows) - len(shown))
-
-
-def _verdict(diff: dict[str, Any]) -> str:
-    step = diff["totals"][0]
-    change = f"step went from {time_text(step['before_us'])} to {time_text(step['after_us'])}"
-    if diff["regression"]:
-        culprits = " and ".join(row["name"] for row in diff["totals"] if row["regression"])
-        return f"Regression above {diff['fail_above']:g}% in {culprits}: a {change}."
-
-    if not step["significant"]:
-        change += ", which is within noise"
-    elif step["change_us"] > 0:
-        change += f", and {time_text(step['noise_us'])} of that change may be noise"
-    if diff["fail_above"] is None:
-        return f"A {change}."
-    return f"No regression above {diff['fail_above']:g}%: a {change}."
-
-
-def _changes(title: str, rows: list[Row], *, left_out: int) -> str:
-    cells = []
-    for row in rows:
-        line = [cell(key, row[key]) for key in ("name", "before_us", "after_us", "change_us")]
-        percent = "new" if row["change_percent"] is None else f"{row['change_percent']:+.0f}%"
-        cells.append([*line, percent, cell("noise_us", row["noise_us"])])
-    return _table([title, "before", "after", "change", "%", "noise"], cells, left_out=left_out)
-
-
-def _table(header: list[str], rows: list[list[str]], *, left_out: int) -> str:
-    """Align names to the left and figures to the right. Names give way if a line is too long."""
-    lines = [header]
-    for row in rows:
-        lines.append(list(map(printable, row)))
-    ends_in_scope = header[-1] == "scope"
-    if ends_in_scope:
-        for line in lines:
-            line[-1] = shorten_path(line[-1], _SCOPE_WIDTH)
-
-    name_width, *widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    name_width = min(name_width, _WIDTH - sum(widths) - len(_COLUMN_GAP) * len(widths))
-    fit_name = shorten_path if header[0] in _PATH_TITLES else shorten
-    if ends_in_scope:
-        widths[-1] = 0  # with no padding before it, it is aligned to the left
-
-    text = []
-    for name, *figures in lines:
-        cells = [fit_name(name, name_width).ljust(name_width), *map(str.rjust, figures, widths)]
-        text.append(_COLUMN_GAP.join(cells).rstrip())
-    if left_out > 0:
-        text.append(f"and {left_out:,} more")
-    return "\n".join(text)
+    return terminal.table([table.title, *table.columns], cells, left_out=len(rows) - len(shown))

@@ -17,6 +17,41 @@ def time_text(us: float) -> str:
     return f"{us / 1e6:.0f} s"
 
 
+def bytes_text(count: float) -> str:
+    """Write a size to three figures.
+
+    >>> bytes_text(512), bytes_text(1010 * 2**10), bytes_text(6_629_508_096)
+    ('512 B', '0.986 MiB', '6.17 GiB')
+    """
+    return _scaled(count, 1024, ("B", "KiB", "MiB", "GiB", "TiB"))
+
+
+def flops_text(count: float) -> str:
+    """Write a number of floating-point operations to three figures.
+
+    >>> flops_text(8_029_194_240)
+    '8.03 GFLOP'
+    """
+    return _scaled(count, 1000, tuple(f"{prefix}FLOP" for prefix in ("", *"kMGTPE")))
+
+
+def _scaled(count: float, base: int, units: tuple[str, ...]) -> str:
+    for unit in units[:-1]:
+        if abs(count) < _ROUNDS_TO_THOUSAND:
+            return f"{count:.3g} {unit}"
+        count /= base
+    return f"{count:.3g} {units[-1]}"
+
+
+def percent_text(share: float) -> str:
+    """Write a share, with a decimal below a tenth.
+
+    >>> percent_text(0.256), percent_text(0.0256)
+    ('26%', '2.6%')
+    """
+    return f"{share:.1%}" if share < 1 / 10 else f"{share:.0%}"
+
+
 def printable(text: str) -> str:
     r"""Spell out control characters, so that a name cannot steer a terminal or hide text.
 

@@ -5,7 +5,9 @@
 - `communication`: `exposed_communication` and `straggler`.
 - `idle_device` looks for the three reasons why a device waits for the host, and keeps them from
   claiming the same time: `stalls` (`input_stall`), `syncs` (`host_sync`) and `launches`
-  (`launch_bound`). There, `loop` is a mask of the events on the threads that drive the device.
+  (`launch_bound`).
+- `memory`: `memory_growth` and `out_of_memory`.
 
-Each module names its thresholds at the top. docs/profiler-command.md states them for users.
+`intermittent` is the common test for a cause that comes only in some steps. Each module names its
+thresholds at the top. docs/profiler-report.md states them for users.
 """

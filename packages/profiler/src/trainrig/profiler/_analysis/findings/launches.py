@@ -7,11 +7,9 @@ from ..._model.columns import Array
 from ..._model.intervals import Intervals
 from ..._model.table import EventTable, Kind
 from ..._render.wording import time_text
-from ..steps import Steps
+from ..host import LONG_GAP_US, Host
 from .finding import Finding
-
-# A shorter gap between ops is the cost of getting from one to the next. A longer one is a stall.
-LONG_GAP_US = 500.0
+from .intermittent import recurs
 
 # A step must launch this many ops. An eager torch step on a small model has a few hundred, and is
 # as it should be. A CPU trace with no steps may hold many, so it must have several times more.
@@ -19,6 +17,8 @@ _MANY_ON_ACCELERATOR = 20
 _MANY_ON_CPU = 100
 _MANY_ON_CPU_IN_TORCH = 500
 _TIMES_MORE_WITHOUT_STEPS = 10
+# Some steps are judged on their own if they launch this many times as much as others.
+_TIMES_MORE_IN_SOME_STEPS = 2
 
 # Short gaps must take this share of an undisturbed step. A step in which the host was descheduled
 # has a lower share, so the undisturbed ones are those at this quantile.
@@ -33,30 +33,40 @@ _ADVICE = (
 )
 
 
-def find_launch_bound(
-    table: EventTable, steps: Steps, loop: Array, idle: Intervals
-) -> list[Finding]:
-    """A single step with an empty name stands for the whole of a trace that has none."""
-    has_steps = bool(steps.names[0])
-    launches, many = _launches(table, loop, has_steps=has_steps)
-    count = steps.median_count(table.start[launches])
-    if count < many:
+def find_launch_bound(host: Host, idle: Intervals) -> list[Finding]:
+    """Judge the median step, or else the steps with many launches, if they come often."""
+    table, steps = host.table, host.steps
+    launches, many = _launches(table, host.loop, has_steps=host.has_steps)
+    counts = steps.totals(table.start[launches], np.ones(len(launches)))
+    if counts.max() < many:
         return []
-
     lost = steps.covered_by(idle.select(idle.lengths < LONG_GAP_US))
-    share = float(np.quantile(steps.shares(lost), _UNDISTURBED_QUANTILE))
-    working = float(np.median(steps.covered_by(table.busy)))
-    if share < _SHARE_OF_STEP or np.median(lost) < _GAPS_OVER_WORK * working:
-        return []
+    working, shares = steps.covered_by(table.busy), steps.shares(lost)
 
-    each = working / count
-    ops = "ops a step" if has_steps else "ops"
+    def are_bound(judged: Array) -> bool:
+        if np.median(counts[judged]) < many:
+            return False
+        if np.quantile(shares[judged], _UNDISTURBED_QUANTILE) < _SHARE_OF_STEP:
+            return False
+        return bool(np.median(lost[judged]) >= _GAPS_OVER_WORK * np.median(working[judged]))
+
+    judged = np.ones(len(steps), bool)
+    ops = "ops a step" if host.has_steps else "ops"
+    if not are_bound(judged):
+        judged = counts >= max(many, _TIMES_MORE_IN_SOME_STEPS * counts.min())
+        if not (recurs(lost[judged], steps.period.sum()) and are_bound(judged)):
+            return []
+        ops = f"ops in {judged.sum()} of {len(steps)} steps"
+
+    count = float(np.median(counts[judged]))
+    share = float(np.quantile(shares[judged], _UNDISTURBED_QUANTILE))
+    each = float(np.median(working[judged])) / count
     message = (
         f"the host launches {count:.0f} {ops} that run for {time_text(each)} each, "
         f"and the device is idle in between for up to {share:.0%} of the time"
     )
     evidence = {"launches_per_step": count, "op_us": each, "share": share}
-    return [Finding("launch_bound", message, _ADVICE, float(lost.sum()), evidence)]
+    return [Finding("launch_bound", message, _ADVICE, float(lost[judged].sum()), evidence)]
 
 
 def _launches(table: EventTable, loop: Array, *, has_steps: bool) -> tuple[Array, int]:

@@ -5,7 +5,6 @@ whatever evidence there is: earlier calls, older programs, and the notes that `r
 """
 
 import collections
-import functools
 import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -94,7 +93,12 @@ def find_recompiles(table: EventTable, steps: Steps) -> Recompiles:
 def _ran_in_previous_step(compilation: _Compilation, steps: Steps) -> bool:
     """Unrelated code shares the functions of eager ops, so they count only as part of the loop."""
     step = steps.index_at(compilation.start)
-    return step > 0 and step - 1 in steps.index(compilation.earlier_calls)
+    if step <= 0:
+        return False
+    before = np.searchsorted(
+        compilation.earlier_calls, [steps.start[step - 1], steps.until[step - 1]]
+    )
+    return bool(before[0] < before[1])
 
 
 def _is_recompile(compilation: _Compilation, steps: Steps) -> bool:
@@ -114,15 +118,14 @@ def _in_calls(table: EventTable) -> list[_Compilation]:
     phases = table.of_kind(Kind.COMPILE) & ~table.named(event_names.JAX_TRACING)
     compiling_calls = calls[np.isin(calls, table.enclosing(is_call)[phases])]
 
-    @functools.cache
-    def call_times(name_code: int) -> Array:
-        times: Array = table.start[calls[table.name[calls] == name_code]]
-        return times
+    by_name = calls[np.argsort(table.name[calls], kind="stable")]  # and then by start
+    names, starts = table.name[by_name], table.start[by_name]
 
     compilations = []
     for row in compiling_calls.tolist():
         name, start = table.name_of(row), table.start[row]
-        times = call_times(int(table.name[row]))
+        code = table.name[row]
+        times = starts[names.searchsorted(code) : names.searchsorted(code, "right")]
         compilation = _Compilation(
             framework="jax" if event_names.is_jax_call(name) else "tensorflow",
             function=event_names.function_name(name),
@@ -141,12 +144,13 @@ def _in_calls(table: EventTable) -> list[_Compilation]:
 def _in_dynamo(table: EventTable) -> list[_Compilation]:
     """Dynamo numbers its compilations "frame/attempt", so "3/1" is frame 3 compiled again."""
     numbered = table.by_start(table.rows_named(event_names.DYNAMO_COMPILE_ID))
+    numbered_at = table.start[numbered]
     compilations = []
     for row in table.outermost(table.named(event_names.DYNAMO_COMPILE)):
         start, end = table.start[row], table.end[row]
         compilation = _Compilation("torch", "a torch.compile function", start, end)
         # The number is within the compilation, or on the region that runs right after it.
-        following = np.searchsorted(table.start[numbered], start)
+        following = np.searchsorted(numbered_at, start)
         if following < len(numbered):
             frame, attempt = re.findall(r"(\d+)/(\d+)", table.name_of(numbered[following]))[0]
             compilation.function = f"torch.compile frame {frame}"
@@ -200,9 +204,10 @@ def _apply_notes(table: EventTable, compilations: list[_Compilation]) -> Array:
     Return the rows of the notes that are in none of the compilations.
     """
     notes = table.by_start(table.rows_named(re.escape(_labels.RECOMPILE)))
+    noted_at = table.start[notes]
     is_stray = np.ones(len(notes), bool)
     for compilation in compilations:
-        low, high = np.searchsorted(table.start[notes], [compilation.start, compilation.end])
+        low, high = np.searchsorted(noted_at, [compilation.start, compilation.end])
         is_stray[low:high] = False
         # There are also notes about the jitted functions that this one calls.
         for note in map(table.metadata, notes[low:high]):
@@ -247,8 +252,8 @@ def _slow_step(compilation: _Compilation, steps: Steps) -> str:
     index = steps.index_at(compilation.start)
     if index < 0 or compilation.start >= steps.end[index]:
         return ""
-    took = steps.duration[index]
-    median = np.median(steps.named(steps.names[index]).duration)
+    took = steps.end[index] - steps.start[index]
+    median = steps.loop_medians[index]
     if took >= _NOTABLY_SLOWER * median > 0:
         return f"step {steps.numbers[index]} took {took / median:.0f}x the median: "
     return f"step {steps.numbers[index]} took {time_text(took)}: "

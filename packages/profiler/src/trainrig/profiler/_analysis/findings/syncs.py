@@ -1,8 +1,4 @@
-"""Finding `host_sync`: the device runs dry because the host waits for its results.
-
-A *sync* is a read of a value, or a plain wait. Work is *queued* where a call returns before it is
-done: on any accelerator, and in JAX on a CPU. On a CPU, torch and TensorFlow have no queue.
-"""
+"""Finding `host_sync`: the device runs dry because the host waits for its results."""
 
 import re
 from typing import NamedTuple
@@ -15,8 +11,10 @@ from ..._model.columns import Array
 from ..._model.intervals import Intervals
 from ..._model.table import EventTable, Kind
 from ..._render.wording import time_text
+from ..host import Host
 from ..steps import Steps
 from .finding import Finding
+from .intermittent import recurs
 
 # One plain wait a step is how a loop is paced or timed. Several syncs count, at this share of it.
 _SEVERAL = 3
@@ -26,9 +24,10 @@ _SHARE_OF_ONE_READ = 0.05
 _SHARE_OF_ONE_READ_ON_CPU = 0.02
 # A CPU computes so slowly that a sync costs it little, so there this many count at any cost.
 _MANY_ON_CPU = 5
+# Syncs that come only in some steps must cost this share of the whole loop.
+_SHARE_OF_SOME_STEPS = 0.03
 
-_NOT_JAX = rf"{event_names.TORCH_OP}|{re.escape(_labels.READ)}\.numpy"
-
+_EVERY_STEP = "a step"
 _ADVICE = (
     "Keep values on the device, and read them (float, .item(), np.asarray, print) together "
     "every few steps."
@@ -42,14 +41,13 @@ class _PerStep(NamedTuple):
     reads: float  # how many of those have a read
     share: float  # of the median step that they cost
     lost: Array  # the cost in each step
+    gaps_by_step: Array
 
 
-def find_host_syncs(
-    table: EventTable, steps: Steps, loop: Array, *, explained: Intervals
-) -> list[Finding]:
+def find_host_syncs(host: Host, *, explained: Intervals) -> list[Finding]:
     """`explained` is the idle time that another finding already accounts for."""
-    queued = not table.on_cpu or bool(table.named(event_names.JAX_CALL).any())
-    rows = _syncs(table, loop, queued=queued)
+    table, steps, queued = host.table, host.steps, host.queued
+    rows = _unawares(host)
 
     # A sync matters if the device has run dry by its end. Gap n comes after n stretches of work.
     gaps = np.searchsorted(table.busy.start, table.end[rows], "right")
@@ -61,43 +59,31 @@ def find_host_syncs(
     from_numpy = _is_numpy_reading(table, rows)
     is_read = from_numpy | (table.kind[rows] != Kind.WAIT)
     per_step = _measure(table, steps, rows, gaps=gaps, is_read=is_read, explained=explained)
+    when = _EVERY_STEP
     if not _matters(per_step, on_cpu=table.on_cpu, queued=queued):
-        return []
+        # Judge on their own the steps that sync more than the median one, if that costs enough.
+        affected = per_step.gaps_by_step > per_step.gaps
+        if not recurs(per_step.lost[affected], steps.period.sum(), share=_SHARE_OF_SOME_STEPS):
+            return []
+        when = f"in {affected.sum()} of {len(steps)} steps"
+        steps = steps.select(affected)
+        per_step = _measure(table, steps, rows, gaps=gaps, is_read=is_read, explained=explained)
+        if not _matters(per_step, on_cpu=table.on_cpu, queued=queued):
+            return []
     call = "np.asarray" if from_numpy.mean() > 1 / 2 else _commonest_call(table, rows)
-    return [_finding(per_step, call, _commonest_annotation(table, rows), queued=queued)]
+    return [_finding(per_step, call, _commonest_annotation(table, rows), when, queued=queued)]
 
 
-def _syncs(table: EventTable, loop: Array, *, queued: bool) -> Array:
+def _unawares(host: Host) -> Array:
     """Return the rows, in order of start, of the syncs that the program makes unawares."""
-    if not queued:  # then there is nothing to wait for, and only reads are of interest
-        syncs = loop & (table.of_kind(Kind.READ) | table.named(event_names.TORCH_TO_NUMPY))
-    else:
-        syncs = loop & table.of_kind(Kind.READ, Kind.WAIT)
-        if table.on_cpu:
-            syncs &= ~table.named(_NOT_JAX)  # beside JAX, the others only load its data
-    _drop_reads_of_host_tensors(table, syncs)
-
+    table, syncs = host.table, host.syncs
     deliberate = table.named(event_names.DELIBERATE_WAIT)
     excused = deliberate | table.inside(deliberate | table.of_kind(Kind.COMPILE), among=syncs)
     rows = table.outermost(syncs & ~excused)
-    if queued:
+    if host.queued:
         return rows
     distinct: Array = rows[~_is_part_of_printing(table, rows)]
     return distinct
-
-
-def _drop_reads_of_host_tensors(table: EventTable, syncs: Array) -> None:
-    """Reading a torch tensor that is on the host, such as Adam's step count, waits for nothing."""
-    torch_reads = syncs & table.named(event_names.TORCH_OP)
-    if table.on_cpu:
-        # Every tensor is on the host here, so leave out the reads that torch makes for itself.
-        internal = table.is_op() | table.named(event_names.TORCH_OPTIMIZER)
-        internal |= table.named(event_names.INPUT)
-        syncs &= ~(torch_reads & table.inside(internal, among=torch_reads))
-    else:
-        # A read from the device has the driver's own wait inside it.
-        waits = table.cover(syncs & ~torch_reads)
-        syncs[torch_reads] = waits.within(table.start[torch_reads], table.end[torch_reads]) > 0
 
 
 def _is_part_of_printing(table: EventTable, rows: Array) -> Array:
@@ -163,6 +149,7 @@ def _measure(
         reads=steps.median_count(at[has_read]),
         share=steps.median_share(lost),
         lost=lost,
+        gaps_by_step=steps.totals(at, np.ones(len(at))),
     )
 
 
@@ -192,12 +179,15 @@ def _commonest_annotation(table: EventTable, rows: Array) -> str | None:
     return table.names[code] if code >= 0 else None
 
 
-def _finding(syncs: _PerStep, call: str, annotation: str | None, *, queued: bool) -> Finding:
+def _finding(
+    syncs: _PerStep, call: str, annotation: str | None, when: str, *, queued: bool
+) -> Finding:
     times = "once" if round(syncs.gaps) < 2 else f"{syncs.gaps:.0f} times"
     where = f" in `{annotation}`" if annotation else ""
-    how_often = f"{times} a step (`{call}`{where})"
+    how_often = f"{times} {when} (`{call}`{where})"
     percent = f"{syncs.share:.1%}" if syncs.share < 1 / 100 else f"{syncs.share:.0%}"
-    cost = f"{time_text(float(np.median(syncs.lost)))} a step, {percent} of the loop"
+    whole = "the loop" if when == _EVERY_STEP else "those steps"
+    cost = f"{time_text(float(np.median(syncs.lost)))} a step, {percent} of {whole}"
     if queued:
         message = (
             f"the host waits for the device {how_often}, and the queue runs dry each time: {cost}"
