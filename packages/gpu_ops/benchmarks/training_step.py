@@ -1,39 +1,80 @@
-"""What `swap` does to a whole training step on the CPU, in time and in peak tensor memory."""
+"""What `enable()` does to a whole training step on the CPU, in time and in peak tensor memory.
 
-import copy
+A step is the forward pass, the backward pass and AdamW, on Hugging Face's models as they are, with
+random weights. Name cases to run only those. With --avx2, both torch and we use nothing newer.
+"""
+
+from _avx2 import ONLY_AVX2  # isort: skip
+
+import argparse
+import contextlib
 import itertools
 from functools import partial
+from typing import NamedTuple
 
 import torch
-from torch import nn
+import transformers
 from torch.profiler import ProfilerActivity, profile
 
 from benchlib import interleave, print_setup, print_table
-from trainrig.gpu_ops.torch import swap
+from trainrig.gpu_ops.torch import attention_kernel, enable
 
 
-def transformer():
-    layer = nn.TransformerEncoderLayer(256, 4, 1024, dropout=0.1, batch_first=True)
-    return nn.TransformerEncoder(layer, 4), torch.randn(16, 128, 256)
+def bert_small():
+    config = transformers.BertConfig(
+        num_hidden_layers=4, hidden_size=512, num_attention_heads=8, intermediate_size=2048
+    )
+    return transformers.BertForSequenceClassification(config)
 
 
-def cnn():
-    def block(inputs, outputs):
-        return (
-            nn.Conv2d(inputs, outputs, 3, padding=1),
-            nn.ReLU(),
-            nn.Dropout2d(0.1),
-            nn.MaxPool2d(2),
-        )
-
-    head = nn.Flatten(), nn.Dropout(0.25), nn.Linear(64 * 8 * 8, 10)
-    return nn.Sequential(*block(3, 32), *block(32, 64), *head), torch.randn(128, 3, 32, 32)
+def distilgpt2():
+    return transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=6, use_cache=False))
 
 
-def step(model, optimizer, x):
-    optimizer.zero_grad()
-    model(x).square().mean().backward()
-    optimizer.step()
+class Case(NamedTuple):
+    build: object
+    tokens: tuple[int, int]
+    precision: str  # "float32", "bfloat16" for weights and all, or "autocast" to bfloat16
+    target: float | None = None
+    avx2_target: float | None = None
+    memory_target: float | None = None
+    fused_adamw: bool = True  # as in Hugging Face's Trainer; torch's default is not fused
+
+
+CASES = {
+    "bert": Case(bert_small, (2, 512), "float32", 1.3, avx2_target=1.2, memory_target=0.45),
+    "bert-bfloat16": Case(bert_small, (2, 512), "bfloat16", 1.8, 1.3, memory_target=0.45),
+    "bert-autocast": Case(bert_small, (2, 512), "autocast", 1.8, 1.3, memory_target=0.45),
+    "bert-short": Case(bert_small, (8, 128), "float32", 1.25),
+    "bert-unfused-adamw": Case(bert_small, (2, 512), "float32", 1.3, 1.2, 0.45, fused_adamw=False),
+    "distilgpt2": Case(distilgpt2, (1, 1024), "float32", 1.3),
+}
+
+
+def make_steps(case, *, compiled):
+    """Return a step for each variant. They share a model, so that its memory lies the same way."""
+    model = case.build().train()
+    if case.precision == "bfloat16":
+        model.bfloat16()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=case.fused_adamw)
+    tokens = torch.randint(1000, 30000, case.tokens)
+    labels = tokens if model.can_generate() else torch.randint(2, case.tokens[:1])
+
+    def step(forward, switch):
+        with switch():
+            with torch.autocast("cpu", enabled=case.precision == "autocast"):
+                loss = forward(tokens, labels=labels).loss
+            loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    steps = {
+        "ours": partial(step, model, enable),
+        "torch": partial(step, model, contextlib.nullcontext),
+    }
+    if compiled:
+        steps["compile"] = partial(step, torch.compile(model), contextlib.nullcontext)
+    return steps
 
 
 def peak_bytes(run):
@@ -44,19 +85,47 @@ def peak_bytes(run):
     return max(itertools.accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
 
 
+def measure(name, *, compiled, rounds):
+    case = CASES[name]
+    steps = make_steps(case, compiled=compiled)
+    times = interleave(steps, rounds=rounds, warmup=1)
+    speed = times["torch"] / times["ours"]
+    target = case.avx2_target if ONLY_AVX2 else case.target
+    row = [
+        f"{name}, {case.tokens[0]} x {case.tokens[1]}",
+        times["torch"],
+        speed.at_least(target) if target else speed,
+    ]
+    if compiled:
+        return [*row, (times["compile"] / times["ours"]).at_least(1)]
+
+    before, after = peak_bytes(steps["torch"]), peak_bytes(steps["ours"])
+    memory = f"{after / before:.2f} ({before / 1e6:.0f} MB to {after / 1e6:.0f} MB)"
+    if case.memory_target:
+        verdict = "meets" if after / before <= case.memory_target else "MISSES"
+        memory += f", {verdict} {case.memory_target}"
+    return [*row, memory]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
+    parser.add_argument("--avx2", action="store_true")
+    parser.add_argument("--compile", action="store_true", help="compare with torch.compile too")
+    parser.add_argument("--rounds", type=int, default=7)
+    options = parser.parse_args()
+
+    torch.manual_seed(0)
+    transformers.logging.set_verbosity_error()
+    kernels = f"{attention_kernel()} against {torch.backends.cpu.get_cpu_capability()}"
+    print_setup(f"A training step with and without enable(): {kernels}", "torch", "transformers")
+    rows = [
+        measure(name, compiled=options.compile, rounds=options.rounds)
+        for name in options.cases or CASES
+    ]
+    last = "speed against torch.compile" if options.compile else "peak memory of the step"
+    print_table(["case", "torch's step", "speed with enable()", last], rows)
+
+
 if __name__ == "__main__":
-    print_setup("A training step before and after swap", "torch")
-    rows = []
-    for label, (model, x) in (
-        ("transformer: 4 layers of width 256, 16x128 tokens", transformer()),
-        ("CNN: 2 blocks, 128x3x32x32", cnn()),
-    ):
-        models = {"torch": model, "ours": swap(copy.deepcopy(model))}
-        steps = {
-            n: partial(step, m, torch.optim.AdamW(m.parameters()), x) for n, m in models.items()
-        }
-        times = interleave(steps, rounds=11, warmup=2)
-        before, after = (peak_bytes(run) / 1e6 for run in steps.values())
-        memory = f"{before:.0f} MB to {after:.0f} MB"
-        rows.append([label, times["torch"], times["torch"] / times["ours"], memory])
-    print_table(["model", "torch's step", "speed after swap", "peak memory of the step"], rows)
+    main()

@@ -124,7 +124,7 @@ INLINE void prefetch_row(const Rows *rows, int64_t row, int64_t count) {
         __builtin_prefetch(start + at);
 }
 
-#define ROWS_AHEAD 8
+#define ROWS_AHEAD 16
 
 /* Reads `count` rows of `width` elements, and pads them to a multiple of `row_multiple` rows. */
 static Matrix read_matrix(float *buffer, Rows rows, int64_t count, int64_t width,

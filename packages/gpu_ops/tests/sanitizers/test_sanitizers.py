@@ -1,55 +1,50 @@
-"""The C and CUDA sources, built for the host with AddressSanitizer and UBSan."""
+"""The C sources, built with AddressSanitizer and UBSan."""
 
-import os
 import platform
 import subprocess
-import sys
 import sysconfig
 from pathlib import Path
 
 import pytest
 
-from trainrig import gpu_ops
-from trainrig.gpu_ops import _cuda
-
-from ..cuda_kernel.test_build import KERNELS
+from .. import sanitized
 
 pytestmark = pytest.mark.slow
 
-PACKAGE = Path(__file__).parents[2]
-FLAGS = [
-    *("-O1", "-fPIC", "-ffp-contract=off", f"-I{gpu_ops.__path__[0]}/kernels"),
-    *("-fsanitize=address,undefined", "-fno-sanitize-recover=all"),
-]
+SOURCES = Path(__file__).parents[2] / "csrc"
+KERNELS = SOURCES.parent / "src/trainrig/gpu_ops/kernels"
+
+# The flags of each file that is only for x86-64, by the end of its name.
+AVX512 = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mf16c"]
+X86_FLAGS = {
+    "avx2": ["-mavx2", "-mf16c", "-mfma"],
+    "avx512": AVX512,
+    "avx512_bf16": [*AVX512, "-mavx512bf16"],
+}
 
 
-def run_checks(name, library):
-    runtimes = [
-        subprocess.check_output(["gcc", f"-print-file-name={runtime}"], text=True).strip()
-        for runtime in ("libasan.so", "libstdc++.so")
-    ]
-    env = {**os.environ, "LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
-    command = [sys.executable, "-m", "tests.sanitizers.under_sanitizers", name, library]
-    return subprocess.run(command, cwd=PACKAGE, env=env, text=True, capture_output=True)
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sanitized")
+    is_x86 = platform.machine() == "x86_64"
+    flags = [*sanitized.FLAGS, f"-I{sysconfig.get_path('include')}", f"-I{KERNELS}"]
+    if is_x86:
+        flags += ["-DTRAINRIG_X86", "-DTRAINRIG_AVX512", "-DTRAINRIG_AVX512_BF16"]
+
+    objects = []
+    for source in sorted(SOURCES.rglob("*.c")):
+        own_flags = X86_FLAGS.get(source.stem.removeprefix("isa_"), [])
+        if own_flags and not is_x86:
+            continue
+        objects.append(folder / f"{len(objects)}.o")
+        command = ["gcc", "-Og", *flags, *own_flags, "-c", source, "-o", objects[-1]]
+        subprocess.run(command, check=True)
+    subprocess.run(["gcc", "-shared", *flags, *objects, "-o", folder / "cpu.so"], check=True)
+    return folder / "cpu.so"
 
 
-def test_cuda_source_on_the_host(tmp_path):
-    library = tmp_path / "cuda.so"
-    (tmp_path / "kernels.cu").write_text(_cuda.source(*KERNELS))
-    inputs = [f"-I{tmp_path}", Path(__file__).with_name("cuda_on_host.cpp")]
-    subprocess.run(["g++", "-std=c++17", "-shared", *FLAGS, *inputs, "-o", library], check=True)
-    result = run_checks("cuda", library)
-    assert result.returncode == 0, result.stderr
-    assert "heap-buffer-overflow" in run_checks("overrun", library).stderr
-
-
-def test_c_source(tmp_path):
-    flags, sources = [*FLAGS, f"-I{sysconfig.get_path('include')}"], set(PACKAGE.glob("csrc/*.c"))
-    sources.remove(avx2 := PACKAGE / "csrc/isa_avx2.c")
-    if platform.machine() == "x86_64":
-        flags.append("-DTRAINRIG_X86")
-        sources.add(built := tmp_path / "avx2.o")
-        subprocess.run(["gcc", *flags, "-mavx2", "-mf16c", "-c", avx2, "-o", built], check=True)
-    subprocess.run(["gcc", "-shared", *flags, *sources, "-o", tmp_path / "cpu.so"], check=True)
-    result = run_checks("cpu", tmp_path / "cpu.so")
-    assert result.returncode == 0, result.stderr
+def test_dropout_and_attention(library):
+    result = sanitized.run("tests.sanitizers.under_sanitizers", library)
+    # The last check overruns an array on purpose, to show that the sanitizer was watching.
+    assert result.stdout == "clean\n", result.stderr
+    assert "heap-buffer-overflow" in result.stderr

@@ -21,7 +21,10 @@ _ENABLE = "enable()"
 _COMPILED = "enable() under torch.compile"
 
 # The dropout operators are composites, which torch expands into others at a device's autograd key.
-_AUTOGRAD_KEYS = ("AutogradCPU", "AutogradCUDA")
+_AUTOGRAD_KEYS = ("AutogradCPU", "AutogradCUDA", "AutogradNestedTensor")
+
+# torch.func expands `dropout` earlier, at this key. Those calls are only counted.
+_TRANSFORM_KEY = "FuncTorchDynamicLayerFrontMode"
 
 # Inference mode skips those keys, but passes this one. A kernel for "CPU" would serve too, but
 # would stop torch's tracers from expanding the operator.
@@ -34,13 +37,19 @@ def override_operators(names: list[str], kernel: Callable[..., Tensor]) -> Calla
     `torchs_own` takes the same arguments, and does what torch would have done. Returns a function
     that undoes this.
     """
+    # All is looked up before anything is registered, so that a failure leaves torch as it was.
     try:
         _check_names()
         operators = {name: getattr(torch.ops.aten, name).default for name in names}
         caches = [operator._dispatch_cache for operator in operators.values()]
+        present_kernels = {
+            (name, key): _torchs_own(operator, key)
+            for name, operator in operators.items()
+            for key in _keys_to_override(name)
+        }
         library = torch.library.Library("aten", "IMPL")
-        destroy = library._destroy
-    except AttributeError as error:
+        destroy: Callable[[], None] = library._destroy
+    except (AttributeError, ValueError) as error:
         raise moved_error(torch, _ENABLE, error) from error
 
     def forget_resolved_kernels() -> None:
@@ -54,18 +63,24 @@ def override_operators(names: list[str], kernel: Callable[..., Tensor]) -> Calla
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for name, operator in operators.items():
-            for key in (*_AUTOGRAD_KEYS, _INFERENCE_KEY):
-                own = _torchs_own(operator, key)
-                override = functools.partial(_call_kernel, kernel, name, own)
-                library.impl(name, override, key, with_keyset=True)
+        for (name, key), own in present_kernels.items():
+            override = functools.partial(_call_kernel, kernel, name, own)
+            library.impl(name, override, key, with_keyset=True)
     forget_resolved_kernels()
     return undo
+
+
+def _keys_to_override(name: str) -> tuple[str, ...]:
+    if name == "dropout":
+        return *_AUTOGRAD_KEYS, _INFERENCE_KEY, _TRANSFORM_KEY
+    return *_AUTOGRAD_KEYS, _INFERENCE_KEY
 
 
 def _check_names() -> None:
     """Use each name that a call needs, so that `enable` fails and not the model's first dropout."""
     in_backward_pass()
+    next_node_number()
+    running_node_number()
     saved_tensors_are_hooked()
     is_plain(torch.empty(0, device="cpu"))
     _C._dispatch_tls_is_dispatch_key_included(_C.DispatchKey.PythonDispatcher)
@@ -101,7 +116,7 @@ def _torchs_own(operator: Any, key: str) -> Callable[..., Tensor]:
                     return operator.py_kernels[alias](*args, **kwargs)
         return native.call_boxed(keys, *args, **kwargs)
 
-    return at_autograd_key
+    return at_autograd_key if key in _AUTOGRAD_KEYS else native.call_boxed
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -112,6 +127,17 @@ def is_plain(tensor: Tensor) -> bool:
 def in_backward_pass() -> bool:
     """Return whether this thread is running a node of an autograd graph."""
     return bool(_C._current_graph_task_id() != -1)
+
+
+def next_node_number() -> int:
+    """Return the number that this thread's next autograd node will have. They only go up."""
+    return int(_C._autograd._get_sequence_nr())
+
+
+def running_node_number() -> int:
+    """Return the number of the node that the backward pass is running, or -1 between nodes."""
+    node = _C._current_autograd_node()
+    return -1 if node is None else int(node._sequence_nr())
 
 
 def saved_tensors_are_hooked() -> bool:

@@ -30,23 +30,41 @@ class ForwardCalls:
         self._lock = threading.Lock()
         self._settings: collections.OrderedDict[int, Devices] = collections.OrderedDict()
         self._latest: Devices = ()
+        # The thread on which the record began, and the number of its next autograd node then.
+        self._beginning = (threading.get_ident(), 0)
 
     def __bool__(self) -> bool:
         return bool(self._settings)
 
+    def begin(self) -> None:
+        """Note that the switch goes on. Until its first call, nothing was recorded."""
+        if not self._settings:
+            self._beginning = (threading.get_ident(), _private.next_node_number())
+
     def setting_for_call(self, present: Devices) -> Devices:
         """Return the setting that a call is to follow, given the switch's present one."""
         if _private.in_backward_pass():
-            # The state is unknown if the generator was not restored, or another thread has drawn.
-            return self._settings.get(_generator_state(), self._latest)
+            return self._setting_of_repeated_call()
         if _may_be_recomputed() and (present or self._settings):
-            self._remember(present)
+            self._latest = present
+            self._remember(_generator_state(), present)
         return present
 
-    def _remember(self, setting: Devices) -> None:
+    def _setting_of_repeated_call(self) -> Devices:
         state = _generator_state()
+        if (setting := self._settings.get(state)) is not None:
+            return setting
+        thread, first_node = self._beginning
+        if thread == threading.get_ident() and _private.running_node_number() < first_node:
+            self._remember(state, ())  # a nested checkpoint repeats it again, from a newer node
+            return ()
+        # The generator was not restored, or another thread has drawn from it. The mask is lost, as
+        # it would be in torch, but the checkpoint still needs the same operations.
+        return self._latest
+
+    def _remember(self, state: int, setting: Devices) -> None:
         with self._lock:
-            self._latest = self._settings[state] = setting
+            self._settings[state] = setting
             self._settings.move_to_end(state)
             if len(self._settings) > _MAX_CALLS:
                 self._settings.popitem(last=False)

@@ -67,6 +67,8 @@ class Switch:
                 # torch.compile would otherwise take the kernel for part of the user's code.
                 kernel = torch.compiler.disable(self._dispatch)
                 self._remove_kernels = _private.override_operators(list(ROUTES), kernel)
+            if not self._handles:
+                self._forward_calls.begin()
             self._set_handles({**self._handles, counts: devices})
 
     def close(self, counts: Counts) -> None:
