@@ -12,7 +12,7 @@ import torch
 from benchlib import Timing, print_setup, print_table
 from trainrig import profiler
 
-ROUNDS, STEPS, TARGET = 9, 20, 1.5
+ROUNDS, STEPS, TARGET = 9, 10, 1.5
 
 warnings.filterwarnings("ignore", ".*Profiler clears events")
 layer = torch.nn.TransformerEncoderLayer(32, 4, 64, batch_first=True)

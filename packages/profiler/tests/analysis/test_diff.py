@@ -4,8 +4,9 @@ import random
 import pytest
 
 from trainrig.profiler import TraceError, diff
+from trainrig.profiler._formats.planes import ENVIRONMENT, PlaneWriter
 
-from ..helpers import Kineto, command, row, steady
+from ..helpers import Kineto, XlaCpu, command, row, steady
 
 
 def noisy(path, seed, mean=10_000, count=20):
@@ -117,3 +118,156 @@ def test_a_slower_cpu_is_noise_but_slower_code_on_it_is_not(tmp_path):
     assert "about 40% slower" in busy.warnings[0]
     for slower in (job(1, mm=1.2), job(1.4, mm=1.2), job(1.4, pause=1_500), job(2)):
         assert diff(job(1), slower, fail_above=10).regression
+
+
+def gpu_loop(path, kernels, pauses=None, **header):
+    """One step for each list of kernel times, each followed by its pause."""
+    built, now = Kineto(**header), 1000
+    for number, times in enumerate(kernels):
+        pause = pauses[number] if pauses else 0
+        built.step(number, now, sum(times) + 20 + pause)
+        now += 20
+        for time in times:
+            built.kernel("gemm", now, time, launched=now - 8)
+            now += time
+        now += pause
+    return built.save(path)
+
+
+@pytest.mark.parametrize("steps", [20, 40])
+def test_a_cause_in_every_fourth_step_is_a_regression(tmp_path, steps):
+    slow = [number % 4 == 1 for number in range(steps)]
+    before = gpu_loop(tmp_path / "a", [[1000] * 10] * steps)
+    more_kernels = gpu_loop(tmp_path / "b", [[1000] * (50 if each else 10) for each in slow])
+    waits = gpu_loop(tmp_path / "c", [[1000] * 10] * steps, [40_000 * each for each in slow])
+    for after in (more_kernels, waits):
+        result = diff(before, after, fail_above=10)
+        assert (result.verdict, result.mean_step["regression"]) == ("regression", True)
+        assert "in the mean step" in result.to_text()
+        assert diff(after, before, fail_above=10).verdict == "ok"
+
+
+def test_one_long_pause_is_neither_a_regression_nor_passed(tmp_path, capsys):
+    before = gpu_loop(tmp_path / "a", [[1000]] * 20)
+    after = gpu_loop(tmp_path / "b", [[1000]] * 20, [20_000 * (i == 7) for i in range(20)])
+    result = diff(before, after, fail_above=10)
+    assert (result.verdict, result.regression) == ("inconclusive", False)
+    assert result.warnings[0].startswith("inconclusive: the mean step may be up to")
+
+    limit = ["--fail-above", 10]
+    assert command(capsys, "diff", before, after, *limit)[0] == 0
+    status, out, _ = command(capsys, "diff", before, after, *limit, "--strict", "--json")
+    assert (status, json.loads(out)["verdict"]) == (3, "inconclusive")
+    assert command(capsys, "diff", before, before, *limit, "--strict")[0] == 0
+    assert command(capsys, "diff", before, before, "--strict")[0] == 2
+
+
+def test_counted_work_shows_through_any_noise(tmp_path):
+    def run(name, kernels, seed):
+        speed = random.Random(seed)
+        return gpu_loop(tmp_path / name, [[speed.randint(300, 1700)] * kernels for _ in range(24)])
+
+    for seed in range(15):
+        before = run("a", 10, seed)
+        result = diff(before, run("b", 12, 100 + seed), fail_above=10)
+        assert result.verdict != "ok"
+        assert result.work["change_percent"] == pytest.approx(20)
+        assert not diff(before, run("b", 10, 100 + seed), fail_above=10).regression
+    assert result.work["regression"]
+    assert row(result.work["ops"], "gemm")["after_calls"] == 12
+
+
+def test_more_kernels_that_take_less_time_on_a_gpu_are_no_regression(tmp_path):
+    before = gpu_loop(tmp_path / "a", [[1000] * 10] * 20)
+    after = gpu_loop(tmp_path / "b", [[400] * 20] * 20)
+    assert diff(before, after, fail_above=10).verdict == "ok"
+
+
+def cpu_loop(path, rows, seed, extra=()):
+    """A product of `rows[step]` rows in each step, at a speed that changes from step to step."""
+    built, now, speed = Kineto(), 0.0, random.Random(seed)
+    for number, count in enumerate(rows):
+        start, us = now, count * speed.uniform(5, 15)
+        shapes = {"Input Dims": [[count, 64], [64, 64]], "Input type": ["float", "float"]}
+        built.host("aten::mm", now, us, "cpu_op", **shapes)
+        now += us + 1
+        for name in extra:
+            built.host(name, now, 1, "cpu_op")
+            now += 2
+        built.step(number, start, now - start)
+    return built.save(path)
+
+
+def test_larger_shapes_are_more_work_and_cheap_calls_are_not(tmp_path):
+    before = cpu_loop(tmp_path / "a", [100] * 20, 0)
+    result = diff(before, cpu_loop(tmp_path / "b", [120] * 20, 1), fail_above=10)
+    assert result.work["regression"]
+    assert row(result.work["totals"], "FLOPs")["after"] == 2 * 120 * 64 * 64
+    (op,) = result.work["ops"]
+    assert "120" in op["after_shapes"][0]
+    assert "Op whose work changed" in result.to_text()
+    views = cpu_loop(tmp_path / "b", [100] * 20, 1, extra=["aten::view"] * 5)
+    assert not diff(before, views, fail_above=10).regression
+
+
+def test_an_op_that_is_slow_at_regular_steps_is_not_taken_for_a_busy_machine(tmp_path):
+    def run(name, slow_steps):
+        built, now = Kineto(), 0
+        for number in range(24):
+            us = 5000 if number in slow_steps else 1000
+            built.step(number, now, us)
+            built.host("aten::mm", now, us - 1, "cpu_op")
+            now += us
+        return built.save(tmp_path / name)
+
+    before = run("a", ())
+    assert diff(before, run("b", range(1, 24, 4)), fail_above=10).verdict == "regression"
+    scattered = diff(before, run("b", (0, 5, 7, 13, 16, 22)), fail_above=10)
+    assert scattered.verdict == "inconclusive"
+    assert "signs of a busy machine" in scattered.warnings[0]
+
+
+def test_batches_of_random_sizes_are_not_more_work(tmp_path):
+    def run(seed):
+        draw = random.Random(seed)
+        return cpu_loop(tmp_path / str(seed), [draw.randint(20, 180) for _ in range(20)], seed)
+
+    results = [diff(run(seed), run(50 + seed), fail_above=10) for seed in range(20)]
+    assert max(result.work["change_percent"] for result in results) > 10
+    assert not any(result.regression for result in results)
+
+
+def test_different_hardware_and_lost_events_are_never_ok(tmp_path):
+    def run(name, model, **header):
+        devices = [{"id": 0, "name": model}]
+        return gpu_loop(tmp_path / name, [[1000]] * 20, deviceProperties=devices, **header)
+
+    before = run("a", "NVIDIA A100")
+    assert diff(before, run("b", "NVIDIA A100"), fail_above=10).verdict == "ok"
+    result = diff(before, run("b", "NVIDIA H100"), fail_above=10)
+    assert result.verdict == "inconclusive"
+    assert result.hardware == {"before": ["NVIDIA A100"], "after": ["NVIDIA H100"]}
+    assert "different hardware: NVIDIA A100, and then NVIDIA H100" in result.warnings[0]
+    lossy = run("b", "NVIDIA A100", WARNING=["dropped 3 events"])
+    for other in (lossy, cpu_loop(tmp_path / "c", [10] * 20, 0)):
+        assert diff(before, other, fail_above=10).verdict == "inconclusive"
+
+
+def test_time_spent_waiting_for_a_core_neither_fails_nor_passes_a_run():
+    def run(us, cpu_wait):
+        built = XlaCpu()
+        environment = PlaneWriter(built.space, ENVIRONMENT)
+        environment.add_stats(environment.plane.stats, {"cpu_wait": cpu_wait})
+        for number in range(20):
+            built.add("train", number * us, us, step_num=number)
+            built.op("dot", number * us, us - 1)
+        return built.trace()
+
+    def verdict(before, after):
+        return diff(run(*before), run(*after), fail_above=10).verdict
+
+    assert verdict((1000, 0.0), (3000, 0.0)) == "regression"
+    assert verdict((1000, 0.0), (3000, 2.0)) == "inconclusive"
+    assert verdict((1000, 0.0), (3000, 1.0)) == "regression"
+    assert verdict((3000, 2.0), (2000, 0.0)) == "inconclusive"
+    assert verdict((3000, 2.0), (1000, 0.0)) == "ok"

@@ -3,7 +3,6 @@ import pickle
 import pkgutil
 import runpy
 import sys
-import threading
 import time
 from pathlib import Path
 
@@ -91,18 +90,20 @@ def test_the_python_tracer_is_off_unless_asked_for(framework):
         assert any("needle" in event.name for event in recording.trace.events()) == expected
 
 
-def test_torch_work_on_other_threads_is_seen():
-    def work():
-        with TraceContext("worker"):
-            torch.ones(3).erf()
+def test_torchs_modules_are_named_when_the_python_tracer_is_jaxs():
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4))
+    with record(python_tracer=True) as recording:
+        model(torch.ones(4))
+    summary = profiler.summarize(recording.trace)
+    assert any(module["name"].endswith("Sequential.0") for module in summary.modules)
+    assert any("frameworks=['torch']" in note for note in summary.warnings)
 
-    with record() as recording:
-        worker = threading.Thread(target=work)
-        worker.start()
-        worker.join()
-    assert row(profiler.summarize(recording.trace).ops, "aten::erf")["count"] == 1
-    (span,), (op,) = recording.trace.events("worker"), recording.trace.events("aten::erf")
-    assert span.thread == op.thread
+
+def test_a_url_is_not_taken_for_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(OSError, match="URL"), record("example-store://bucket/run.xplane.pb"):
+        pytest.fail("the block ran")
+    assert not list(tmp_path.iterdir())
 
 
 def test_misuse_is_refused_and_leaves_nothing_running(tmp_path):

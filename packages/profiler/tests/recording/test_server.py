@@ -1,10 +1,14 @@
 """Every address here is a loopback port that the test has opened."""
 
+import concurrent.futures
+import contextlib
 import gc
 import signal
 import socket
 import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
 
 import grpc
@@ -14,30 +18,51 @@ import tensorflow as tf
 import torch
 
 from trainrig.profiler import (
+    StepTraceContext,
     TraceContext,
+    TraceError,
+    capture,
     load,
     record,
     start_server,
     summarize,
 )
 from trainrig.profiler._formats import schema
-from trainrig.profiler._recording.session import Session
+from trainrig.profiler._frameworks import registry, torch_private
+from trainrig.profiler._recording import handover
+from trainrig.profiler._recording import server as server_module
+from trainrig.profiler._recording.session import choose
 
 from ..helpers import command, python, row, until
 
 recording = jax.profiler.TraceAnnotation.is_enabled
 
 
-def work_in_every_capture(monkeypatch):
-    """Run a torch job as soon as a capture has begun, so that even the shortest one holds it."""
+@contextlib.contextmanager
+def working(step=None):
+    """Run a torch job on another thread, without pause."""
+    over = threading.Event()
 
-    def start(*args, **options):
-        session = Session(*args, **options)
-        with TraceContext("job"):
+    def job():
+        with StepTraceContext("job", 0):
             torch.ones(4).erf()
-        return session
 
-    monkeypatch.setattr("trainrig.profiler._recording.server.Session", start)
+    def work():
+        while not over.wait(0.001):
+            (step or job)()
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        future = pool.submit(work)
+        try:
+            yield
+        finally:
+            over.set()
+        future.result()
+
+
+@pytest.fixture
+def only_torch(monkeypatch):
+    monkeypatch.setattr(server_module, "choose", lambda: choose(["torch"]))
 
 
 def start_capture(port, *args):
@@ -55,6 +80,9 @@ def test_a_capture_that_ends_early_keeps_its_data(tmp_path, ending):
                 torch.ones(4).erf()
         finally:
             client.send_signal(signal.SIGINT) if ending == "ctrl-c" else server.close()
+        while client.poll() is None:  # torch's profiler stops at this thread's next annotation
+            with TraceContext("later"):
+                time.sleep(0.01)
         _, err = client.communicate(timeout=600)
     assert (client.returncode, err) == (0, "")
     summary = summarize(tmp_path / "t.pb")
@@ -70,11 +98,90 @@ def test_the_profilers_stop_when_the_client_dies(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_tensorboards_client_captures_a_torch_job(tmp_path, monkeypatch):
-    work_in_every_capture(monkeypatch)
-    with start_server(0) as server:
+def test_tensorboards_client_captures_a_torch_job(tmp_path, only_torch):
+    with start_server(0) as server, working():
         tf.profiler.experimental.client.trace(f"grpc://127.0.0.1:{server.port}", str(tmp_path), 1)
     assert {event.name for event in load(tmp_path).events()} >= {"job", "aten::erf"}
+
+
+def capture_from(server, folder, **options):
+    (path,) = capture(f"127.0.0.1:{server.port}", duration=0.02, output=folder, **options)
+    return summarize(path)
+
+
+@pytest.mark.parametrize("boundary", ["optimiser", "model"])
+def test_a_program_with_no_annotations_is_captured(tmp_path, only_torch, monkeypatch, boundary):
+    monkeypatch.setattr(handover, "_OTHER_THREADS_SECONDS", 0)
+    monkeypatch.setattr(torch_private, "has_compiled", lambda: boundary == "optimiser")
+    model = torch.nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+    def step():
+        model(torch.ones(2, 4)).sum().backward()
+        if boundary == "optimiser":
+            optimizer.step()
+
+    with start_server(0) as server, working(step):
+        for _ in range(2):
+            assert row(capture_from(server, tmp_path).ops, "aten::addmm")
+    assert not torch.autograd.profiler._is_profiler_enabled
+
+
+def test_a_capture_holds_whole_steps(tmp_path, only_torch):
+    def step():
+        with StepTraceContext("train", 0):
+            for _ in range(3):
+                with TraceContext("part"):
+                    time.sleep(0.005)
+
+    with start_server(0) as server, working(step):
+        summary = capture_from(server, tmp_path)
+    assert row(summary.annotations, "part")["count"] == 3 * len(summary.steps) > 0
+
+
+def test_a_capture_of_an_idle_program_fails_and_writes_nothing(tmp_path, only_torch, monkeypatch):
+    monkeypatch.setattr(handover, "START_SECONDS", 0)
+    with start_server(0) as server, pytest.raises(TraceError, match="no thread began a step"):
+        capture_from(server, tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("then", ["ends", "blocks"])
+def test_a_training_thread_that_does_no_more_steps(tmp_path, only_torch, monkeypatch, then):
+    captured = threading.Event()
+
+    def train():
+        until(lambda: registry.watchers)
+        while not torch.autograd.profiler._is_profiler_enabled:
+            with StepTraceContext("train", 0):
+                torch.ones(4).erf()
+        if then == "blocks":
+            captured.wait()
+
+    thread = threading.Thread(target=train)
+    thread.start()
+    try:
+        with start_server(0) as server:
+            if then == "ends":
+                assert row(capture_from(server, tmp_path).ops, "aten::erf")
+            else:
+                monkeypatch.setattr(handover, "_STOP_SECONDS", 0)
+                monkeypatch.setattr(handover, "START_SECONDS", 600)
+                with pytest.raises(TraceError, match="no further step"):
+                    capture_from(server, tmp_path)
+    finally:
+        captured.set()
+        thread.join()
+    assert not registry.watchers
+    with record(frameworks=["torch"]):
+        pass
+
+
+def test_capture_refuses_bad_arguments():
+    with pytest.raises(TypeError, match="at least one"):
+        capture()
+    with pytest.raises(ValueError, match="duration"):
+        capture("localhost", duration=float("nan"))
 
 
 def test_the_server_writes_nothing_where_the_client_says(tmp_path):

@@ -12,9 +12,9 @@ def test_a_trace_larger_than_grpcs_default_limit_arrives_whole(tmp_path, capsys,
     job = XlaCpu()
     job.op("dot", 0, 7)
     job.add("padding", 0, blob=bytes(5 << 20))
-    session = types.SimpleNamespace(stop=job.space.SerializeToString)
+    session = types.SimpleNamespace(frameworks=("jax",), stop=job.space.SerializeToString)
     monkeypatch.setattr(server_module, "choose", dict)
-    monkeypatch.setattr(server_module, "Session", lambda chosen, python_tracer: session)
+    monkeypatch.setattr(server_module, "Session", lambda *args, **options: session)
     with start_server(0) as server:
         target = f"127.0.0.1:{server.port}"
         assert command(capsys, "capture", target, "--duration", "1ms", "-o", tmp_path)[0] == 0

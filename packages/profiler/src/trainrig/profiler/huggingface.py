@@ -1,15 +1,16 @@
 """A callback that profiles some steps of Hugging Face's `Trainer`."""
 
+import importlib
 from typing import Any
-
-from transformers import TrainerCallback
 
 from ._window.callback import WindowCallback
 
 __all__ = ["ProfilerCallback"]
 
+_Callback: Any = importlib.import_module("transformers").TrainerCallback
 
-class ProfilerCallback(WindowCallback, TrainerCallback):  # type: ignore[misc]
+
+class ProfilerCallback(WindowCallback, _Callback):  # type: ignore[misc]
     """Pass it as `Trainer(callbacks=[ProfilerCallback()])`. A step is one of the optimiser's.
 
     It records `steps` steps after the first `skip` into `path`, and prints their `summary` when

@@ -2,15 +2,20 @@
 
 import dataclasses
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Literal
 
 from .._files import TraceError
 from .._formats.load import Source, load_all
-from .._render.text import diff_text
+from .._formats.trace import table_of
+from .._render.diff_text import diff_text
+from .counted_change import compare_work
 from .drift import Drift, compare
 from .measures import Run, Spread
 from .tables import JSON_VERSION, Row
+from .timing_change import compare_means
 
+_DEFAULT_PERCENT = 10
 _ABSENT = Spread()
 # From this factor up, drift is worth a note.
 _NOTABLE_DRIFT = 1.05
@@ -31,24 +36,39 @@ class Diff:
     scopes: list[dict[str, Any]]
     annotations: list[dict[str, Any]]
     warnings: list[str]
+    # The defaults are for the pickles of release 0.1.0.
+    mean_step: dict[str, Any] | None = None
+    work: dict[str, Any] | None = None
+    hardware: dict[str, list[str]] | None = None
+    doubts: Sequence[str] = ("an earlier release made this diff, which compared only medians",)
+
+    @property
+    def verdict(self) -> Literal["regression", "ok", "inconclusive"]:
+        """Whether a slowdown above the limit was shown, was ruled out, or neither: see `doubts`."""
+        if self.regression:
+            return "regression"
+        return "inconclusive" if self.doubts else "ok"
 
     def to_dict(self) -> dict[str, Any]:
         """Return what `diff --json` prints."""
-        return {"version": JSON_VERSION, **vars(self)}
+        return {"version": JSON_VERSION, "verdict": self.verdict, **vars(self)}
 
     def to_text(self, *, top: int = 10) -> str:
         """Return what `diff` prints, with at most `top` rows in each table."""
-        return diff_text(self.to_dict(), top)
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return diff_text(fields, top)
 
     def __repr__(self) -> str:
         return self.to_text()
 
 
 def diff(before: Source, after: Source, *, fail_above: float | None = None) -> Diff:
-    """Compare the median step of two traces, trace files or log folders.
+    """Compare the steps of two traces, trace files or log folders.
 
-    It is a `regression` if the step is slower by more than `fail_above` percent once noise is
-    taken off. Noise is the spread between steps, plus any sign that a CPU ran slower as a whole.
+    The `verdict` is "regression" if the median or the mean step is slower by more than `fail_above`
+    percent beyond noise, or if the counted work has grown that much and the times cannot clear it.
+    It is "ok" if such a slowdown is ruled out, and otherwise "inconclusive". With no `fail_above`
+    nothing is a regression, and "ok" rules out 10%.
     """
     if fail_above is not None and not 0 <= fail_above < math.inf:
         raise ValueError(f"fail_above must be a percentage of 0 or more, got {fail_above}")
@@ -58,26 +78,130 @@ def diff(before: Source, after: Source, *, fail_above: float | None = None) -> D
         raise TraceError(
             f"only {lacking.traces[0].path} has no steps; mark both runs with StepTraceContext"
         )
-    drift = compare(old.speed, new.speed)
+    machine = compare(old.speed, new.speed)
+    drift = _with_contention(machine, new)
+    limit = (_DEFAULT_PERCENT if fail_above is None else fail_above) / 100
+    judgement = _Judgement(old, new, drift, limit)
 
+    has_limit = fail_above is not None
     totals = _rows("totals", old, new, drift)
     for row in totals:
-        row["regression"] = fail_above is not None and _has_regressed(row, old, new, fail_above)
-    warnings = [*old.warnings, *new.warnings, *_notes(drift)]
+        row["regression"] = has_limit and _has_regressed(row, old, new, 100 * limit)
+    mean_step = {
+        "before_us": judgement.mean.before_us,
+        "after_us": judgement.mean.after_us,
+        "regression": has_limit and judgement.mean_has_regressed(),
+    }
+    work = {
+        "change_percent": 100 * judgement.work.growth,
+        "regression": has_limit and judgement.work_has_regressed(),
+        "totals": judgement.work.totals,
+        "ops": judgement.work.ops,
+    }
+    regression = any(row["regression"] for row in (*totals, mean_step, work))
+
+    hardware = {"before": _hardware(old), "after": _hardware(new)}
+    unlike = _unlike(old, new)
+    warnings = [*old.warnings, *new.warnings, *unlike, *_notes(machine, old, new)]
+    doubts = [*old.doubts, *new.doubts] or judgement.doubts()
+    if has_limit and doubts and not (regression or old.doubts or new.doubts):
+        warnings.append(f"inconclusive: {'; '.join(doubts)}")
     return Diff(
-        regression=any(row["regression"] for row in totals),
+        regression=regression,
         fail_above=fail_above,
-        same_work=drift.same_work,
-        drift_percent=100 * (drift.factor - 1),
+        same_work=machine.same_work,
+        drift_percent=100 * (machine.factor - 1),
         totals=totals,
         ops=_largest_first(_rows("ops", old, new, drift)),
         scopes=_largest_first(_rows("scopes", old, new, drift)),
         annotations=_largest_first(_rows("annotations", old, new, drift)),
         warnings=list(dict.fromkeys(warnings)),
+        mean_step=mean_step,
+        work=work,
+        hardware=hardware,
+        doubts=[] if regression else list(dict.fromkeys([*unlike, *doubts])),
     )
 
 
-def _notes(drift: Drift) -> list[str]:
+def _with_contention(drift: Drift, new: Run) -> Drift:
+    """Excuse the second run's waits for a core as well. The first run's excuse nothing."""
+    if new.contention < _NOTABLE_DRIFT:
+        return drift
+    factor, host_factor = drift.factor * new.contention, drift.host_factor * new.contention
+    return drift._replace(factor=factor, host_factor=host_factor)
+
+
+class _Judgement:
+    """What the mean step and the counted work say, given a limit such as 0.1 for 10%."""
+
+    def __init__(self, old: Run, new: Run, drift: Drift, limit: float) -> None:
+        self.mean = compare_means(old.step_times, new.step_times)
+        self.work = compare_work(old.counts, new.counts)
+        self._old, self._new, self._drift = old, new, drift
+        self._limit = limit
+        self._allowed = 1 + limit + _EPSILON_US
+        self._work_has_grown = self.work.growth - self.work.doubt > limit
+
+    def mean_has_regressed(self) -> bool:
+        """Whether the steps take longer in all, by more than the machine can explain."""
+        return self.mean.least / max(self._drift.factor, self._drift.host_factor) > self._allowed
+
+    def work_has_regressed(self) -> bool:
+        """Whether there is more work, which the times cannot show to be harmless."""
+        if not self._work_has_grown or self._times_rule_it_out():
+            return False
+        if self._old.doubts or self._new.doubts:  # the counts may be off too, so both must agree
+            return self.mean.after_us > self.mean.before_us * self._allowed
+        return True
+
+    def _times_rule_it_out(self) -> bool:
+        # A busy machine may have made the first run look slow. The second would only look worse.
+        return self.mean.most * self._old.contention <= self._allowed
+
+    def doubts(self) -> list[str]:
+        """Say why a slowdown above the limit cannot be ruled out, if it cannot."""
+        if not self._times_rule_it_out():
+            most = self.mean.most * self._old.contention - 1
+            doubt = "there are too few steps to tell"
+            if math.isfinite(most):
+                doubt = f"the mean step may be up to {most:.0%} slower"
+            return [f"{doubt}; record more steps, on a quieter machine"]
+        if self._work_has_grown and any(table_of(trace).on_cpu for trace in self._new.traces):
+            return [
+                f"a step does {self.work.growth:.0%} more work in no more time, which a CPU that "
+                "ran faster would explain too"
+            ]
+        return []
+
+
+def _hardware(run: Run) -> list[str]:
+    return sorted({name for trace in run.traces for name in table_of(trace).columns.hardware})
+
+
+def _unlike(old: Run, new: Run) -> list[str]:
+    """Say how the runs differ in what they ran on."""
+    notes = []
+    before, after = _hardware(old), _hardware(new)
+    if not (before and after):  # the kinds of device are always known
+        before, after = _kinds_of_device(old), _kinds_of_device(new)
+    if before != after:
+        notes.append(
+            f"the runs used different hardware: {', '.join(before)}, and then {', '.join(after)}"
+        )
+    if len(old.traces) != len(new.traces):
+        notes.append(
+            f"the runs differ in their ranks: {len(old.traces)}, and then {len(new.traces)}"
+        )
+    return notes
+
+
+def _kinds_of_device(run: Run) -> list[str]:
+    """Return such as ["GPU"], for devices such as "/device:GPU:0"."""
+    devices = [device for trace in run.traces for device in table_of(trace).devices]
+    return sorted({device.split(":")[1] for device in devices}) or ["no device"]
+
+
+def _notes(drift: Drift, old: Run, new: Run) -> list[str]:
     notes = []
     if drift.same_work is False:
         notes.append("the work changed: the runs differ in their programs or in their calls")
@@ -86,6 +210,12 @@ def _notes(drift: Drift) -> list[str]:
             f"the machine ran about {drift.factor - 1:.0%} slower in the second run, which counts "
             f"as noise: {drift.evidence}"
         )
+    for which, run in (("first", old), ("second", new)):
+        if run.contention >= _NOTABLE_DRIFT:
+            notes.append(
+                f"the {which} run shows signs of a busy machine, which may have added "
+                f"{run.contention - 1:.0%} to its times, which counts as noise"
+            )
     return notes
 
 

@@ -3,6 +3,8 @@
 A shared machine can run a whole program at half speed, which no spread within that run shows. That
 *drift* has two signs: the same ops doing the same work all slow down alike, and so do the
 framework's *overheads*, its own tiny events, whose work is the same in any program.
+
+*Contention* is another matter: the program runs at full speed, but must take turns at the cores.
 """
 
 from typing import Any, NamedTuple
@@ -12,6 +14,7 @@ import numpy as np
 from .._formats.hlo import Program, program_key
 from .._model.columns import Array
 from .._model.table import EventTable, Kind
+from .attribution import Ops
 
 # A core runs at about half speed while its sibling thread is busy. Less is allowed where the
 # traces cannot prove that the work was the same.
@@ -32,6 +35,11 @@ _LEAST_VOTES = 3
 # A capture that starts or ends in the middle of a step leaves the number of ops a step a little
 # off. Up to this ratio, it is unknown whether the work changed.
 _CALLS_RATIO = 1.2
+
+# To tell contention from a trace alone takes this many steps. On a quiet machine, the ops' mean
+# time is up to this many times that of their quickest steps.
+_STEPS_FOR_CONTENTION = 5
+_QUIET_SCATTER = 1.15
 
 
 class _ProgramWork(NamedTuple):
@@ -72,6 +80,40 @@ def measure(tables: list[EventTable], step_counts: list[int], ops: dict[str, flo
             return Speed(overheads, ops, [])
         work += of_rank
     return Speed(overheads, ops, work)
+
+
+def contention(table: EventTable, ops: Ops, step_count: int) -> float:
+    """Return how many times as long a run took because other programs held the cores.
+
+    This package's recordings hold what the scheduler counted. For other traces on a CPU, the sign
+    is that the same ops are much quicker in some steps than on average.
+    """
+    if table.columns.cpu_wait is not None:
+        return 1 + table.columns.cpu_wait
+    if not table.on_cpu or step_count < _STEPS_FOR_CONTENTION:
+        return 1.0
+    names = table.name[ops.rows]
+    order = np.lexsort((table.start[ops.rows], names))
+    calls = []  # for each op that every step calls equally often, a row of times for each step
+    for times in np.split(ops.self_us[order], np.flatnonzero(np.diff(names[order])) + 1):
+        if len(times) and len(times) % step_count == 0:
+            calls.append(times.reshape(step_count, -1))
+    if not calls:
+        return 1.0
+    by_step = _without_regular_slow_steps(np.hstack(calls))
+    mean_us, quick_us = by_step.mean(axis=0).sum(), by_step.min(axis=0).sum()
+    return max(float(mean_us / quick_us) / _QUIET_SCATTER, 1.0) if quick_us else 1.0
+
+
+def _without_regular_slow_steps(by_step: Array) -> Array:
+    """If every n-th step is slow and no other, that is the program's doing."""
+    totals = by_step.sum(axis=1)
+    is_slow = totals > totals.mean()
+    intervals = np.diff(np.flatnonzero(is_slow))
+    if len(intervals) > 1 and intervals.min() == intervals.max() > 1:
+        quick: Array = by_step[~is_slow]
+        return quick
+    return by_step
 
 
 def _overheads(table: EventTable) -> dict[str, float]:

@@ -9,8 +9,10 @@ from .._formats.trace import Trace, table_of
 from .._model.columns import Array, Codes
 from .._model.table import EventTable, Kind
 from . import drift
-from .attribution import NO_SCOPE, Site, attribute
+from .attribution import NO_SCOPE, Ops, Site, attribute
+from .counted_change import Counts
 from .findings.recompiles import find_recompiles
+from .pacing import paced
 from .steps import Steps, find_steps, share_after
 
 # A disturbance only ever adds time, so the high quantile stays further from the tail than the low.
@@ -54,6 +56,13 @@ def _scope_name(site: Site) -> str:
     return f"{name} (backward)" if site.backward else name
 
 
+def _paced_times(table: EventTable, steps: Steps) -> Array:
+    """Return each step's time: the device's, if the host runs ahead of it."""
+    periods = paced(table, steps).period
+    # Nothing follows the last step, so it lacks the time between steps.
+    return periods[:-1] if len(periods) > 2 else periods
+
+
 class Run:
     """The spread of each measure over a run's steps, averaged over its ranks.
 
@@ -67,6 +76,10 @@ class Run:
         self.has_steps = True
         self.runs_ahead = False  # on some rank, the host was well ahead of the device
         self.recompiles = 0
+        self.counts = Counts()
+        self.step_times = np.zeros(1)  # in order, of the rank whose mean is the longest
+        self.contention = 1.0  # how many times as long a rank took, at most, for want of a core
+        self.doubts: list[str] = []  # why the run cannot prove that nothing got slower
         self._sections: dict[str, dict[str, Array]] = {}
 
         step_counts = list(map(self._add_trace, traces))
@@ -82,11 +95,17 @@ class Run:
         measures = self._sections.setdefault(section, {})
         measures[name] = measures.get(name, 0.0) + quantiles / len(self.traces)
 
+    def _doubt(self, reason: str) -> None:
+        self.warnings.append(reason)
+        self.doubts.append(reason)
+
     def _add_trace(self, trace: Trace) -> int:
         """Add one rank's share of every measure, and return its number of steps."""
         table = table_of(trace)
         for warning in (*trace.warnings, *table.columns.losses):
             self.warnings.append(f"{trace.path}: {warning}")
+        if table.columns.losses:
+            self.doubts.append(f"{trace.path} has lost events")
         all_steps = find_steps(table)
         steps = all_steps.main()
         step_count = max(len(steps), 1)
@@ -98,7 +117,12 @@ class Run:
         self._add("totals", "step", _quantiles(end - start))
         if table.devices:
             self._add("totals", "idle", _quantiles(end - start - table.busy.within(start, end)))
-        self._add_ops(table, step_count)
+        ops = attribute(table)
+        self._add_ops(table, ops, step_count)
+        self.counts.add(table, ops, steps)
+        self.contention = max(self.contention, drift.contention(table, ops, len(steps)))
+        step_times = _paced_times(table, steps) if len(steps) else end - start
+        self.step_times = max(self.step_times, step_times, key=np.mean)
         self._add_annotations(table, step_count)
         self._add_recompiles(trace, all_steps, step_count)
         return step_count
@@ -106,7 +130,7 @@ class Run:
     def _periods(self, trace: Trace, steps: Steps) -> tuple[Array, Array]:
         """Return the start and the end of each step that can be compared."""
         if len(steps) < _STEPS_TO_MEASURE_NOISE:
-            self.warnings.append(f"{trace.path} has too few steps ({len(steps)}) to measure noise")
+            self._doubt(f"{trace.path} has too few steps ({len(steps)}) to measure noise")
         self.runs_ahead |= share_after(table_of(trace), steps) > _RUNS_AHEAD_SHARE
         if len(steps) <= 2:
             return steps.start, steps.until
@@ -117,14 +141,13 @@ class Run:
         """Return the start and the end of one step that holds all of the program's work."""
         table = table_of(trace)
         self.has_steps = False
-        self.warnings.append(f"{trace.path} has no steps, so all of it counts as one")
+        self._doubt(f"{trace.path} has no steps, so all of it counts as one")
         work = table.is_op() | table.of_kind(Kind.ANNOTATION, Kind.CALL)
         if not work.any():
             raise TraceError(f"{trace.path} has no steps, ops or annotations to compare")
         return table.start[work].min(keepdims=True), table.end[work].max(keepdims=True)
 
-    def _add_ops(self, table: EventTable, step_count: int) -> None:
-        ops = attribute(table)
+    def _add_ops(self, table: EventTable, ops: Ops, step_count: int) -> None:
         names, start = table.name[ops.rows], table.start[ops.rows]
 
         def by(keys: Array) -> dict[int, Array]:

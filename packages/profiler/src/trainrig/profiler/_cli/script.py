@@ -17,14 +17,18 @@ from . import commands, status
 def run(args: argparse.Namespace) -> int:
     """run an unmodified script, record some of its steps, and print their summary"""
     from .._window.finders.install import finding_loops
+    from .._window.loop import Loop
     from .._window.window import Window
 
     script, *arguments = args.script[1:] if args.script[0] == "--" else args.script
     if not args.is_module:
         _check_script(Path(script), args.output)
 
-    def announce(path: Path) -> None:
-        status.say(f"wrote {path}; its summary follows when the script ends, or after Ctrl-C")
+    def announce(path: Path, loop: Loop) -> None:
+        status.say(
+            f"wrote {args.steps} steps ({loop.description}) to {path}; "
+            "the summary follows when the script ends, or after Ctrl-C"
+        )
 
     window = Window(
         args.output, skip=args.skip, steps=args.steps, memory=args.memory, on_complete=announce
@@ -70,7 +74,7 @@ def _run_as_main(script: str, arguments: list[str], *, is_module: bool) -> int:
         if is_module:
             runpy.run_module(script, run_name="__main__", alter_sys=True)
         else:
-            runpy.run_path(script, run_name="__main__")
+            runpy.run_path(str(Path(script).absolute()), run_name="__main__")
         _join_own_threads()
     except SystemExit as exit_:
         return _status_of(exit_.code)

@@ -25,23 +25,25 @@ from .planes import ENVIRONMENT, START_TIME, PlaneWriter
 _BOOKKEEPING = ("Ev Idx", "External id", "Record function id")
 # Arguments whose whole number differs from one event of a kind to the next.
 _COUNTERS = (
-    *("Sequence number", "correlation", "Python id", "Python parent id"),
+    *("correlation", "Python id", "Python parent id"),
     *("Addr", "Bytes", "Total Allocated", "Total Reserved"),
 )
 # The argument that tells which kind an example stands for.
 _KIND = "trainrig kind"
 
-# The groups are the head, the start, the duration if any, and the arguments. An annotation and its
-# metadata are left to `chrome`, which pairs them by their times.
+# The groups are the head, the start, the duration, the sequence number, and the other arguments of
+# an event on the host or else of one on a device. An annotation and its metadata are left to
+# `chrome`, which pairs them by their times.
 _EVENT = re.compile(
     rb'\{\n    ("ph": "[Xi]",\s++"cat": "(?!user_annotation)[^\n]*+\n    (?:"s": "t",\n    )?'
     rb'"name": "(?!' + re.escape(_labels.METADATA.encode()) + rb")[^\n]*+\n[^\n]*+\n[^\n]*+\n)"
     rb'    "ts": ([0-9]++\.[0-9]{3})(?:,\n    "dur": |\n)([0-9]++\.[0-9]{3}|)\s++,\n'
-    rb'    "args": \{\s++(?:"External id": [0-9]++,)?([^}]*+)\}\n  \},\s*+'
+    rb'    "args": \{\s++(?:"External id": [0-9]++,)?(?:"Sequence number": ([0-9]{1,18}),)?'
+    rb'(?:([^\n]*)"Ev Idx": [0-9]++\n    |([^}]*+))\}\n  \},\s*+'
 )
 _FLOW_ARROW = re.compile(rb'\{\n    "ph": "[sf]"[^}]*+\},')
 _START_OF_EVENTS = b'"traceEvents": ['
-_SEPARATOR = b"}"  # no arguments that `_EVENT` matches hold one
+_SEPARATOR = b"\0"  # Kineto writes C strings, so its text holds none
 
 # The tags of the fields that are encoded here: see `schema`.
 _TYPE_TAG, _OFFSET_TAG, _DURATION_TAG, _STAT_TAG, _STAT_INTEGER_TAG = 0x08, 0x10, 0x18, 0x22, 0x20
@@ -121,8 +123,12 @@ def _without_nulls(values: dict[str, Any]) -> dict[str, Any]:
 def _cut_out_repeats(data: bytes) -> tuple[bytes, _Repeated]:
     """Return the JSON with one example in place of each kind's events, and those events."""
     parts = _EVENT.split(data)
-    between, heads, starts, durations, arguments = (parts[first::5] for first in range(5))
+    between, heads, starts, durations, sequence, *of_either = (parts[i::7] for i in range(7))
+    arguments = [host or device or b"" for host, device in zip(*of_either, strict=True)]
     arguments, counters = _cut_out_counters(arguments)
+    if any(sequence):
+        rows = np.flatnonzero(np.fromiter(map(bool, sequence), bool))
+        counters["Sequence number"] = _Counter(rows, _integers(filter(None, sequence)))
     kinds: Codes[tuple[bytes, bytes]] = Codes()
     kind = np.fromiter(map(kinds.__getitem__, zip(heads, arguments, strict=False)), np.int64)
 
@@ -132,7 +138,7 @@ def _cut_out_repeats(data: bytes) -> tuple[bytes, _Repeated]:
     earliest = by_start[np.unique(kind[by_start], return_index=True)[1]]
     examples = []
     for ((head, text), code), index in zip(kinds.items(), earliest.tolist(), strict=True):
-        text = b",".join(filter(bytes.strip, [b'"%b": %d' % (_KIND.encode(), code), text]))
+        text = (b'"%b": %d, %b' % (_KIND.encode(), code, text)).rstrip(b", \n")
         examples.append(b'{%b"ts": %b, "args": {%b}},' % (head, starts[index], text))
 
     rest = _FLOW_ARROW.sub(b"", b"".join(between))
@@ -144,22 +150,21 @@ def _cut_out_counters(arguments: list[bytes]) -> tuple[list[bytes], dict[str, _C
     """Return each event's arguments with null for its counters, and the counters' values."""
     text = _SEPARATOR.join(arguments)
     counters = {}
-    for key in ("Ev Idx", "External id", *_COUNTERS):
+    for key in _COUNTERS:
         label = f'{key}": '.encode()
         if label not in text:
             continue
         parts = re.split(label + rb"(-?[0-9]{1,18})(?![0-9.])", text)
         text = (label + b"null").join(parts[::2])
-        if key in _COUNTERS:
-            events_passed = map(bytes.count, parts[:-1:2], itertools.repeat(_SEPARATOR))
-            rows = np.fromiter(events_passed, np.int64).cumsum()
-            counters[key] = _Counter(rows, np.fromiter(map(int, parts[1::2]), np.int64))
+        events_passed = map(bytes.count, parts[:-1:2], itertools.repeat(_SEPARATOR))
+        rows = np.fromiter(events_passed, np.int64).cumsum()
+        counters[key] = _Counter(rows, np.fromiter(map(int, parts[1::2]), np.int64))
     return text.split(_SEPARATOR), counters
 
 
-def _integers(times: list[bytes]) -> Array:
-    """Return microseconds with three decimals as nanoseconds, and an empty text as 0."""
-    text = b" 0".join([b"0", *times]).replace(b".", b"")
+def _integers(numbers: Iterable[bytes]) -> Array:
+    """Read numbers without their points, so that "1.500" us are 1500 ns. An empty text is 0."""
+    text = b" 0".join([b"0", *numbers]).replace(b".", b"")
     return np.fromstring(text, np.int64, sep=" ")[1:]
 
 

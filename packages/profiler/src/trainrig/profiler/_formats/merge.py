@@ -48,7 +48,10 @@ def merge(
     for space in others:
         _absorb_space(merged, space)
     _set_start_time(merged, origin_ns)
-    _add_facts(merged, facts or {})
+    facts = dict(facts or {})
+    if any(text(plane.name).startswith("/device:") and plane.lines for plane in merged.planes):
+        facts.pop("hardware", None)  # the devices' planes say what did the work
+    _add_facts(merged, facts)
 
     host = PlaneWriter(merged, HOST)
     reader = PlaneReader(host.plane)

@@ -95,6 +95,12 @@ class Adapter(abc.ABC):
         """Put the memory in use into the trace, if the profiler does not follow it by itself."""
         return
 
+    def mark_memory(self, total: int, change: int, *, on_cpu: bool, device_id: int) -> None:
+        """Leave a sample of a device's memory, in bytes, in the form of torch's own events."""
+        device = {"Device Type": int(not on_cpu), "Device Id": device_id}
+        sample = {"cat": "cpu_instant_event", "Total Allocated": total, "Bytes": change}
+        self.mark("[memory]", sample | device)
+
     def mark(self, name: str, metadata: Mapping[str, object] | None = None) -> None:
         """Leave an event with no duration in the trace, for this package's reader."""
         with self.span(name, _labels.suffix(metadata or {})):

@@ -146,7 +146,7 @@ class JaxAdapter(Adapter):
         return jax.process_index() if self._has_back_end() and jax.process_count() > 1 else None
 
     def sample_memory(self) -> None:
-        """Write the size of each device's live arrays, in the form of torch's memory events."""
+        """Write the size of each device's live arrays."""
         import jax
 
         if not self._has_back_end():
@@ -157,13 +157,8 @@ class JaxAdapter(Adapter):
                 shard_bytes = math.prod(array.sharding.shard_shape(array.shape)) * array.itemsize
                 in_use.update(dict.fromkeys(array.sharding.addressable_devices, shard_bytes))
         for device, total in in_use.items():
-            sample = {
-                "Total Allocated": total,
-                "Bytes": total - self._bytes_in_use.get(device, 0),
-                "Device Type": int(device.platform != "cpu"),
-                "Device Id": device.id,
-            }
-            self.mark("[memory]", sample)
+            change = total - self._bytes_in_use.get(device, 0)
+            self.mark_memory(total, change, on_cpu=device.platform == "cpu", device_id=device.id)
         self._bytes_in_use = in_use
 
     def start(self, options: Options, notes: list[str]) -> Recorder:

@@ -10,6 +10,7 @@ from . import lookup
 from .adapter import Adapter
 
 Function = Callable[..., Any]
+Wrap = Callable[[Function], Function]
 
 _TOOL = "the finding host_sync"
 
@@ -39,23 +40,26 @@ def _in_span(adapter: Adapter, label: str, function: Function) -> Function:
     return marked
 
 
+def wrapped(path: str, tool: str, wrap: Wrap) -> contextlib.AbstractContextManager[None]:
+    """Do as `wrapped_attribute` does for the function at a path, or raise RuntimeError."""
+    lookup.find(path, tool)
+    module, _, attributes = path.partition(":")
+    owner_path, _, name = attributes.rpartition(".")
+    return wrapped_attribute(lookup.find(f"{module}:{owner_path}", tool), name, wrap)
+
+
 @contextlib.contextmanager
-def wrapped(path: str, tool: str, wrap: Callable[[Function], Function]) -> Iterator[None]:
+def wrapped_attribute(owner: object, name: str, wrap: Wrap) -> Iterator[None]:
     """Replace a function of a class or a module with `wrap(function)` for the length of the block.
 
     If something else has wrapped it meanwhile, that wrapper stays, and so does ours inside it. So a
     wrapper must do no harm when it is called after the block.
     """
-    function = lookup.find(path, tool)
-    module, _, attributes = path.partition(":")
-    owner_path, _, name = attributes.rpartition(".")
-    owner = lookup.find(f"{module}:{owner_path}", tool)
+    function = getattr(owner, name)
     original = vars(owner).get(name)
-    wrapper: Any = wrap(function)
+    wrapper = wrap(function)
     if inspect.isfunction(function):  # a native one has no signature to hand on
         functools.update_wrapper(wrapper, function)
-    if isinstance(original, staticmethod):
-        wrapper = staticmethod(wrapper)
 
     setattr(owner, name, wrapper)
     try:

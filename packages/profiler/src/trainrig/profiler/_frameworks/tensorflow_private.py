@@ -1,5 +1,6 @@
 """TensorFlow's profiler, with every private name of it that the package uses."""
 
+import mmap
 import tempfile
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
@@ -19,6 +20,9 @@ _MARKED = {"tensorflow.python.framework.ops:_EagerTensorBase._numpy": _labels.RE
 
 class TensorFlowAdapter(Adapter):
     """TensorFlow has its own copy of XLA's profiler, separate from JAX's."""
+
+    _samples_memory = False
+    _resident_bytes = 0
 
     def prepare_annotations(self) -> IdleChecks:
         tool = "annotations"
@@ -50,11 +54,23 @@ class TensorFlowAdapter(Adapter):
         if any(map(tf.is_tensor, tf.nest.flatten(value))):
             tf.test.experimental.sync_devices()
 
+    def sample_memory(self) -> None:
+        statistics = Path("/proc/self/statm")
+        if self._samples_memory and statistics.exists():
+            total = int(statistics.read_text().split()[1]) * mmap.PAGESIZE
+            self.mark_memory(total, total - self._resident_bytes, on_cpu=True, device_id=0)
+            self._resident_bytes = total
+
     def start(self, options: Options, notes: list[str]) -> Recorder:
         import tensorflow as tf
 
-        if options.memory and not tf.config.list_physical_devices("GPU"):
-            notes.append(f"{_labels.LACKS}TensorFlow's memory, which it reports only for a GPU")
+        self._resident_bytes = 0  # at the last sample
+        self._samples_memory = options.memory and not tf.config.list_physical_devices("GPU")
+        if self._samples_memory:
+            notes.append(
+                f"{_labels.LACKS}TensorFlow's allocations, which it reports only for a GPU: on "
+                "Linux, the figures are the whole process's resident memory between steps"
+            )
         settings = tf.profiler.experimental.ProfilerOptions(
             host_tracer_level=_Option(2),
             python_tracer_level=_Option(int(options.python_tracer)),

@@ -29,6 +29,7 @@ def hook_optimizers() -> None:
 def watching(listener: Callable[..., None]) -> Iterator[None]:
     """Call `listener(is_step=...)` after each optimiser's step, and before each model's call."""
     global _listeners
+    torch_private.in_backward()  # listeners ask this: if it has moved, raise here instead
     hook_optimizers()
     with contextlib.ExitStack() as stack:
         if not torch_private.has_compiled():  # or wrapping modules would make it compile again

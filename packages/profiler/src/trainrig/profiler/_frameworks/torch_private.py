@@ -47,6 +47,7 @@ class TorchAdapter(Adapter):
         tool = "recording"
         self._find_annotation(tool)
         self._config = lookup.find("torch._C._profiler:_ExperimentalConfig", tool)
+        self._draw_arrows = lookup.find("torch._C._profiler:_set_fwd_bwd_enabled_val", tool)
         self._enable_spans = lookup.find("torch._C._autograd:_enable_record_function", tool)
 
     def _find_annotation(self, tool: str) -> None:
@@ -106,6 +107,10 @@ class TorchAdapter(Adapter):
         recorder = TorchRecorder(profile)
         with contextlib.ExitStack() as undo:
             undo.enter_context(_ending_open_spans(recorder.before_stop))
+            # Arrows from each op to its backward pass add to torch's work as it stops, and an
+            # XSpace has no place for them. They are on by default.
+            self._draw_arrows(False)  # noqa: FBT003
+            undo.callback(self._draw_arrows, True)  # noqa: FBT003
             if options.modules:
                 self._mark_modules(undo, notes)
             with warnings.catch_warnings():
@@ -234,7 +239,11 @@ def in_backward() -> bool:
 
 def not_compiled(function: patching.Function) -> patching.Function:
     """Return a function that torch.compile calls as it is, without importing the compiler yet."""
-    wrapper: patching.Function = lookup.find("torch:_disable_dynamo", "finding steps")(function)
+
+    def plain(*args: Any) -> Any:  # torch sets an attribute on it, which a method would refuse
+        return function(*args)
+
+    wrapper: patching.Function = lookup.find("torch:_disable_dynamo", "finding steps")(plain)
     return wrapper
 
 

@@ -1,14 +1,10 @@
 """Run the frameworks' profilers together and keep what they record as one XSpace."""
 
 import contextlib
-import functools
 import importlib
 import os
-import platform
-import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from pathlib import Path
 
 from .. import _labels
 from .._annotations import span
@@ -16,7 +12,7 @@ from .._files import TraceError
 from .._formats.merge import merge
 from .._frameworks import lookup, registry
 from .._frameworks.adapter import Adapter, Options, Recorder
-from . import unseen
+from . import machine, unseen
 
 _one_at_a_time = threading.Lock()
 
@@ -86,6 +82,7 @@ class Session:
         self._route = registry.Route(self._adapters)
         self._start_elsewhere = start_elsewhere
         self._process = os.getpid()
+        self._facts: dict[str, object] = {"hardware": machine.cpu()}
         if not _one_at_a_time.acquire(blocking=False):
             raise RuntimeError("a recording or a capture is already running; one runs at a time")
         with contextlib.ExitStack() as stopping:
@@ -99,6 +96,7 @@ class Session:
                     self._collect, name, self._start(name, adapter, options, stopping)
                 )
             self._route.mark_thread()
+            stopping.enter_context(machine.measuring_wait(self._facts))
             if options.memory:
                 self._sample_memory()
                 stopping.enter_context(span.watching(self._sample_memory_after_step))
@@ -116,6 +114,22 @@ class Session:
             # Python has one profiling hook, so only one framework can trace calls. torch's tracer
             # would also have named the modules.
             options = options._replace(python_tracer=False, modules=True)
+            if adapter.one_thread:
+                self.notes.append(
+                    f"{_labels.LACKS}the source lines of {name}'s ops, since the Python tracer is "
+                    f"{self.frameworks[0]}'s; for those, record with frameworks=[{name!r}]"
+                )
+        if options.memory and len(self.frameworks) > 1:
+            # Their figures for one device would contradict each other. torch's are the finest.
+            keeper = "torch" if "torch" in self.frameworks else self.frameworks[0]
+            options = options._replace(memory=name == keeper)
+            if name == keeper:
+                self.notes.append(
+                    f"{_labels.LACKS}the memory of any framework but {name}; for another's, name "
+                    "it alone in `frameworks`"
+                )
+        if options.memory:
+            self._with_memory = adapter
         if not adapter.one_thread:
             return adapter.start(options, self.notes)
         if self._start_elsewhere is not None:
@@ -125,8 +139,7 @@ class Session:
         return adapter.start(options, self.notes)
 
     def _sample_memory(self) -> None:
-        for adapter in self._adapters:
-            adapter.sample_memory()
+        self._with_memory.sample_memory()
 
     @contextlib.contextmanager
     def _sample_memory_after_step(
@@ -165,7 +178,7 @@ class Session:
             self._spaces,
             set(self._route.names),
             notes=self.notes,
-            facts={"cpu": _cpu()},
+            facts=self._facts,
             without_last=without_last and _labels.escape_name(without_last),
         )
 
@@ -180,13 +193,3 @@ def start_here(frameworks: Iterable[str] | None, options: Options) -> Session:
             adapter.initialize_devices()
         adapter.drain()  # keeps the tail of the warm-up out of the trace
     return Session(chosen, options)
-
-
-@functools.cache
-def _cpu() -> str:
-    """Return the processor's model and number of cores, by which `diff` tells machines apart."""
-    model = platform.machine()
-    with contextlib.suppress(OSError):  # only Linux has this file
-        if found := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.M):
-            model = found[1].strip()
-    return f"{model}, {os.cpu_count()} cores"

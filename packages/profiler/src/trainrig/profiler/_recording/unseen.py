@@ -4,11 +4,11 @@ import contextlib
 import multiprocessing
 import threading
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from .. import _labels
 from .._frameworks import patching, threads_private
+from . import machine
 
 _TOOL = "saying what a trace lacks"
 _MOST_NAMED = 5
@@ -37,14 +37,6 @@ def _is_housekeeping(worker: Any) -> bool:
     return is_thread and threads_private.package_of(worker) in _HOUSEKEEPING
 
 
-def _time_on_cpu(thread: threading.Thread) -> object:
-    """Return something that stays equal only while a thread does not run."""
-    try:
-        return Path(f"/proc/self/task/{thread.native_id}/schedstat").read_text()
-    except OSError:  # the thread has ended, or this is not Linux
-        return object()
-
-
 def _listed(names: list[str]) -> str:
     listed = ", ".join(f"`{name}`" for name in names[:_MOST_NAMED])
     if len(names) > _MOST_NAMED:
@@ -56,14 +48,15 @@ def _listed(names: list[str]) -> str:
 def noting_threads(notes: list[str]) -> Iterator[None]:
     """Add a note that names the other threads which ran during the block."""
     this_thread = threading.current_thread()
-    before = {}
-    for thread in threading.enumerate():
-        if thread is not this_thread and not _is_housekeeping(thread):
-            before[thread] = _time_on_cpu(thread)
+    others = [thread for thread in threading.enumerate() if thread is not this_thread]
+    before = machine.thread_times()
     started: list[str] = []
     with _collecting_starts("threading:Thread.start", started):
         yield
-    ran = [thread.name for thread, time in before.items() if _time_on_cpu(thread) != time]
+    after = machine.thread_times()
+    # Only a thread whose times are known, and the same, is sure to have slept throughout.
+    asleep = {thread_id for thread_id in before if before[thread_id] == after.get(thread_id)}
+    ran = [t.name for t in others if t.native_id not in asleep and not _is_housekeeping(t)]
     if ran or started:
         notes.append(
             f"{_labels.LACKS}any torch ops of other threads ({_listed(ran + started)}): torch can "

@@ -24,6 +24,9 @@ class Loop:
     evidence: Evidence
     size: int = 0  # of the state that it works on, which decides between equal evidence
     done: int = 0
+    # The window numbers the boundaries of all loops, and keeps these two in those numbers.
+    last_boundary: int = 0
+    longest_gap: int = 0
 
     @property
     def priority(self) -> tuple[int, int]:

@@ -19,11 +19,9 @@ from .loop import Evidence, Loop
 if TYPE_CHECKING:
     from .._recording.session import Session
 
-# A loop is over once the others have passed this many boundaries within one of its steps. Without
-# a limit, the recording would grow for as long as the program ran.
-_BOUNDARIES_TO_BE_OVER = 1000
-# A loop that has not repeated gives way to an equal one that passes this many.
-_BOUNDARIES_TO_GIVE_WAY = 3
+# A loop is over once the others, such as an evaluation, have passed this many more boundaries than
+# in any of its earlier steps. Without a limit, the recording would grow as long as the program ran.
+_BOUNDARIES_TO_BE_OVER = 200
 
 
 def check_counts(skip: int, steps: int) -> None:
@@ -46,7 +44,7 @@ class Window:
         skip: int,
         steps: int,
         memory: bool,
-        on_complete: Callable[[Path], object] | None = None,
+        on_complete: Callable[[Path, Loop], object] | None = None,
     ) -> None:
         check_counts(skip, steps)
         self.rank: int | None = None  # of this process, in a job that has several
@@ -57,6 +55,8 @@ class Window:
         self._process = os.getpid()
         self._busy = threading.Lock()
 
+        self._closed = False
+        self._boundaries = 0  # of all loops
         self._likeliest: Loop | None = None  # of all loops so far
         self._written: Path | None = None
         self._failure: Exception | None = None
@@ -64,7 +64,6 @@ class Window:
         # The loop being recorded, or the last one that was.
         self._loop: Loop | None = None
         self._first = 0
-        self._other_boundaries = 0  # since this loop's last
         self._session: Session | None = None
         self._thread = 0
         self._step: StepTraceContext | None = None  # the span that is open
@@ -80,6 +79,7 @@ class Window:
         What follows a loop's last boundary is no step. `keep_last` keeps it, as after an error.
         """
         self._guarded(lambda: self._finish(keep_last=keep_last))
+        self._closed = True
 
     def is_marking(self) -> bool:
         """Whether the annotation being entered is the window's own mark of a step."""
@@ -108,7 +108,7 @@ class Window:
     def _guarded(self, action: Callable[[], None]) -> None:
         # A forked worker has a copy of this object. The lock keeps out other threads, and the
         # annotations that the action itself enters.
-        if os.getpid() != self._process or not self._busy.acquire(blocking=False):
+        if self._closed or os.getpid() != self._process or not self._busy.acquire(blocking=False):
             return
         try:
             if self._failure is None and (not self._session or self._is_recorded_thread()):
@@ -128,22 +128,28 @@ class Window:
     def _advance(self, loop: Loop, *, next_begins: bool) -> None:
         if _likelihood(loop) > _likelihood(self._likeliest):
             self._likeliest = loop
+        self._boundaries += 1
+        if loop.last_boundary:
+            loop.longest_gap = max(loop.longest_gap, self._boundaries - loop.last_boundary)
+        previous, loop.last_boundary = loop.last_boundary, self._boundaries
+
         if loop is not self._loop:
-            self._other_boundaries += 1
-            if next_begins and self._should_record(loop):
+            if next_begins and self._should_record(loop, previous):
                 self._finish()
                 self._start(loop)
-            elif self._other_boundaries > _BOUNDARIES_TO_BE_OVER:
+            elif self._loop is not None and self._is_over(self._loop):
                 self._finish()
         if loop is self._loop and self._session is not None:
-            self._other_boundaries = 0
             self._end_step()
             if loop.done - self._first >= self._steps:
                 self._finish()
             elif next_begins and loop.evidence is not Evidence.MARK:
                 self._step = StepTraceContext(loop.name, loop.done).__enter__()
 
-    def _should_record(self, loop: Loop) -> bool:
+    def _is_over(self, loop: Loop) -> bool:
+        return self._boundaries - loop.last_boundary > loop.longest_gap + _BOUNDARIES_TO_BE_OVER
+
+    def _should_record(self, loop: Loop, previous_boundary: int) -> bool:
         likeliest, current = self._likeliest, self._loop
         if loop.done < self._skip:
             return False
@@ -151,8 +157,10 @@ class Window:
             return False
         if current is None or loop.priority > current.priority:
             return True
+        # A loop that has not repeated, such as a warm-up, gives way to one that does meanwhile.
         has_repeated = current.done > max(self._first, 1)
-        return not has_repeated and self._other_boundaries >= _BOUNDARIES_TO_GIVE_WAY
+        is_alike = loop.evidence is current.evidence
+        return is_alike and not has_repeated and previous_boundary > current.last_boundary
 
     def _start(self, loop: Loop) -> None:
         from .._recording.session import start_here
@@ -160,7 +168,7 @@ class Window:
         frameworks = None if loop.framework is None else [loop.framework]
         self._loop, self._first, self._thread = loop, loop.done, threading.get_ident()
         self._session = start_here(frameworks, self._options)
-        self._cleanup.callback(call_when_thread_ends(self.close))
+        self._cleanup.callback(call_when_thread_ends(lambda: self._guarded(self._finish)))
 
     def _end_step(self) -> None:
         step, self._step = self._step, None
@@ -183,7 +191,7 @@ class Window:
         if count or keep_last:
             self._write(space, session.frameworks)
             if count >= self._steps and self._on_complete and self._written:
-                self._on_complete(self._written)
+                self._on_complete(self._written, loop)
 
     def _notes(self, loop: Loop, count: int) -> list[str]:
         notes = []

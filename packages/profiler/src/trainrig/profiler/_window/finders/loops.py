@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from ..._frameworks import patching, registry
-from ..._frameworks.patching import Function
 from ..loop import Evidence, Loop
 from ..window import Window
 
@@ -26,7 +25,7 @@ class Loops:
         self._loops: dict[Hashable, Loop] = {}
         self._this_thread = threading.local()
 
-    def wrap(self, path: str, wrap: Callable[[Function], Function]) -> None:
+    def wrap(self, path: str, wrap: patching.Wrap) -> None:
         """Wrap a framework's function for as long as loops are looked for."""
         self.undo.enter_context(patching.wrapped(path, TOOL, wrap))
 
@@ -47,6 +46,10 @@ class Loops:
         """The loop whose call is under way on this thread."""
         return getattr(self._this_thread, "loop", None)
 
+    @current.setter
+    def current(self, loop: Loop | None) -> None:
+        self._this_thread.loop = loop
+
     def is_nested(self) -> bool:
         """Whether the caller is part of another call, or of a program that is being staged."""
         registry.discover()
@@ -54,11 +57,11 @@ class Loops:
 
     def call(self, loop: Loop, function: Callable[[], Any]) -> Any:
         """Make the call that ends a step."""
-        self._this_thread.loop = loop
+        self.current = loop
         try:
             result = function()
         finally:
-            self._this_thread.loop = None
+            self.current = None
         self.end_step(loop)
         return result
 
