@@ -1,5 +1,6 @@
 """PyTorch hooks that are right, and that name the op behind a NaN.
 
+- `FlightRecorder` catches the bad step of an unattended run, explains it and stores it.
 - `find_nan` names the op and line at the root of a NaN or Inf.
 - `watch` stays on during training, and names the first module that goes bad.
 - `compare` finds the layer in which two versions of a model differ.
@@ -10,6 +11,7 @@
 from . import _old_paths
 from ._compare.run import Comparison, compare
 from ._core.attachment import Attachment, UnfiredHookWarning
+from ._core.errors import NonFiniteError
 from ._find_nan.finding import Finding, Link
 from ._find_nan.run import find_nan
 from ._health.report import Health
@@ -17,7 +19,8 @@ from ._manager import HookHandle, HookManager
 from ._observe.attach import attach, edit
 from ._observe.calls import Inputs
 from ._observe.capture import Capture, capture
-from ._watch.verdict import NonFiniteError
+from ._recorder.incidents.incident import Incident, load_incident
+from ._recorder.recorder import FlightRecorder
 from ._watch.watcher import Watch, watch
 
 __version__ = "0.1.0"
@@ -27,9 +30,11 @@ __all__ = [
     "Capture",
     "Comparison",
     "Finding",
+    "FlightRecorder",
     "Health",
     "HookHandle",
     "HookManager",
+    "Incident",
     "Inputs",
     "Link",
     "NonFiniteError",
@@ -40,6 +45,7 @@ __all__ = [
     "compare",
     "edit",
     "find_nan",
+    "load_incident",
     "watch",
 ]
 

@@ -1,0 +1,111 @@
+"""What a step starts from: its batch, the random state, autocast, and the model's buffers."""
+
+import contextlib
+import random
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..._core import torch_private
+from ..._core.nested import map_tensors
+
+StepFunction = Callable[[Any], Any]
+
+# Larger buffers of integers are masks or quantised weights. They do not change, and hold no NaN.
+_LARGEST_COUNTER = 2**16
+
+
+class Start(NamedTuple):
+    """All that makes `function(batch)` repeat, apart from the model."""
+
+    function: StepFunction
+    batch: Any
+    random_state: dict[str, Any]
+    # The type for each kind of device on which autocast was on around the function.
+    autocast: dict[str, torch.dtype]
+
+    @classmethod
+    def now(cls, function: StepFunction, batch: Any, device: torch.device) -> "Start":
+        """Keep the start of a step on `device`. The step may then change its batch freely."""
+        autocast = {}
+        if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+            autocast[device.type] = torch.get_autocast_dtype(device.type)
+        return cls(function, copied(batch), _random_state(device), autocast)
+
+    def run(self, device: torch.device) -> Any:
+        """Run the step again, and return its result. The caller puts the random state back."""
+        _set_random_state(self.random_state, device)
+        with contextlib.ExitStack() as settings:
+            settings.enter_context(torch.enable_grad())
+            for device_type, dtype in self.autocast.items():
+                settings.enter_context(torch.autocast(device_type, dtype))
+            return self.function(self.batch)
+
+
+def copied(batch: Any) -> Any:
+    """Return the batch with new tensors, in new containers."""
+    return map_tensors(lambda t: t.detach().clone().requires_grad_(t.requires_grad), batch)
+
+
+def _random_state(device: torch.device) -> dict[str, Any]:
+    state = {"python": random.getstate(), "cpu": torch.get_rng_state()}
+    if numpy := sys.modules.get("numpy"):
+        state["numpy"] = numpy.random.get_state(legacy=False)
+    if device.type != "cpu":
+        state[device.type] = torch.get_device_module(device).get_rng_state(device)
+    return state
+
+
+def _set_random_state(state: dict[str, Any], device: torch.device) -> None:
+    random.setstate(state["python"])
+    torch.set_rng_state(state["cpu"])
+    if "numpy" in state and (numpy := sys.modules.get("numpy")):
+        numpy.random.set_state(state["numpy"])
+    if device.type != "cpu" and device.type in state:
+        torch.get_device_module(device).set_rng_state(state[device.type], device)
+
+
+class SavedBuffers:
+    """The buffers as they were before the step, since a bad forward pass ruins running means."""
+
+    def __init__(self, modules: dict[str, nn.Module]) -> None:
+        self._tables = [torch_private.buffer_table(module) for module in modules.values()]
+        self._slots: list[tuple[dict[str, Any], str]] = []
+        self._copies: list[Tensor] = []
+
+    def save(self) -> None:
+        """Copy the buffers, into the memory of the last copies if they fit."""
+        slots, buffers = [], []
+        for table in self._tables:
+            for name, buffer in table.items():
+                if _may_change(buffer):
+                    slots.append((table, name))
+                    buffers.append(buffer.detach())  # type: ignore[union-attr]
+        self._slots = slots
+        if buffers and list(map(_form, buffers)) == list(map(_form, self._copies)):
+            torch_private.copy_each(self._copies, buffers)
+        else:
+            self._copies = [buffer.clone() for buffer in buffers]
+
+    def restore(self) -> None:
+        """Put the saved values back. A buffer that has changed its shape is a cache, and stays."""
+        for (table, name), saved in zip(self._slots, self._copies, strict=True):
+            buffer = table.get(name)
+            if buffer is not None and _form(buffer) == _form(saved):
+                with torch.inference_mode(buffer.is_inference()):
+                    buffer.data.copy_(saved)
+
+
+def _may_change(buffer: Tensor | None) -> bool:
+    if type(buffer) is not Tensor or buffer.layout is not torch.strided:
+        return False
+    if 0 in buffer.stride():  # an expanded view cannot be written to
+        return False
+    return buffer.is_floating_point() or buffer.numel() <= _LARGEST_COUNTER
+
+
+def _form(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.dtype, tensor.device

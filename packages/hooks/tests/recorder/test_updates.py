@@ -1,0 +1,146 @@
+"""Faults in the optimizer's step."""
+
+import copy
+import math
+
+import pytest
+import torch
+from torch import nn
+
+from trainrig.hooks import FlightRecorder, NonFiniteError
+from trainrig.hooks._recorder.updates import guard
+
+from ..helpers import assert_identical
+from .planted import Net, optimizer_for, step_function, train
+from .test_recorder import loop, summed
+
+
+def damaged_run(folder, value=-1.0, **options):
+    """Train for 10 steps, then damage Adam's second moment as a flipped bit might."""
+    model = Net()
+    optimizer, _ = optimizer_for(model)
+    recorder = FlightRecorder(model, optimizer, folder, **options)
+    train(model, optimizer, recorder, 10)
+    optimizer.state[model.norm.weight]["exp_avg_sq"][3] = value
+    return model, optimizer, recorder
+
+
+def test_adam_s_eps_in_float16_is_undone_with_its_cure(tmp_path):
+    model = nn.Linear(3, 1).half()
+    before = copy.deepcopy(model.state_dict())
+    optimizer = torch.optim.Adam(model.parameters())
+    recorder = FlightRecorder(model, optimizer, tmp_path)
+    with pytest.raises(NonFiniteError, match=r"cure: .*eps") as raised:
+        loop(recorder, optimizer, summed(model), torch.zeros(1, 2, 3).half())
+    assert_identical(model.state_dict(), before)
+    assert not optimizer.state
+    incident = raised.value.incident
+    assert incident.replay(model, summed(model)).cure == incident.finding.cure
+    assert incident.replay(model, summed(model), optimizer=optimizer).op == incident.finding.op
+    assert not optimizer.state
+
+
+def test_without_a_snapshot_the_update_is_named_and_even_skip_raises(tmp_path):
+    model, optimizer, recorder = damaged_run(tmp_path, on_fault="skip")
+    with pytest.raises(NonFiniteError, match="weights are ruined") as raised:
+        train(model, optimizer, recorder, 20, first=10)
+    incident = raised.value.incident
+    assert (incident.step, incident.phase, incident.module) == (10, "optimizer", "norm")
+    found = incident.replay(model, step_function(model))
+    assert (found.module, found.op, found.phase) == ("norm", "weight", "optimizer")
+    with pytest.raises(ValueError, match="already ruined"):
+        incident.restore(model)
+
+
+def test_the_run_goes_back_to_its_snapshot_and_on(tmp_path):
+    plain = Net()
+    plain_optimizer, _ = optimizer_for(plain)
+    train(plain, plain_optimizer, None, 8)
+
+    model, optimizer, recorder = damaged_run(tmp_path, on_fault="skip", snapshot_every=4)
+    train(model, optimizer, recorder, 12, first=10)
+    assert_identical(model.state_dict(), plain.state_dict())
+    assert_identical(optimizer.state_dict(), plain_optimizer.state_dict())
+    train(model, optimizer, recorder, 20, first=12)
+    (incident,) = recorder.incidents
+    assert incident.step == 10
+    assert "before step 8's update" in str(incident)
+    with pytest.raises(ValueError, match="snapshot_every=1"):
+        incident.replay(model, step_function(model))
+    incident.restore(model)
+    assert_identical(model.state_dict(), plain.state_dict())
+
+
+def test_a_snapshot_at_every_update_names_the_op():
+    model, optimizer, recorder = damaged_run(None, snapshot_every=1)
+    with pytest.raises(NonFiniteError, match="undone") as raised:
+        train(model, optimizer, recorder, 20, first=10)
+    incident = raised.value.incident
+    assert (incident.step, incident.module, incident.finding.op) == (10, "norm", "sqrt")
+
+
+def test_a_copy_that_is_itself_bad_gives_way_to_the_snapshot():
+    model, optimizer, recorder = damaged_run(None, math.nan, snapshot_every=1, on_fault="skip")
+    train(model, optimizer, recorder, 20, first=10)
+    assert [incident.step for incident in recorder.incidents] == [10]
+    assert all(state["exp_avg_sq"].isfinite().all() for state in optimizer.state.values())
+
+
+def test_an_inf_in_the_state_that_no_loss_feels_is_reported_once():
+    model, optimizer, recorder = damaged_run(None, math.inf, on_fault="skip")
+    train(model, optimizer, recorder, 80, first=10)
+    (incident,) = recorder.incidents
+    assert (incident.phase, incident.module, incident.finding.op) == ("optimizer", "norm", "state")
+    assert "any update from that of step 1 on" in str(incident)
+
+
+@pytest.mark.parametrize("method", ["check", "close"])
+def test_the_last_update_of_a_run_is_checked(method):
+    model, optimizer, recorder = damaged_run(None)
+    train(model, optimizer, recorder, 11, first=10)
+    with pytest.raises(NonFiniteError, match="optimizer"):
+        getattr(recorder, method)()
+
+
+def test_too_large_a_model_is_checked_without_a_copy(monkeypatch):
+    monkeypatch.setattr(guard, "LARGEST_UNREQUESTED_COPY", 10)
+    model = Net("optimizer", at=5)
+    optimizer, schedule = optimizer_for(model, "optimizer")
+    with pytest.raises(NonFiniteError, match="weights are ruined") as raised:
+        train(model, optimizer, FlightRecorder(model, optimizer, None), 6, schedule=schedule)
+    assert raised.value.step == 5
+
+
+def test_a_weight_that_was_always_infinite_is_no_fault():
+    model = nn.Sequential(nn.Linear(2, 3), nn.Softmax(-1))
+    model[0].bias.data[0] = -math.inf
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with FlightRecorder(model, optimizer, None) as recorder:
+        loop(recorder, optimizer, summed(model), torch.ones(5, 2, 2))
+    assert recorder.incidents == []
+
+
+def test_an_overflow_after_the_weights_blew_up_blames_the_updates():
+    model = Net()
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    recorder = FlightRecorder(model, optimizer, None, snapshot_every=4)
+    train(model, optimizer, recorder, 10)
+    optimizer.param_groups[0]["lr"] = 1e20
+    with pytest.raises(NonFiniteError, match="diverged") as raised:
+        train(model, optimizer, recorder, 20, first=10)
+    assert raised.value.phase == "optimizer"
+    assert "still good" not in str(raised.value)
+    assert model.head.weight.abs().max() < 1
+
+
+def test_restore_snapshot_by_hand():
+    model = Net()
+    optimizer, _ = optimizer_for(model)
+    recorder = FlightRecorder(model, optimizer, None, snapshot_every=5)
+    with pytest.raises(RuntimeError, match="no snapshot"):
+        recorder.restore_snapshot()
+    train(model, optimizer, recorder, 5)
+    kept = copy.deepcopy([model.state_dict(), optimizer.state_dict()])
+    train(model, optimizer, recorder, 8, first=5)
+    assert recorder.restore_snapshot() == 5
+    assert_identical([model.state_dict(), optimizer.state_dict()], kept)
