@@ -1,5 +1,7 @@
+import ctypes
 from collections import OrderedDict
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -62,3 +64,9 @@ def hook_count(model):
         len(p._backward_hooks or ()) + len(p._post_accumulate_grad_hooks or ())
         for p in model.parameters()
     )
+
+
+def raw(tensor):
+    """A float32 tensor's memory as a Triton or C++ kernel sees it: past the dispatcher."""
+    pointer = ctypes.cast(tensor.data_ptr(), ctypes.POINTER(ctypes.c_float))
+    return np.ctypeslib.as_array(pointer, (tensor.numel(),))

@@ -50,6 +50,7 @@ NEEDED_BY = {
     "torch._ops:OpOverload:tags": {"find_nan"},
     "torch.utils._python_dispatch:TorchDispatchMode": {"compare", "find_nan"},
     "torch._dynamo:reset_code_caches": {"watch"},
+    "torch._dynamo.eval_frame:_TorchDynamoContext": {"compare", "find_nan"},
     "torch._dynamo.convert_frame:input_codes": {"watch"},
     "torch._dynamo.eval_frame:OptimizedModule": {"capture compiled"},
     "torch._subclasses.functional_tensor:FunctionalTensor": {"watch"},

@@ -110,6 +110,33 @@ def test_compiler():
         assert not torch._dynamo.config.skip_nnmodule_hook_guards
 
 
+def test_entry_of_compiled_code():
+    assert torch.compile(lambda: None).__code__ is torch_private.compiled_entry_code()
+
+
+@pytest.mark.slow
+def test_no_tool_turns_off_the_checks_of_distributions_as_the_compiler_does():
+    code = """if True:
+        import torch
+        from trainrig import hooks
+        model, x = torch.nn.Linear(2, 2), torch.ones(2)
+        hooks.find_nan(model, lambda: model(x))
+        hooks.compare(model, model, x)
+        with hooks.watch(model), hooks.capture(model, "", grads=True):
+            model(x).sum().backward()
+        torch.distributions.Categorical(x * torch.nan)
+    """
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
+    assert "ValueError: Expected parameter probs" in done.stderr
+
+
+def test_parameters_that_a_collective_fills():
+    c10d = torch.ops.c10d
+    assert torch_private.receiving_parameters(c10d.allgather_.default) == ["output_tensors"]
+    assert torch_private.receiving_parameters(c10d.recv_.default) == ["tensors"]
+    assert torch_private.receiving_parameters(c10d.allreduce_.default) == []
+
+
 def test_tracing_for_autograd():
     seen = []
     note = torch.compiler.allow_in_graph(lambda x: seen.append(torch_private.is_traced(x)))

@@ -287,7 +287,8 @@ def test_fault_in_the_optimizer():
 def test_stale_bad_gradients_are_ignored_and_kept():
     model = mlp()
     model.fc1.bias.grad = torch.full((8,), nan)
-    assert find_nan(model, lambda: model(torch.randn(4)).sum().backward()) is None
+    with pytest.warns(RuntimeWarning, match="accumulated before the step were already NaN"):
+        assert find_nan(model, lambda: model(torch.randn(4)).sum().backward()) is None
     assert model.fc1.bias.grad.isnan().all()
 
 

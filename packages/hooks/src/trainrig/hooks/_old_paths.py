@@ -12,7 +12,7 @@ from types import ModuleType
 _PACKAGE = "trainrig.hooks"
 
 _MOVED_MODULES = {
-    "_alarm": "_watch.verdict",
+    "_alarm": "_core.errors",
     "_attach": "_observe.attach",
     "_attachment": "_core.attachment",
     "_calls": "_observe.calls",

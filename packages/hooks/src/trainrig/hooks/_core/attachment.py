@@ -47,6 +47,10 @@ class SharedSetting:
         self._lock = threading.RLock()
         self._users = 0
 
+    @property
+    def is_held(self) -> bool:
+        return self._users > 0
+
     def __enter__(self) -> None:
         with self._lock:
             if not self._users:

@@ -166,6 +166,13 @@ def submodules() -> bool:
     return list(dict(parent.named_modules(remove_duplicate=False))) == ["", "a", "b"]
 
 
+def weights() -> bool:
+    """What we read as a module's weights is what torch lists."""
+    module = nn.Identity()
+    torch_private.weight_table(module)["scale"] = nn.Parameter(torch.ones(1, device="cpu"))
+    return list(dict(module.named_parameters())) == ["scale"]
+
+
 def buffers() -> bool:
     """What we read as a module's buffers is what torch lists."""
     module = nn.Identity()
@@ -463,5 +470,12 @@ def compiled_code() -> bool:
     tensor = torch.ones(1, device="cpu")
     torch_private.never_compile_alone(compiled_code.__code__)
     torch_private.compiled_something()
+    torch_private.mark_static_address(tensor)
     torch_private.allow_writes_in_backward(tensor)
+    torch_private.compiles_autograd()
     return torch_private.has_compiler_controls() and not torch_private.is_traced(tensor)
+
+
+def compiled_calls() -> bool:
+    """The function that calls compiled code is where we look for it on the stack."""
+    return bool(torch_private.compiled_entry_code())

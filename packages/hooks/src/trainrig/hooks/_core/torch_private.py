@@ -87,6 +87,10 @@ def is_moved_wrapper(module: nn.Module) -> bool:
 children: Callable[[nn.Module], dict[str, nn.Module | None]] = operator.attrgetter("_modules")
 
 
+# The table in which a module keeps its own weights. Reading it is far quicker than `parameters`.
+weight_table: Callable[[nn.Module], dict[str, Tensor | None]] = operator.attrgetter("_parameters")
+
+
 # The table in which a module keeps its own buffers.
 buffer_table: Callable[[nn.Module], dict[str, Tensor | None]] = operator.attrgetter("_buffers")
 
@@ -384,6 +388,22 @@ def is_collective(op: Operator) -> bool:
     return op_namespace(op).endswith(("c10d", "c10d_functional"))
 
 
+def receiving_parameters(op: Operator) -> list[str]:
+    """Return the names of the parameters that a collective fills without reading them.
+
+    Its schema does not mark them, but they are all named for it.
+    """
+    names = [argument.name for argument in op_arguments(op)]
+    if op_name(op).startswith("recv"):
+        return names[:1]
+    return [name for name in names if name.startswith("out")]
+
+
+def is_fsdp_frame(frame: FrameType) -> bool:
+    """Tell whether the frame runs code of FSDP or FSDP2."""
+    return str(frame.f_globals.get("__name__")).startswith("torch.distributed.fsdp.")
+
+
 def all_reduce_ops() -> list[Operator]:
     """Return a collective of each family: one that works in place, and a functional one."""
     return [torch.ops.c10d.allreduce_.default, torch.ops._c10d_functional.all_reduce.default]
@@ -440,7 +460,10 @@ def compiler() -> Any:
 @functools.cache
 def compiled_entry_code() -> CodeType:
     """Return the code through which every compiled function or module is called, in any stance."""
-    return torch.compile(lambda: None, backend="eager").__code__
+    # Not by compiling something, which turns off the checks of `torch.distributions` for good.
+    wrap = compiler().eval_frame._TorchDynamoContext.__call__.__code__
+    inner_functions = {code.co_name: code for code in wrap.co_consts if isinstance(code, CodeType)}
+    return inner_functions["compile_wrapper"]
 
 
 def eager_autograd() -> AbstractContextManager[object]:
@@ -450,6 +473,12 @@ def eager_autograd() -> AbstractContextManager[object]:
         return nullcontext()
     disabled: AbstractContextManager[object] = compiled_autograd._disable()
     return disabled
+
+
+def compiles_autograd() -> bool:
+    """Tell whether compiled autograd is on, by its context manager or by the compiler's setting."""
+    compiled_autograd = importlib.import_module("torch._dynamo.compiled_autograd")
+    return bool(compiled_autograd.compiled_autograd_enabled or compiler().config.compiled_autograd)
 
 
 def never_compile_alone(code: CodeType) -> None:
@@ -491,6 +520,11 @@ def has_compiler_controls() -> bool:
     return can_reset and isinstance(compiler().config.skip_nnmodule_hook_guards, bool)
 
 
+def mark_static_address(tensor: Tensor) -> None:
+    """Promise the compiler that `tensor` never moves, so that a CUDA graph may write to it."""
+    compiler().mark_static_address(tensor, guard=False)
+
+
 def is_traced(tensor: Tensor) -> bool:
     """Tell whether `tensor` is the compiler's stand-in while it traces forward and backward."""
     from torch._subclasses.functional_tensor import FunctionalTensor
@@ -511,3 +545,33 @@ def allow_writes_in_backward(tensor: Tensor) -> None:
 
     for proxy in _get_proxies(tensor):
         proxy.node.meta[_NO_VERSION_CHECK] = True
+
+
+# Optimizers and gradient scalers
+
+
+def norm_of_each(tensors: list[Tensor]) -> Iterable[Tensor]:
+    """Return the 2-norm of each tensor, from few kernels and one call."""
+    return torch._foreach_norm(tensors)
+
+
+def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """Copy each source into its target, in few kernels."""
+    torch._foreach_copy_(targets, sources)
+
+
+@contextmanager
+def scaling_off(scaler: torch.amp.GradScaler) -> Iterator[None]:
+    """Make `scaler` pass losses and gradients through, without touching what it has counted."""
+    was_enabled = scaler._enabled
+    scaler._enabled = False
+    try:
+        yield
+    finally:
+        scaler._enabled = was_enabled
+
+
+def has_unscaled(scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer) -> bool:
+    """Tell whether `scaler.unscale_(optimizer)` has been called since the last update."""
+    state = scaler._per_optimizer_states.get(id(optimizer))
+    return state is not None and state["stage"] is torch.amp.grad_scaler.OptState.UNSCALED

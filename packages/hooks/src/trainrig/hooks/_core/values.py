@@ -74,14 +74,6 @@ def non_finite(values: Tensor) -> Tensor:
     return ~widened(values).isfinite()
 
 
-def first_bad_index(values: Tensor, marked: Tensor | None = None) -> tuple[int, ...]:
-    """Return the index of the first element that is `marked`; by default, that is NaN or Inf."""
-    if marked is None:
-        marked = non_finite(values)
-    position = marked.flatten().view(torch.uint8).argmax()
-    return tuple(int(index) for index in torch.unravel_index(position.cpu(), marked.shape))
-
-
 def dtype_name(dtype: torch.dtype) -> str:
     """Return "float16" for `torch.float16`."""
     return str(dtype).removeprefix("torch.")

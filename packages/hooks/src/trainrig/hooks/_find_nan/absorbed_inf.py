@@ -17,8 +17,10 @@ import torch
 from torch import Tensor
 
 from .._core.values import REDUCIBLE, floats
+from .elements import pieces
 from .ops import Op
-from .origins import Origin, alongside, storage_length
+from .origins import Origin
+from .storages import alongside, storage_length
 
 # An Inf is replaced by the dtype's largest value over this, whose reciprocal is a normal number.
 _HEADROOM = 16
@@ -50,6 +52,13 @@ class AbsorbedInfs:
                 origins.append(alternative.origin)
         return min(origins, key=lambda origin: origin.rank, default=None)
 
+    def zeroed_by(self, values: Tensor) -> Origin | None:
+        """Return the origin of an absorbed Inf without which `values` would not all be zero."""
+        alternative = self._alternative_of(values)
+        if alternative and alongside(values, alternative.differs).any() and not values.any():
+            return alternative.origin
+        return None
+
     def rerun(self, op: Op, infinities: dict[int, Tensor]) -> list[Tensor]:
         """Return the alternative outputs of `op`, or an empty list if they cannot be had.
 
@@ -61,14 +70,21 @@ class AbsorbedInfs:
             alternative = self._alternative_of(values)
             if values is not None and alternative:
                 differs = alongside(values, alternative.differs)
-                copy.copy_(torch.where(differs, alongside(values, alternative.values), copy))
+                others = alongside(values, alternative.values)
+                for piece, marked, other in pieces(copy, differs, others):
+                    piece.copy_(torch.where(marked, other, piece))
             if index in infinities:
-                large = copy.sign() * (torch.finfo(copy.dtype).max / _HEADROOM)
-                copy.copy_(torch.where(infinities[index], large, copy))
+                for piece, marked in pieces(copy, infinities[index]):
+                    large = piece.sign() * (torch.finfo(copy.dtype).max / _HEADROOM)
+                    piece.copy_(torch.where(marked, large, piece))
 
+        changed = set(infinities)
+        for index, tensor in enumerate(op.tensors):
+            if self._alternative_of(floats(tensor)):
+                changed.add(index)
         if op.can_rerun() and op.is_repeatable():
             with contextlib.suppress(RuntimeError):  # the op may refuse the changed values
-                return op.rerun(change)
+                return op.rerun(change, changed)
         return []
 
     def write(self, values: Tensor, other: Tensor | None, origin: Origin) -> None:
@@ -107,5 +123,7 @@ def differing_elements(values: Tensor, other: Tensor | None) -> Tensor | None:
     """Mark the elements that are finite in both and unequal, if there are any."""
     if other is None or values.dtype not in REDUCIBLE:
         return None
-    differs = values.isfinite() & other.isfinite() & (values != other)
+    differs = values != other
+    for marks, piece, other_piece in pieces(differs, values, other):
+        marks &= piece.isfinite() & other_piece.isfinite()
     return differs if differs.any() else None

@@ -5,12 +5,13 @@ Say `a + b` has two NaNs, and so have `a` and `b` one each. With the bad values 
 own. Asking the op itself needs no table of how each of torch's two thousand ops moves elements.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
 
-from .._core.values import non_finite
+from .._core.values import floats, non_finite, widened
+from .elements import all_finite, mark_bad, pieces
 from .ops import Op
 from .origins import Origin, Suspicion
 
@@ -40,7 +41,7 @@ def blame(
     default = suspects[0].number if len(suspects) == 1 else JOINT
     all_ids, inherited = [], []
     for is_bad, is_own in zip(bad, own, strict=True):
-        all_ids.append(torch.where(is_own, OWN, is_bad * default).int())
+        all_ids.append(is_bad.int().mul_(default).masked_fill_(is_own, OWN))
         inherited.append(is_bad & ~is_own)
 
     # The most suspect comes last, and so has the last word on an element that several would spoil.
@@ -52,6 +53,40 @@ def blame(
             for fill in _HARMLESS_VALUES:
                 _assign(all_ids, _both(own, trials.reached_by(origin.number, fill)), origin)
     return all_ids
+
+
+def only_passes_on(op: Op, outputs: list[Tensor], bad_inputs: Collection[int]) -> bool:
+    """Tell, in little memory, whether all that is bad in `outputs` comes from bad inputs."""
+    if op.bad_constants():
+        return False
+    is_real = not any(tensor.is_complex() or tensor.is_nested for tensor in op.tensors)
+    is_dense = all(tensor.layout == torch.strided for tensor in op.tensors)
+    # An `out` argument is among the inputs, though it is not read.
+    has_out = op.argument("out") is not None
+    if torch.Tag.pointwise in op.tags and is_real and is_dense and not has_out:
+        inputs = [floats(op.input(index)) for index in bad_inputs]
+        return all(_bad_only_where(output, inputs) for output in outputs)
+
+    def repair(index: int, values: Tensor) -> None:
+        for (piece,) in pieces(values):
+            piece.copy_(torch.where(non_finite(piece), _HARMLESS_VALUES[0], widened(piece)))
+
+    try:
+        return all(map(all_finite, op.rerun(repair, bad_inputs)))
+    except RuntimeError:  # the op may refuse the changed values
+        return True
+
+
+def _bad_only_where(output: Tensor, inputs: list[Tensor | None]) -> bool:
+    """Tell whether each bad element of a pointwise op's `output` has a bad one among `inputs`."""
+    expanded = [values.broadcast_to(output.shape) for values in inputs if values is not None]
+    for piece, *input_pieces in pieces(output, *expanded):
+        own = non_finite(piece)
+        for input_piece in input_pieces:
+            own &= ~non_finite(input_piece).to(own.device)
+        if own.any():
+            return False
+    return True
 
 
 class _Trials:
@@ -84,16 +119,18 @@ class _Trials:
                 if replace_finite:
                     values.fill_(fill)
                 return
-            is_bad = ids != _NO_ORIGIN
-            replaced = ~(is_bad & (ids == kept_origin))
-            if not replace_finite:
-                replaced &= is_bad
-            values.copy_(torch.where(replaced, fill, values))
+            for piece, its_ids in pieces(values, ids):
+                is_bad = its_ids != _NO_ORIGIN
+                replaced = ~(is_bad & (its_ids == kept_origin))
+                if not replace_finite:
+                    replaced &= is_bad
+                piece.copy_(torch.where(replaced, fill, widened(piece)))
 
-        outputs = self._op.rerun(change)
+        changed = range(len(self._op.tensors)) if replace_finite else self._input_ids
+        outputs = self._op.rerun(change, changed)
         if [output.shape for output in outputs] != self._shapes:
             raise RuntimeError("the shape of the result depends on the values")
-        return list(map(non_finite, outputs))
+        return list(map(mark_bad, outputs))
 
 
 def _both(first: list[Tensor], second: list[Tensor]) -> list[Tensor]:

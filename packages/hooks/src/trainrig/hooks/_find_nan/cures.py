@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._core.values import first_bad_index
+from .elements import first_bad_index
 from .locations import Location
 from .ops import Op
 
@@ -20,18 +20,19 @@ MASKED_ROW = (
     "place of -inf; look for an empty or left-padded sequence"
 )
 
+_ROUNDING = 0.02  # how far rounding may take a value out of a domain, in bfloat16
 _LOGARITHMS = ("log", "log2", "log10")
 _DIVISIONS = ("div", "addcdiv", "reciprocal")
 # Ops that reach Inf only when their true result is too large, and have no pole.
 _GROWING_OPS = (
     *("add", "sub", "mul", "addcmul", "lerp", "sum", "cumsum", "prod", "index_add", "index_put"),
     *("mm", "bmm", "addmm", "baddbmm", "mv", "dot", "convolution", "convolution_backward"),
-    *("linalg_vector_norm", "norm", "var", "mse_loss", "to_copy", "copy"),
+    *("linalg_vector_norm", "norm", "var", "std", "mean", "mse_loss", "to_copy", "copy"),
 )
 
 
 @dataclass
-class _Evidence:
+class Evidence:
     """The first bad element that an op made out of finite ones."""
 
     op: Op
@@ -62,17 +63,17 @@ class _Evidence:
         if not math.isinf(self.result):
             return False
         if self.name == "pow":
-            return abs(self.argument) > 1
+            return not self.divides_by_zero and self.argument != 0
         return self.name in _GROWING_OPS
 
 
-def suggest(op: Op, location: Location, output: Tensor, bad: Tensor | None) -> str | None:
-    """Return a cure for the values that `op` made bad by itself in `output`, if one is known.
+def evidence_of(op: Op, location: Location, output: Tensor, bad: Tensor | None) -> Evidence:
+    """Look at the values that `op` made bad by itself in `output`.
 
     `bad` marks them, or is None if all bad values there are the op's own.
     """
     index = first_bad_index(output, bad)
-    evidence = _Evidence(
+    return Evidence(
         op=op,
         name=_plain(op.name),
         location=location,
@@ -80,9 +81,14 @@ def suggest(op: Op, location: Location, output: Tensor, bad: Tensor | None) -> s
         result=float(output[index]),
         operands=op.operands_at(output, index),
     )
-    if location.phase == "backward":
+
+
+def suggest(evidence: Evidence) -> str | None:
+    """Return a cure, if the cause is a known one."""
+    phase = evidence.location.phase
+    if phase == "backward":
         rules = [_infinite_slope, _float16_overflow]
-    elif location.phase == "optimizer":
+    elif phase in ("optimizer", "communication"):
         rules = [_epsilon_in_float16, _float16_overflow]
     else:
         rules = [_nothing_to_average, _outside_domain, _zero_divisor, _exp, _float16_overflow]
@@ -94,7 +100,7 @@ def _plain(op_name: str) -> str:
     return op_name.removeprefix("_foreach").strip("_")
 
 
-def _nothing_to_average(evidence: _Evidence) -> str | None:
+def _nothing_to_average(evidence: Evidence) -> str | None:
     op, name = evidence.op, evidence.name
     if name in ("nll_loss_forward", "nll_loss2d_forward"):
         if (op.argument("target") == op.argument("ignore_index")).all():
@@ -115,23 +121,24 @@ def _nothing_to_average(evidence: _Evidence) -> str | None:
     return None
 
 
-def _outside_domain(evidence: _Evidence) -> str | None:
+def _outside_domain(evidence: Evidence) -> str | None:
     name, argument = evidence.name, evidence.argument
     if name in _LOGARITHMS and argument == 0:
         return (
             "this is the log of zero; use log_softmax or logsigmoid on the logits, or "
             "clamp(min=eps) before the log"
         )
-    if name in (*_LOGARITHMS, "sqrt", "rsqrt") and argument < 0:
-        return f"{name} got {argument:.3g}; if that is rounding, clamp(min=eps) before it"
-    if name in ("acos", "asin") and abs(argument) > 1:
+    # Further out, the input is wrong, and a clamp would only hide that.
+    if name in (*_LOGARITHMS, "sqrt", "rsqrt") and -_ROUNDING < argument < 0:
+        return f"{name} got {argument:.3g}, which looks like rounding; clamp(min=eps) its input"
+    if name in ("acos", "asin") and 1 < abs(argument) < 1 + _ROUNDING:
         return f"{name} got {argument:.9g}; clamp its input to [-1 + eps, 1 - eps]"
-    if name == "atanh" and abs(argument) >= 1:
+    if name == "atanh" and 1 <= abs(argument) < 1 + _ROUNDING:
         return f"atanh got {argument:.9g}; clamp its input to [-1 + eps, 1 - eps]"
     return None
 
 
-def _zero_divisor(evidence: _Evidence) -> str | None:
+def _zero_divisor(evidence: Evidence) -> str | None:
     if not evidence.divides_by_zero:
         return None
     cure = (
@@ -143,7 +150,7 @@ def _zero_divisor(evidence: _Evidence) -> str | None:
     return cure
 
 
-def _exp(evidence: _Evidence) -> str | None:
+def _exp(evidence: Evidence) -> str | None:
     if evidence.name in ("exp", "expm1", "exp2") and evidence.result == math.inf:
         return (
             "exp overflowed; use softmax, logsumexp, softplus or sigmoid, which cannot, or "
@@ -152,7 +159,7 @@ def _exp(evidence: _Evidence) -> str | None:
     return None
 
 
-def _infinite_slope(evidence: _Evidence) -> str | None:
+def _infinite_slope(evidence: Evidence) -> str | None:
     if not evidence.divides_by_zero:
         return None
     forward_op = _plain(evidence.location.op)
@@ -166,7 +173,7 @@ def _infinite_slope(evidence: _Evidence) -> str | None:
     return None
 
 
-def _epsilon_in_float16(evidence: _Evidence) -> str | None:
+def _epsilon_in_float16(evidence: Evidence) -> str | None:
     epsilon = evidence.location.epsilon
     if evidence.dtype != torch.float16 or epsilon is None or not evidence.divides_by_zero:
         return None
@@ -178,8 +185,9 @@ def _epsilon_in_float16(evidence: _Evidence) -> str | None:
     )
 
 
-def _float16_overflow(evidence: _Evidence) -> str | None:
-    if evidence.dtype != torch.float16 or not evidence.overflows:
+def _float16_overflow(evidence: Evidence) -> str | None:
+    has_small_divisor = evidence.name == "div" and bool(evidence.operands and evidence.operands[-1])
+    if evidence.dtype != torch.float16 or not (evidence.overflows or has_small_divisor):
         return None
     cures = {
         "backward": "lower the loss scale, or use bfloat16",

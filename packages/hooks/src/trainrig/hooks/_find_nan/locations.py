@@ -6,6 +6,7 @@ the node that it made.
 """
 
 import bisect
+import inspect
 import re
 import threading
 from collections.abc import Iterator
@@ -13,13 +14,13 @@ from dataclasses import dataclass, replace
 from types import FrameType
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .._core import torch_private
 from .._core.stack import Phase, first_argument, frames, running_object
 from .._core.torch_private import Node
 from .ops import Op
-from .phases import GradientData, OptimizerSteps, is_communication_hook
+from .phases import GradientData, OptimizerSteps, bucket_in_hook
 
 # A line in one of these is never the one to show. Ours is written out, as `__package__` would cover
 # only this folder, and a line of `capture` would then pass for the user's.
@@ -47,12 +48,14 @@ class Locator:
 
     def __init__(self, modules: dict[str, nn.Module]) -> None:
         self._names: dict[int, str] = {}  # by id; of a module with several names, the first
+        self._owners: dict[int, str] = {}  # by the id of a weight, its module's name
         for name, module in modules.items():
             self._names.setdefault(id(module), name)
+            for weight in module.parameters(recurse=False):
+                self._owners.setdefault(id(weight), name)
         self.optimizer_steps = OptimizerSteps()
         self.gradient_data = GradientData()
         self.works_on_gradients = False  # whether the op last noted does, outside both passes
-        self._thread = threading.get_ident()
         self._nodes: dict[_NodeKey, Location] = {}
         # For a node that may be a custom Function's: the result of `_call_sites` at its first op.
         self._call_sites_by_node: dict[_NodeKey, dict[int, Location]] = {}
@@ -76,38 +79,55 @@ class Locator:
 
     def locate(self, op_name: str) -> Location:
         """Return the location of the running op; in a backward pass, that of its forward op."""
-        node = torch_private.running_node()
-        stack = list(self._frames_of_pass(in_backward=node is not None))
-        optimizer = self.optimizer_steps.running(stack)
+        # The frames are walked anew each time. A list of them would hold this one, and that cycle
+        # would keep the tensors of all the others alive.
+        optimizer = self.optimizer_steps.running(self._frames_of_pass())
         if optimizer is not None:
             return self._in_optimizer(op_name, optimizer)
-        if any(map(is_communication_hook, stack)):
+        if torch_private.backward_id() == torch_private.NO_BACKWARD:
             location = self._from_stack(op_name)
-            return replace(location, phase="communication", detail="in a communication hook")
-        if node is not None:
-            return self._in_backward(op_name, node)
-        location = self._from_stack(op_name)
-        if self.works_on_gradients and location.module is None:
-            return replace(location, phase="optimizer")
-        return location
+            return replace(location, phase="optimizer") if self.works_on_gradients else location
 
-    def _frames_of_pass(self, *, in_backward: bool) -> Iterator[FrameType]:
-        """Yield the frames inside the running backward pass or module; with neither, all."""
+        if self._is_sending_gradients():
+            detail = "while the gradients were being exchanged"
+            return replace(self._from_stack(op_name), phase="communication", detail=detail)
+        node = torch_private.running_node()
+        if node is None:  # in a callback at the end of the pass
+            return replace(self._from_stack(op_name), phase="backward")
+        return self._in_backward(op_name, node)
+
+    def _is_sending_gradients(self) -> bool:
+        if bucket_in_hook(self._frames_of_pass()) is not None:
+            return True
+        return any(map(torch_private.is_fsdp_frame, self._frames_of_pass()))
+
+    def callers_tensors(self) -> list[Tensor]:
+        """Return the tensors in the variables of the innermost function of the user's."""
+        for frame in frames():
+            if _is_users(frame):
+                if not frame.f_code.co_flags & inspect.CO_NEWLOCALS:  # a script's are its globals
+                    break
+                return [value for value in frame.f_locals.values() if type(value) is Tensor]
+        return []
+
+    def _frames_of_pass(self) -> Iterator[FrameType]:
+        """Yield the frames inside the innermost backward pass or module; with neither, all."""
         entry = torch_private.backward_entry_code()
         for frame in frames():
-            if frame.f_code is entry:
-                return
-            if not in_backward and self._module_running_in(frame) is not None:
+            if frame.f_code is entry or self._module_running_in(frame) is not None:
                 return
             yield frame
 
     def _works_on_gradients(self, op: Op) -> bool:
-        if torch_private.running_node() is not None:
+        if torch_private.backward_id() != torch_private.NO_BACKWARD:
             return False
         # What autograd records is part of a loss, as a penalty on the gradients is.
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in op.tensors):
             return False
-        return self.gradient_data.is_among(op.tensors)
+        if not self.gradient_data.is_among(op.tensors):
+            return False
+        # Updated weights are computed from gradients too, and the next forward pass reads them.
+        return all(self._module_running_in(frame) is None for frame in frames())
 
     def _in_optimizer(self, op_name: str, optimizer: torch.optim.Optimizer) -> Location:
         epsilons = [group.get("eps") for group in optimizer.param_groups]
@@ -195,11 +215,11 @@ class Locator:
             earlier = bisect.bisect(self._view_writes, number, key=lambda write: write[0])
             if earlier:
                 return self._view_writes[earlier - 1][1]
-        else:
-            # On an accelerator, a recomputation makes its nodes in the backward pass's thread.
-            for thread in self._thread, threading.get_ident():
-                if (thread, number) in self._nodes:
-                    return self._noted_location(node, (thread, number))
+        elif hasattr(node, "variable") and id(node.variable) in self._owners:
+            # This node adds to a weight's `.grad`, and belongs to no op.
+            return replace(self._from_stack(node_name), module=self._owners[id(node.variable)])
+        elif (key := (threading.get_ident(), number)) in self._nodes:
+            return self._noted_location(node, key)
         # A node from before the step has no known line, so the call of backward stands in.
         return self._from_stack(re.sub(r"Backward\d*$", "", node_name))
 

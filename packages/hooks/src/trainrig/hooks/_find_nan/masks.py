@@ -7,8 +7,9 @@ covers a whole row, which the softmax turns into NaN.
 import torch
 from torch import Tensor
 
+from .elements import MINUS_INF
 from .locations import Location
-from .origins import MINUS_INF, Origin
+from .origins import Origin
 
 
 def is_causal(origin: Origin, input_ids: dict[int, Tensor]) -> bool:

@@ -1,8 +1,10 @@
 """One dispatched op: what it reads and writes, and how to run it again without side effects."""
 
 import functools
+import itertools
 import math
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +19,24 @@ from .._core.values import floats
 
 # Alters, in place, the values of a copy of `Op.tensors[index]`: a function of (index, values).
 Change = Callable[[int, Tensor], object]
+
+
+class _OwnOps(threading.local):
+    """Marks the ops that our hooks run, which are not to be tracked.
+
+    The handler of an op needs no such mark, since torch does not intercept the ops inside it.
+    """
+
+    depth = 0
+
+    def __enter__(self) -> None:
+        self.depth += 1
+
+    def __exit__(self, *exception: object) -> None:
+        self.depth -= 1
+
+
+own_ops = _OwnOps()
 
 
 class _Traits(NamedTuple):
@@ -55,11 +75,12 @@ class Op:
         self._traits = _traits_of(operator)
         self.is_collective = self._traits.is_collective
         self.name = self._traits.name
+        self.is_wait = self.is_collective and self.name.startswith("wait")
         self.tags = self._traits.tags
         self._arguments = args, kwargs
         self.tensors = tensors(self._arguments)
         self.targets = self._targets_among(args, kwargs)
-        self.written = _floats_in(self.targets)
+        self.written = floats_in(self.targets)
         self._overwritten: dict[int, Tensor] = {}  # what the targets held before, by their ids
 
     def run(self) -> tuple[Any, list[Tensor]]:
@@ -76,18 +97,30 @@ class Op:
         for target in self.targets:
             self._overwritten[id(target)] = target.detach().clone()
 
-    def rerun(self, change: Change) -> list[Tensor]:
-        """Run on copies of the inputs, after `change` has altered them, and return the outputs."""
+    def input(self, index: int) -> Tensor:
+        """Return `tensors[index]` as the op read it. A target needs `keep_overwritten` for that."""
+        tensor = self.tensors[index]
+        return self._overwritten.get(id(tensor), tensor)
 
-        def copy_of(tensor: Tensor) -> Tensor:
-            return self._overwritten.get(id(tensor), tensor).detach().clone()
+    def inputs(self) -> list[Tensor]:
+        return [self.input(index) for index in range(len(self.tensors))]
 
-        args, kwargs = map_tensors(copy_of, self._arguments)
-        copies = tensors((args, kwargs))
-        for index, copy in enumerate(copies):
+    def rerun(self, change: Change, changed: Container[int]) -> list[Tensor]:
+        """Return the outputs of a run on copies of the `changed` inputs, altered by `change`."""
+        indices = itertools.count()
+
+        def stand_in(tensor: Tensor) -> Tensor:
+            index = next(indices)
+            if index not in changed and not any(tensor is target for target in self.targets):
+                return tensor
+            copy = self.input(index).detach().clone()
             values = floats(copy)
-            if values is not None:
+            if values is not None and index in changed:
                 change(index, values)
+            return copy
+
+        args, kwargs = map_tensors(stand_in, self._arguments)
+        copies = tensors((args, kwargs))
 
         if torch.Tag.nondeterministic_seeded in self.tags:
             with same_random_state():
@@ -148,6 +181,12 @@ class Op:
                 return [arg[position] if isinstance(arg, list) else arg for arg in args[:3]]
         return []
 
+    def receive_buffers(self) -> list[Tensor]:
+        """Return the tensors that a collective overwrites without reading them."""
+        given = arguments_by_name(self._operator, *self._arguments)
+        names = torch_private.receiving_parameters(self._operator)
+        return tensors([given.get(name) for name in names])
+
     def bad_constants(self) -> list[float]:
         """Return the non-finite Python numbers among the arguments."""
         constants = []
@@ -165,20 +204,21 @@ class Op:
 
     def _outputs(self, result: Any, inputs: list[Tensor], targets: list[Tensor]) -> list[Tensor]:
         """Return the values of the targets and of the results, except views of an input."""
-        outputs = _floats_in(targets)
-        results = _floats_in(result)
+        outputs = floats_in(targets)
+        results = floats_in(result)
         if not results:
             return outputs
         if self.name == "tensor" and results[0].dim() == 0:
             return results  # a Python number, which comes in already wrapped
-        input_storages = [values.untyped_storage() for values in _floats_in(inputs)]
+        input_storages = [values.untyped_storage() for values in floats_in(inputs)]
         for values in results:
             if values.untyped_storage() not in input_storages:
                 outputs.append(values)
         return outputs
 
 
-def _floats_in(value: Any) -> list[Tensor]:
+def floats_in(value: Any) -> list[Tensor]:
+    """Return the values of each floating-point tensor in `value`."""
     found = []
     for tensor in tensors(value):
         values = floats(tensor)

@@ -2,6 +2,9 @@
 
 Origins are numbered from 1. For any tensor, its *ids* are an int32 tensor of the same shape, with
 the origin's number at each bad element and 0 elsewhere.
+
+Ids take as much memory as the tensor, and are seldom needed: as a rule all NaNs in a tensor have
+one origin, and so have all Infs. Such a tensor is described *by kind*, with a small dict.
 """
 
 import weakref
@@ -13,11 +16,9 @@ import torch
 from torch import Tensor
 
 from .._core.values import non_finite, widened
+from .elements import KINDS, NAN, count_bad, pieces
 from .locations import Location
-
-NAN = "NaN"
-INF = "Inf"
-MINUS_INF = "-Inf"
+from .storages import alongside, storage_length, whole_storage
 
 
 class Suspicion(IntEnum):
@@ -39,13 +40,13 @@ class Rank(NamedTuple):
     number: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Origin:
     """An op that made non-finite values, or that turned its parent's into another kind."""
 
     number: int
     location: Location
-    value: str  # NAN, INF, MINUS_INF, or the finite number that an Inf turned into
+    value: str  # one of `KINDS`, or the finite number that an Inf turned into
     suspicion: Suspicion
     note: str = ""
     parent: "Origin | None" = None
@@ -67,47 +68,61 @@ class Origin:
     def rank(self) -> Rank:
         return Rank(self.suspicion, self.root.number, self.parent is None, self.number)
 
-
-def name_values(values: Tensor) -> str:
-    """Name the worst of some non-finite values."""
-    values = widened(values)
-    if values.isnan().any():
-        return NAN
-    if values.isposinf().any():
-        return INF
-    return MINUS_INF
+    @property
+    def is_computed_inf(self) -> bool:
+        """Tell an overflow or a division by zero from a NaN, and from an Inf that was meant."""
+        return self.value != NAN and self.suspicion < Suspicion.MASK and not self.literal
 
 
-def name_number(number: float) -> str:
-    """Name a non-finite Python number."""
-    if number > 0:
-        return INF
-    if number < 0:
-        return MINUS_INF
-    return NAN
+ByKind = dict[str, Origin]
 
 
-def storage_length(values: Tensor) -> int:
-    """Return how many elements the whole storage of `values` has."""
-    return values.untyped_storage().nbytes() // values.element_size()
+def most_suspect_first(origins: set[Origin]) -> list[Origin]:
+    return sorted(origins, key=lambda origin: origin.rank)
 
 
-def alongside(values: Tensor, flat: Tensor) -> Tensor:
-    """View `flat`, which has an element for each in the storage of `values`, as `values` does."""
-    return flat.as_strided(values.shape, values.stride(), values.storage_offset())
+class Labels(NamedTuple):
+    """The origins of the bad elements of one tensor, as they were when it was read."""
+
+    origins: set[Origin]
+    is_complete: bool  # whether each bad element has one
+    stored: ByKind | Tensor
+
+    def ids(self, values: Tensor) -> Tensor:
+        """Return the ids, given the values that the tensor held."""
+        if isinstance(self.stored, Tensor):
+            return self.stored
+        return _ids_by_kind(values, self.stored)
+
+
+def _ids_by_kind(values: Tensor, by_kind: ByKind) -> Tensor:
+    ids = torch.zeros(values.shape, dtype=torch.int32, device=values.device)
+    for piece, its_ids in pieces(values, ids):
+        for kind, origin in by_kind.items():
+            its_ids.masked_fill_(KINDS[kind](widened(piece)), origin.number)
+    return ids
+
+
+def _numbers_in(ids: Tensor) -> set[int]:
+    numbers: set[int] = set()
+    for (piece,) in pieces(ids):
+        counts = piece.flatten().clamp(min=0).bincount()  # `blame` marks elements with negatives
+        numbers.update(counts.nonzero().flatten().tolist())
+    return numbers - {0}
 
 
 class Origins:
-    """All origins of a run by number, and the ids of every tensor that has held bad values.
+    """All origins of a run by number, and those of every tensor that has held bad values.
 
-    Ids are kept per storage and not per tensor, so that views and partial writes need no care:
+    They are kept per storage and not per tensor, so that views and partial writes need no care:
     after `x[0] = nan`, both `x` and `x.t()` read the same number.
     """
 
     def __init__(self) -> None:
-        self._origins: list[Origin] = []
-        self._ids_by_storage: weakref.WeakKeyDictionary[torch.UntypedStorage, Tensor]
-        self._ids_by_storage = weakref.WeakKeyDictionary()
+        self.latest_fault: Origin | None = None
+        self._all: list[Origin] = []
+        self._stored: weakref.WeakKeyDictionary[torch.UntypedStorage, ByKind | Tensor]
+        self._stored = weakref.WeakKeyDictionary()
 
     def add(
         self,
@@ -121,40 +136,89 @@ class Origins:
         cure: str | None = None,
     ) -> Origin:
         """Return a new origin, with the next number."""
-        number = len(self._origins) + 1
-        origin = Origin(number, location, value, suspicion, note, parent, literal, cure)
-        self._origins.append(origin)
+        origin = Origin(len(self._all) + 1, location, value, suspicion, note, parent, literal, cure)
+        self._all.append(origin)
+        if suspicion == Suspicion.FAULT and not literal:
+            self.latest_fault = origin
         return origin
 
-    def among(self, *all_ids: Tensor) -> list[Origin]:
-        """Return the origins that occur in these ids, the most suspect first."""
-        numbers: set[int] = set()
-        for ids in all_ids:
-            counts = ids.flatten().clamp(min=0).bincount()  # `blame` marks elements with negatives
-            numbers.update(counts.nonzero().flatten().tolist())
-        origins = [self._origins[number - 1] for number in numbers - {0}]
-        return sorted(origins, key=lambda origin: origin.rank)
+    def among(self, ids: Tensor) -> set[Origin]:
+        """Return the origins that occur in `ids`."""
+        return {self._all[number - 1] for number in _numbers_in(ids)}
 
-    def read(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the ids of `values`, and a mask of the bad elements that have no origin yet."""
-        bad = non_finite(values)
-        ids = self._stored_ids(values) * bad  # a finite overwrite leaves a stale number behind
-        return ids, bad & (ids == 0)
+    def read(self, values: Tensor) -> Labels:
+        """Return the origins of the bad elements of `values`."""
+        stored = self._stored_for(values)
+        if isinstance(stored, dict):
+            kinds = count_bad(values).keys()
+            known = {kind: stored[kind] for kind in kinds & stored.keys()}
+            return Labels(set(known.values()), known.keys() == kinds, known)
+
+        ids = alongside(values, stored).clone()
+        is_complete = True
+        for piece, its_ids in pieces(values, ids):
+            bad = non_finite(piece)
+            its_ids.masked_fill_(~bad, 0)  # a finite overwrite leaves a stale number behind
+            is_complete = is_complete and not (bad & (its_ids == 0)).any()
+        return Labels(self.among(ids), is_complete, ids)
 
     def write(self, values: Tensor, ids: Tensor) -> None:
         """Store the ids of `values`."""
-        stored = self._stored_ids(values)
+        by_kind = {}
+        for kind, mark in KINDS.items():
+            origins = set()
+            for piece, its_ids in pieces(values, ids):
+                origins |= self.among(its_ids * mark(widened(piece)))
+            if len(origins) > 1:
+                self._write_ids(values, ids)
+                return
+            if origins:
+                by_kind[kind] = origins.pop()
+        self.write_by_kind(values, by_kind)
+
+    def write_by_kind(self, values: Tensor, by_kind: ByKind) -> None:
+        """Store an origin for each kind of bad element in `values`."""
+        stored, storage = self._stored_for(values), values.untyped_storage()
+        if values.numel() == storage_length(values):
+            self._stored[storage] = by_kind
+        elif isinstance(stored, dict) and _suit_whole_storage(values, by_kind, stored):
+            self._stored[storage] = stored | by_kind
+        else:
+            self._write_ids(values, _ids_by_kind(values, by_kind))
+
+    def forget(self, values: Tensor) -> None:
+        """Drop the origins of `values`, which something that we do not see will overwrite."""
+        if isinstance(self._stored_for(values), dict) and values.numel() == storage_length(values):
+            self._stored.pop(values.untyped_storage(), None)
+        elif values.untyped_storage() in self._stored:
+            self._write_ids(values, values.new_zeros((), dtype=torch.int32).expand(values.shape))
+
+    def _write_ids(self, values: Tensor, ids: Tensor) -> None:
+        flat = self._stored_for(values)
+        if isinstance(flat, dict):
+            with torch.inference_mode(mode=False):
+                flat = _ids_by_kind(whole_storage(values), flat)
+            self._stored[values.untyped_storage()] = flat
+        stored = alongside(values, flat)
         for dim, stride in enumerate(stored.stride()):
             if stride == 0:  # copy_ refuses an expanded target
                 stored, ids = stored.narrow(dim, 0, 1), ids.narrow(dim, 0, 1)
         stored.copy_(ids)
 
-    def _stored_ids(self, values: Tensor) -> Tensor:
-        storage, length = values.untyped_storage(), storage_length(values)
-        flat = self._ids_by_storage.get(storage)
+    def _stored_for(self, values: Tensor) -> ByKind | Tensor:
+        stored = self._stored.get(values.untyped_storage(), {})
         # The storage may since have been resized, or be viewed as another dtype.
-        if flat is None or len(flat) != length:
-            with torch.inference_mode(mode=False):
-                flat = torch.zeros(length, dtype=torch.int32, device=values.device)
-            self._ids_by_storage[storage] = flat
-        return alongside(values, flat)
+        if isinstance(stored, Tensor) and len(stored) != storage_length(values):
+            return {}
+        return stored
+
+
+def _suit_whole_storage(values: Tensor, by_kind: ByKind, stored: ByKind) -> bool:
+    """Tell whether the origins for a view can stand for the rest of its storage too."""
+    new_kinds = [kind for kind, origin in by_kind.items() if stored.get(kind) is not origin]
+    if not new_kinds:
+        return True
+    if 0 in values.stride():  # its elements would be counted more than once
+        return False
+    inside, everywhere = count_bad(values), count_bad(whole_storage(values))
+    return all(inside[kind] == everywhere[kind] for kind in new_kinds)

@@ -1,23 +1,36 @@
 """`find_nan` runs a step op by op, and shows each op to the tracker and to the judge of harm."""
 
+import gc
+import threading
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
-from torch import nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from .._core import self_checks, torch_private
-from .._core.attachment import eager, takes_hooks
+from .._core.attachment import Hook, eager, takes_hooks
+from .._core.nested import tensors
 from .._core.patterns import named_modules, require_arguments
-from .._core.restore import TrainingState, same_buffers, same_random_state
+from .._core.restore import same_buffers, same_random_state
 from .._core.stack import inside_compiled_function
+from .elements import all_finite
 from .finding import Finding
 from .harm import Judge
 from .locations import Locator
-from .ops import Op
+from .ops import Op, own_ops
+from .phases import call_outside_optimizer
+from .storages import storages_of
 from .tracker import Tracker
+from .training_state import TrainingState
 
 _CHECKS = (
     self_checks.buffers,
@@ -32,11 +45,17 @@ _CHECKS = (
     self_checks.gradient_seeding,
     self_checks.autograd_nodes,
     self_checks.recomputation_frames,
+    self_checks.compiled_calls,
 )
 
 
 _RAN_EAGERLY = (
     "compiled code ran eagerly, so a fault that appears only under torch.compile would not show"
+)
+_OTHER_THREAD = "part of the step ran on another thread, whose ops are not tracked"
+_BAD_COPY = (
+    "a tensor that the step made from its updated weights and still holds, such as their average, "
+    "which has NaN or Inf in it; leave that part out of the step"
 )
 
 
@@ -49,64 +68,149 @@ class Investigation(NamedTuple):
     ran_compiled_code_eagerly: bool
 
 
+class _ModuleHook(Hook):
+    def __init__(self, fn: Callable[..., None]) -> None:
+        self._fn = fn
+
+    def __call__(self, *call: Any) -> None:
+        self._fn(*call)
+
+
 class _Run:
     """One run of the step. Each op of it goes through `run_op`."""
 
-    def __init__(self, model: nn.Module, state: TrainingState) -> None:
-        modules = named_modules(model, "find_nan")
+    def __init__(self, modules: dict[str, nn.Module], state: TrainingState) -> None:
         self._state = state
         self._locator = Locator(modules)
-        self._tracker = Tracker(model, self._locator)
-        self.judge = Judge(modules, state, self._tracker, self._locator.gradient_data)
+        self._tracker = Tracker(modules, self._locator)
+        self._judge = Judge(modules, state, self._tracker, self._locator)
+        self._thread = threading.get_ident()
         self._ran_compiled_code = False
-        before_step = self._locator.optimizer_steps.before_step
-        state.enter_context(register_optimizer_step_pre_hook(before_step))
+        weights = [
+            weight for weight in modules[""].parameters() if not nn.parameter.is_lazy(weight)
+        ]
+        self._weight_storages = weakref.WeakSet(storages_of(weights))
+        self._weight_shapes = {weight.shape for weight in weights}
+        self._has_updated_weights = False
+        # Those of them that outlive the restoring are in the hands of the user's code.
+        self._bad_copies: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._locator.gradient_data.add(tensors([weight.grad for weight in weights]))
+        self._add_hooks(modules)
 
-    def result(self, finding: Finding | None) -> Investigation:
-        unseen = (_RAN_EAGERLY,) if self._ran_compiled_code else ()
-        return Investigation(finding, unseen, (), self._ran_compiled_code)
+    def _add_hooks(self, modules: dict[str, nn.Module]) -> None:
+        hold, steps = self._state.enter_context, self._locator.optimizer_steps
+        self._state.callback(steps.close)
+        # We are not told of the step's optimizers, so each is met as it is about to step.
+        hold(register_optimizer_step_pre_hook(steps.before_step))
+        hold(register_optimizer_step_pre_hook(self._before_optimizer_step))
+        hold(register_optimizer_step_post_hook(self._after_optimizer_step))
+
+        # A hook in such a layer would turn off its fused path, which treats masks differently.
+        fused = [
+            layer for layer in modules.values() if isinstance(layer, nn.TransformerEncoderLayer)
+        ]
+        unhooked = {id(module) for layer in fused for module in layer.modules()}
+        for module in modules.values():
+            if id(module) not in unhooked and takes_hooks(module):
+                hold(module.register_forward_pre_hook(_ModuleHook(self._note_thread)))
+        if takes_hooks(modules[""]):
+            hold(modules[""].register_forward_hook(_ModuleHook(self._judge.on_model_output)))
+
+    def run(self, step: Callable[[], object]) -> Finding | None:
+        # An accelerator's own thread would number its autograd nodes from 0 again, and we could
+        # not tell them from those of the forward pass.
+        backward_on_this_thread = torch.autograd.set_multithreading_enabled(mode=False)
+        try:
+            with backward_on_this_thread, torch_private.intercepting_ops(self.run_op):
+                result = call_outside_optimizer(step)  # which may be what called us
+        except Exception as error:
+            finding = self._judge.explain(error)
+            if finding is None:
+                raise
+            return finding
+        return self._judge.verdict(result)
+
+    def report(self, finding: Finding | None) -> Investigation:
+        """Call this once the state is restored."""
+        unseen = list(self._judge.unseen)
+        if self._ran_compiled_code:
+            unseen.append(_RAN_EAGERLY)
+        if self._tracker.sources.other_thread_ran:
+            unseen.append(_OTHER_THREAD)
+        if self._bad_copies:
+            gc.collect()  # since garbage is in nobody's hands
+        unrestored = (_BAD_COPY,) if self._bad_copies else ()
+        return Investigation(finding, tuple(unseen), unrestored, self._ran_compiled_code)
 
     def run_op(self, func: Any, subclasses: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self.judge.is_reading:  # the op is our own
+        if own_ops.depth:
             return func(*args, **kwargs)
         if any(map(torch_private.dispatches_itself, subclasses)):
             return NotImplemented  # the subclass goes first, and its ops on plain tensors come here
 
         op = Op(func, args, kwargs)
-        self._locator.note(op)
         self._ran_compiled_code = self._ran_compiled_code or inside_compiled_function()
-        self._set_gradients_aside(op)
-        self.judge.before_op(op)
-        for values in op.written:
-            self._state.before_write(values)
+        self._locator.note(op)
+        self._state.before_op(op)
+        self._judge.before_op(op)
+        if self._judge.has_found_harm:
+            result, outputs = op.run()
+        elif op.is_collective:
+            suspects = self._tracker.before_collective(op)
+            result, outputs = op.run()
+            self._tracker.sources.after_collective(op, result, suspects)
+        else:
+            result, outputs = self._run_tracked(op)
+        self._state.after_op(op, result)
+        if self._locator.works_on_gradients:
+            self._follow_update(outputs)
+        return result
 
-        input_origins = self._tracker.before(op)
+    def _run_tracked(self, op: Op) -> tuple[Any, list[Tensor]]:
+        inputs = self._tracker.before(op)
         try:
             result, outputs = op.run()
         except RuntimeError:
-            self.judge.on_failed_op(op)
+            self._judge.on_failed_op(op)
             raise
-        self._tracker.after(op, input_origins, outputs)
-        if self._locator.works_on_gradients and not op.targets:
-            self._locator.gradient_data.add(outputs)
-        self.judge.after_op(op, result)
-        return result
+        self._tracker.after(op, inputs, outputs)
+        self._judge.after_op(op, result)
+        return result, outputs
 
-    def _set_gradients_aside(self, op: Op) -> None:
-        """Find the leaves that are not the model's weights, such as an input with a gradient."""
-        if torch_private.backward_id() != torch_private.NO_BACKWARD:
-            return
-        for tensor in op.tensors:
-            if tensor.requires_grad and tensor.is_leaf:
-                self._state.add_leaf(tensor)
+    def _follow_update(self, outputs: list[Tensor]) -> None:
+        """Follow the gradients into the weights, and those into copies that we cannot restore."""
+        self._locator.gradient_data.add(outputs)
+        for values in outputs:
+            storage = values.untyped_storage()
+            if storage in self._weight_storages:
+                self._has_updated_weights = True
+                continue
+            may_be_copy = self._has_updated_weights and values.shape in self._weight_shapes
+            if may_be_copy and self._state.is_new(values) and not all_finite(values):
+                self._bad_copies.add(storage)
+
+    def _note_thread(self, *call: Any) -> None:
+        if threading.get_ident() != self._thread:
+            self._tracker.sources.other_thread_ran = True
+
+    def _before_optimizer_step(self, optimizer: Optimizer, *call: Any) -> None:
+        self._note_thread()
+        with own_ops:
+            self._state.add_optimizer(optimizer)
+            self._judge.before_optimizer_step(optimizer)
+
+    def _after_optimizer_step(self, optimizer: Optimizer, *call: Any) -> None:
+        with own_ops:
+            self._judge.after_optimizer_step(optimizer)
 
 
 def find_nan(model: nn.Module, step: Callable[[], object]) -> Finding | None:
     """Run `step()` once, and return the root of any NaN or Inf that does harm, or None.
 
     `step` does the forward and usually the backward pass. Harm is a bad value in the loss, in a
-    gradient, in what `step` returns, or newly in a weight or buffer; values that are masked away
-    are ignored. Random state, buffers, gradients, weights and optimizer state are restored.
+    gradient, in an optimizer's state, in what `step` returns or decides, or newly in a weight or
+    buffer; values that are masked away are ignored. Random state and all tensors that `step` writes
+    to are restored. A RuntimeWarning says what a None does not cover, such as compiled code.
 
     >>> import torch
     >>> model = nn.Linear(2, 2)
@@ -124,22 +228,13 @@ def find_nan(model: nn.Module, step: Callable[[], object]) -> Finding | None:
 
 def investigate(model: nn.Module, step: Callable[[], object]) -> Investigation:
     """Do the work of `find_nan`, and return what that would warn of."""
-    unwrapped_model = named_modules(model, "find_nan")[""]
+    modules = named_modules(model, "find_nan")
     require_arguments(step)
     self_checks.require("find_nan", *_CHECKS)
     if dist.is_available() and dist.is_initialized():
         self_checks.require("find_nan", self_checks.collectives)
-    torch_private.compiled_entry_code()  # now, since its first call must not be inside an op
-    with same_random_state(), same_buffers(model), eager, TrainingState(model) as state:
-        run = _Run(model, state)
-        if takes_hooks(unwrapped_model):
-            state.enter_context(unwrapped_model.register_forward_hook(run.judge.on_model_output))
-        try:
-            with torch_private.intercepting_ops(run.run_op):
-                result = step()
-        except Exception as error:
-            finding = run.judge.explain(error)
-            if finding is None:
-                raise
-            return run.result(finding)
-        return run.result(run.judge.verdict(result))
+    with same_random_state(), same_buffers(model), eager, TrainingState() as state:
+        state.add_model(model)
+        run = _Run(modules, state)
+        finding = run.run(step)
+    return run.report(finding)

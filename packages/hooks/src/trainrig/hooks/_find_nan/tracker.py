@@ -1,20 +1,23 @@
 """Follows every bad element from the op that made it through the ops that pass it on."""
 
 import contextlib
-from dataclasses import dataclass, replace
+from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from .._core.patterns import named_modules
-from .._core.values import all_finite, dtype_name, floats, non_finite, widened
-from . import cures, masks
+from .._core.stack import frames
+from .._core.values import dtype_name, floats, widened
+from . import cures, elements, masks, sources
 from .absorbed_inf import AbsorbedInfs, differing_elements
-from .blame import JOINT, OWN, blame
+from .blame import JOINT, OWN, blame, only_passes_on
+from .elements import MINUS_INF, NAN, all_finite, count_bad, count_marked, mark_bad, worst_kind
 from .locations import Location, Locator
-from .ops import Op
-from .origins import MINUS_INF, NAN, Origin, Origins, Suspicion, name_number, name_values
+from .ops import Op, floats_in
+from .origins import Labels, Origin, Origins, Suspicion, most_suspect_first
+from .phases import bucket_in_hook
 
 # State that these wrote is meant, like a running minimum that starts at Inf.
 _FILLS = ("full", "full_like", "fill_", "new_full")
@@ -24,7 +27,8 @@ _DIVISIONS = ("div", "div_", "reciprocal", "rsqrt", "pow")
 _SELECTIONS = ("where", "masked_fill")
 _MOST_INPUT_RANGES = 3
 
-# The ids of those of an op's tensors that hold bad values, by their index in `Op.tensors`.
+# For those of an op's tensors that hold bad values, by their index in `Op.tensors`.
+InputLabels = dict[int, Labels]
 InputIds = dict[int, Tensor]
 
 
@@ -45,110 +49,152 @@ class _BadCall:
 class Tracker:
     """Keeps an origin for each bad element. Call `before` and `after` around every op."""
 
-    def __init__(self, model: nn.Module, locator: Locator) -> None:
+    def __init__(self, modules: dict[str, nn.Module], locator: Locator) -> None:
         # The last bad value that left as a Python number, which may come back as a constant.
         self.escaped: Origin | None = None
-        self._model = model
+        # The first Inf that an op made of finite gradients, or of what was computed from them.
+        self.gradient_overflow: Origin | None = None
+        self.absorbed = AbsorbedInfs()
         self._locator = locator
         self._origins = Origins()
-        self._absorbed = AbsorbedInfs()
+        self.sources = sources.Sources(modules, locator, self._origins)
         self._met_computed_inf = False  # from then on, any op may be the one that absorbs it
 
     # Questions about tensors
 
-    def origins(self, tensors: list[Tensor], reader: str) -> list[Origin]:
-        """Return the origins of the bad values in `tensors`, the most suspect first.
+    def origins(self, found: list[Tensor], reader: str) -> list[Origin]:
+        """Return the origins of the bad values in these tensors, the most suspect first.
 
         Values that no op of the run made get an origin now, which says that `reader` read them.
         """
-        return self._origins.among(*self._ids_by_index(tensors, reader).values())
+        return _suspects_in(self._labels_by_index(found, reader))
+
+    @property
+    def latest_fault(self) -> Origin | None:
+        """The last origin of computed values that are no mask, whatever became of them."""
+        return self._origins.latest_fault
 
     def written_bad(self, tensor: Tensor) -> bool:
-        """Tell whether `tensor` holds bad values that an op of this run made or brought there."""
+        """Tell whether `tensor` holds bad values that this run made or brought there."""
         values = floats(tensor)
         if values is None or all_finite(values):
             return False
-        ids, _ = self._origins.read(values)
-        for origin in self._origins.among(ids):
+        labels = self._origins.read(values)
+        if not labels.is_complete and self.sources.was_written_in_step(values):
+            return True
+        for origin in labels.origins:
             op_name = origin.location.op
             is_meant = origin.suspicion == Suspicion.UNINITIALISED or op_name in _FILLS
-            was_there = origin.parent is None and op_name in ("weight", "buffer")
+            was_there = origin.parent is None and op_name in (sources.WEIGHT, sources.BUFFER)
             if not (is_meant or was_there):
                 return True
         return False
 
-    def _ids_by_index(self, tensors: list[Tensor], reader: str) -> InputIds:
-        found = {}
-        for index, tensor in enumerate(tensors):
+    def _labels_by_index(self, found: list[Tensor], reader: str) -> InputLabels:
+        by_index = {}
+        for index, tensor in enumerate(found):
             values = floats(tensor)
             if values is None or all_finite(values):
                 continue
-            ids, unknown = self._origins.read(values)
-            if unknown.any():
-                ids.masked_fill_(unknown, self._add_preexisting(values, unknown, reader).number)
-                self._origins.write(values, ids)
-            found[index] = ids
-        return found
+            labels = self._origins.read(values)
+            if not labels.is_complete:
+                self._explain_unknown(values, labels, reader)
+                labels = self._origins.read(values)
+            by_index[index] = labels
+        return by_index
 
-    def _add_preexisting(self, values: Tensor, bad: Tensor, reader: str) -> Origin:
-        """Make the origin of bad values that no op made, in an input, a weight or a buffer."""
-        location = replace(self._locator.locate(reader), op="input", phase="data", detail="")
-        what = f"an input of shape {tuple(values.shape)}"
-        owner = _owner_of(values, self._model)
-        if owner:
-            kind, module_name, tensor_name = owner
-            location = replace(location, op=kind, module=module_name, phase="forward")
-            what = f"the {kind} {tensor_name}"
-
-        numbers = widened(values)
-        value = name_values(numbers[bad])
-        suspicion = Suspicion.FAULT
-        if value == MINUS_INF:
-            is_additive_mask = location.op != "weight" and not numbers[~bad].any()
-            suspicion = Suspicion.MASK if is_additive_mask else Suspicion.MINUS_INF
-        note = f"{_count(bad)} in {what}, read by {reader}"
-        return self._origins.add(location, value, suspicion, note=note)
+    def _explain_unknown(self, values: Tensor, labels: Labels, reader: str) -> None:
+        """Give an origin to the bad elements of `values` that have none in `labels`."""
+        location = self._locator.locate(reader)
+        if not labels.origins:
+            counts = count_bad(values)
+            origin = self.sources.explain(values, counts, reader, location)
+            self._origins.write_by_kind(values, dict.fromkeys(counts, origin))
+            return
+        ids = labels.ids(values)
+        unknown = mark_bad(values) & (ids == 0)
+        origin = self.sources.explain(values, count_marked(values, unknown), reader, location)
+        self._origins.write(values, ids.masked_fill_(unknown, origin.number))
 
     # Following an op
 
-    def before(self, op: Op) -> InputIds | None:
+    def before(self, op: Op) -> InputLabels | None:
         """Read now what `op` will overwrite, if anything. The result is for `after`."""
         if not op.written:
             return None
-        input_ids = self._input_ids(op)
-        if input_ids or self._absorbed.affecting(op):
+        if op.name == "copy_" and len(op.tensors) == 2:
+            self.sources.before_copy(*op.tensors)
+        inputs = self._input_labels(op)
+        if inputs or self.absorbed.affecting(op):
             op.keep_overwritten()
-        return input_ids
+        return inputs
 
-    def after(self, op: Op, input_ids: InputIds | None, outputs: list[Tensor]) -> None:
+    def after(self, op: Op, inputs: InputLabels | None, outputs: list[Tensor]) -> None:
         """Follow the bad values, and the effects of absorbed ones, into what `op` wrote."""
         if not outputs:
+            if op.name == "tensor":
+                self.sources.after_tensor_from_python(op)
             return
+        if not op.targets and self.sources.after_allocation(op, outputs):
+            return  # what the memory holds now must not pass for the cause of what it will hold
         finite = all(map(all_finite, outputs))
         # An earlier op may have turned an Inf finite, and so affected this one's inputs.
-        absorbed_inf = self._absorbed.affecting(op)
+        absorbed_inf = self.absorbed.affecting(op)
         may_absorb = self._met_computed_inf or op.name in _DIVISIONS
         # Most ops leave here, without their inputs having been looked at.
         if finite and not absorbed_inf and not may_absorb:
             return
 
-        if input_ids is None:  # `before` reads them only for an op that overwrites some
-            input_ids = self._input_ids(op)
-        suspects = self._origins.among(*input_ids.values())
-        overflows = _unexpected_infs(op, suspects)
+        if inputs is None:  # `before` reads them only for an op that overwrites some
+            inputs = self._input_labels(op)
+        suspects = _suspects_in(inputs)
+        overflows = self._infs_to_follow(op, suspects)
 
         # An output's alternative is what it would be had those Infs been large finite numbers.
         alternatives: list[Tensor | None] = [None] * len(outputs)
         if absorbed_inf or overflows:
-            alternatives = self._alternative_outputs(op, outputs, input_ids, overflows)
+            alternatives = self._alternative_outputs(op, outputs, inputs, overflows)
 
         if not finite:
-            call = self._describe(op, input_ids, suspects, absorbed_inf)
-            output_ids = self._blame(call, outputs, input_ids)
-            for values, ids, alternative in zip(outputs, output_ids, alternatives, strict=True):
-                self._record_output(call, values, ids, alternative)
+            location = self._locator.locate(op.name)
+            wrapped = [origin for origin in suspects if _is_wrapped_number(origin, location)]
+            call = _BadCall(op, location, suspects, [], wrapped, absorbed_inf, {})
+            self._record(call, inputs, outputs, alternatives)
 
         self._keep_alternatives(op, outputs, alternatives, absorbed_inf, overflows)
+
+    def _record(
+        self,
+        call: _BadCall,
+        inputs: InputLabels,
+        outputs: list[Tensor],
+        alternatives: list[Tensor | None],
+    ) -> None:
+        """Store the origins of the bad outputs: by kind if that is exact, or else one by one."""
+        if not call.suspects:
+            for values, alternative in zip(outputs, alternatives, strict=True):
+                if counts := count_bad(values):
+                    origin = self._own_origin(call, values, None, alternative)
+                    self._origins.write_by_kind(values, dict.fromkeys(counts, origin))
+        elif _has_one_cause(call) and only_passes_on(call.op, outputs, inputs):
+            for values in outputs:
+                by_kind = {kind: self._passed_on(call, kind) for kind in count_bad(values)}
+                self._origins.write_by_kind(values, by_kind)
+        else:
+            input_ids = {index: _ids_of(call.op, index, inputs[index]) for index in inputs}
+            _put_causal_masks_last(call, input_ids)
+            output_ids = _blame(call, outputs, input_ids)
+            for values, ids, alternative in zip(outputs, output_ids, alternatives, strict=True):
+                self._record_ids(call, values, ids, alternative)
+
+    def _passed_on(self, call: _BadCall, kind: str) -> Origin:
+        """Return the origin for outputs of one kind, when all suspects have the same root."""
+        for origin in call.suspects:
+            if (origin.value == NAN) == (kind == NAN):
+                return origin
+        if kind == NAN:
+            return self._turned_nan(call, call.suspects[0])
+        return call.suspects[0]
 
     def _keep_alternatives(
         self,
@@ -168,106 +214,91 @@ class Tracker:
                 differs = differing_elements(values, alternative)
                 if differs is None:
                     continue
-                absorbed_inf = self._add_absorbed(op, values[differs], parent=overflows[0])
-            self._absorbed.write(values, alternative, absorbed_inf)
+                example = float(values[elements.first_bad_index(values, differs)])
+                absorbed_inf = self._add_absorbed(op, example, parent=overflows[0])
+            self.absorbed.write(values, alternative, absorbed_inf)
 
-    def _input_ids(self, op: Op) -> InputIds:
+    def before_collective(self, op: Op) -> list[Origin]:
+        """Return the origins in what this rank sends, for `Sources.after_collective`."""
+        if op.is_wait:  # its input is still being written
+            return []
+        buffers = op.receive_buffers()
+        sent = [tensor for tensor in op.tensors if not any(tensor is other for other in buffers)]
+        suspects = self.origins(sent, op.name)
+        # What arrives must not go to an origin that is left over from earlier contents.
+        now_finite = filter(all_finite, floats_in([sent, bucket_in_hook(frames())]))
+        for values in [*floats_in(buffers), *now_finite]:
+            self._origins.forget(values)
+        return suspects
+
+    def _input_labels(self, op: Op) -> InputLabels:
         if op.name == "tensor":  # its input is its result, which comes from Python
             return {}
-        return self._ids_by_index(op.tensors, op.name)
+        return self._labels_by_index(op.tensors, op.name)
+
+    def _infs_to_follow(self, op: Op, suspects: list[Origin]) -> list[Origin]:
+        """Return the origins of the computed Infs that `op` reads, and may turn finite."""
+        # The one is there to catch them, and the other is harm wherever it goes.
+        if "nan_to_num" in op.name or self.gradient_overflow in suspects:
+            return []
+        return [origin for origin in suspects if origin.is_computed_inf]
 
     def _alternative_outputs(
-        self, op: Op, outputs: list[Tensor], input_ids: InputIds, overflows: list[Origin]
+        self, op: Op, outputs: list[Tensor], inputs: InputLabels, overflows: list[Origin]
     ) -> list[Tensor | None]:
         """Return what each output would be if no computed Inf had been infinite, where known."""
-        numbers = torch.tensor([origin.number for origin in overflows], dtype=torch.int32)
         infinities = {}
-        for index, ids in input_ids.items():
-            infinities[index] = torch.isin(ids, numbers.to(ids.device))
-        again = self._absorbed.rerun(op, infinities)
+        for index, labels in inputs.items():
+            if labels.origins.intersection(overflows):
+                ids = _ids_of(op, index, labels)
+                infinities[index] = torch.zeros_like(ids, dtype=torch.bool)
+                for origin in overflows:
+                    infinities[index] |= ids == origin.number
+                del ids  # before the op runs again
+        again = self.absorbed.rerun(op, infinities)
         if [values.shape for values in again] != [values.shape for values in outputs]:
             return [None] * len(outputs)
         return list(again)
 
-    def _describe(
-        self, op: Op, input_ids: InputIds, suspects: list[Origin], absorbed_inf: Origin | None
-    ) -> _BadCall:
-        location = self._locator.locate(op.name)
-        causal_masks = []
-        if len(suspects) > 1:  # a mask that is alone gets the blame, causal or not
-            causal_masks = [origin for origin in suspects if masks.is_causal(origin, input_ids)]
-        return _BadCall(
-            op=op,
-            location=location,
-            suspects=sorted(
-                suspects, key=lambda origin: (origin.suspicion, origin in causal_masks)
-            ),
-            causal_masks=causal_masks,
-            wrapped_numbers=[origin for origin in suspects if _is_wrapped_number(origin, location)],
-            absorbed_inf=absorbed_inf,
-            turned_nan={},
-        )
-
-    def _blame(self, call: _BadCall, outputs: list[Tensor], input_ids: InputIds) -> list[Tensor]:
-        """Return, for each output, the number of the origin to blame for each bad element."""
-        op = call.op
-        bad = list(map(non_finite, outputs))
-        if not call.suspects:
-            return _blame_all_on(OWN, bad)
-
-        prime_suspect = call.suspects[0]
-        if not op.can_rerun():
-            # We can only guess. A custom kernel that is given a mask is expected to cope with it,
-            # so a fused attention that makes NaN of a -Inf mask is itself at fault.
-            if prime_suspect.suspicion >= Suspicion.MASK:
-                return _blame_all_on(OWN, bad)
-        elif not _is_flooded(op, prime_suspect, input_ids):
-            with contextlib.suppress(RuntimeError):  # the op may refuse the changed values
-                return blame(op, bad, input_ids, call.suspects)
-        return _blame_all_on(prime_suspect.number, bad)
-
-    def _record_output(
+    def _record_ids(
         self, call: _BadCall, values: Tensor, ids: Tensor, alternative: Tensor | None
     ) -> None:
         """Make the new origins that the `ids` from `_blame` call for, and store the result."""
-        numbers = widened(values)
         for origin in call.wrapped_numbers:
             ids.masked_fill_(ids == origin.number, OWN)
 
         joint = ids == JOINT
         if joint.any():
-            ids.masked_fill_(joint, self._joint_origin(call, numbers[joint]).number)
+            ids.masked_fill_(joint, self._joint_origin(call, count_marked(values, joint)).number)
 
         # An Inf that has become NaN, as in `inf - inf`, gets a further link in its chain.
-        is_nan = numbers.isnan()
-        for origin in self._origins.among(ids * is_nan):
-            if origin.value == NAN:
-                continue
-            if origin.number not in call.turned_nan:
-                call.turned_nan[origin.number] = self._add_turned_nan(call, origin)
-            link = call.turned_nan[origin.number]
-            ids.masked_fill_(is_nan & (ids == origin.number), link.number)
+        is_nan = widened(values).isnan()
+        for origin in most_suspect_first(self._origins.among(ids)):
+            if origin.value != NAN and (turned := is_nan & (ids == origin.number)).any():
+                ids.masked_fill_(turned, self._turned_nan(call, origin).number)
 
         own = ids == OWN
         if own.any():
-            was_avoidable = alternative is not None and not (non_finite(alternative) & own).any()
-            cause = call.absorbed_inf if was_avoidable else None
-            ids.masked_fill_(own, self._own_origin(call, numbers, own, cause).number)
+            ids.masked_fill_(own, self._own_origin(call, values, own, alternative).number)
         self._origins.write(values, ids)
 
     # Making origins
 
     def _own_origin(
-        self, call: _BadCall, values: Tensor, own: Tensor, cause: Origin | None
+        self, call: _BadCall, values: Tensor, own: Tensor | None, alternative: Tensor | None
     ) -> Origin:
-        """Return the origin of the elements that the op made bad by itself, as `log(-1)` does."""
+        """Return the origin of the elements that the op made bad by itself, as `log(-1)` does.
+
+        `own` marks them, or is None if all bad `values` are the op's own.
+        """
         op, location = call.op, call.location
         constants = op.bad_constants()
         # As in `x / loss.item()`, where the number left torch and has come back.
-        if self.escaped and self.escaped.value in map(name_number, constants):
+        if self.escaped and self.escaped.value in map(elements.kind_of, constants):
             return self.escaped
 
-        value = name_values(values[own])
+        counts = count_bad(values) if own is None else count_marked(values, own)
+        value = worst_kind(counts)
         if op.leaves_memory_unset():
             note = "uninitialised memory"
             return self._origins.add(
@@ -281,22 +312,32 @@ class Tracker:
         if value != NAN and not literal:
             self._met_computed_inf = True
 
-        note = f"{_count(own)}, {dtype_name(values.dtype)}"
-        if not literal and not op.targets:  # an in-place op has overwritten its input
+        note = f"{counts.total():,} of {values.numel():,} values, {dtype_name(values.dtype)}"
+        cause = call.absorbed_inf if _is_finite_at(alternative, values, own) else None
+        if literal:
+            return self._origins.add(
+                location, value, suspicion, note=note, parent=cause, literal=True
+            )
+
+        if not op.targets:  # an in-place op has overwritten its input
             note += _input_ranges(op)
-        cure = None if literal else cures.suggest(op, location, values, own)
-        return self._origins.add(
-            location, value, suspicion, note=note, parent=cause, literal=literal, cure=cure
+        evidence = cures.evidence_of(op, location, values, own)
+        origin = self._origins.add(
+            location, value, suspicion, note=note, parent=cause, cure=cures.suggest(evidence)
         )
+        if location.phase == "optimizer" and evidence.overflows and not self.gradient_overflow:
+            self.gradient_overflow = origin
+        return origin
 
-    def _add_absorbed(self, op: Op, values: Tensor, parent: Origin) -> Origin:
-        """Make the origin of the finite `values` that `op` made of the parent's Inf."""
+    def _add_absorbed(self, op: Op, number: float, parent: Origin) -> Origin:
+        """Make the origin of the finite `number` that `op` made of the parent's Inf."""
         location = self._locator.locate(op.name)
-        value = f"{float(values[0]):.3g}"
-        return self._origins.add(location, value, parent.suspicion, parent=parent)
+        return self._origins.add(location, f"{number:.3g}", parent.suspicion, parent=parent)
 
-    def _add_turned_nan(self, call: _BadCall, parent: Origin) -> Origin:
-        """Make the origin of the NaN that the op made of the parent's Inf."""
+    def _turned_nan(self, call: _BadCall, parent: Origin) -> Origin:
+        """Return the origin of the NaN that the op made of the parent's Inf."""
+        if parent.number in call.turned_nan:
+            return call.turned_nan[parent.number]
         if parent.suspicion == Suspicion.MASK and parent in call.causal_masks:
             suspicion = Suspicion.MINUS_INF  # the NaN from the other mask comes first
         elif parent.suspicion <= Suspicion.MASK:
@@ -307,17 +348,19 @@ class Tracker:
         note, cure = "", None
         if masks.empties_row(call.location, parent):
             note, cure = "a row is fully masked", cures.MASKED_ROW
-        return self._origins.add(call.location, NAN, suspicion, note=note, parent=parent, cure=cure)
+        link = self._origins.add(call.location, NAN, suspicion, note=note, parent=parent, cure=cure)
+        call.turned_nan[parent.number] = link
+        return link
 
-    def _joint_origin(self, call: _BadCall, values: Tensor) -> Origin:
-        """Return the origin of `values`, which no suspect would have made bad alone."""
+    def _joint_origin(self, call: _BadCall, counts: Counter[str]) -> Origin:
+        """Return the origin of the elements that no suspect would have made bad alone."""
         first, second, *_ = call.suspects
         if not masks.empties_row(call.location, first):
             return first
         other_mask = second.root.location
         line = f"{Path(other_mask.filename).name}:{other_mask.lineno}"
         note = f"a row is fully masked, with the mask of {line}"
-        value = name_values(values)
+        value = worst_kind(counts)
         return self._origins.add(
             call.location,
             value,
@@ -328,40 +371,56 @@ class Tracker:
         )
 
 
-def _owner_of(values: Tensor, model: nn.Module) -> tuple[str, str, str] | None:
-    """If `values` share memory with the model's state, return its kind, module and full name."""
-    storage = values.untyped_storage()
-    for module_name, module in named_modules(model, "find_nan").items():
-        state = {
-            "weight": module.named_parameters(module_name, recurse=False),
-            "buffer": module.named_buffers(module_name, recurse=False),
-        }
-        owner = None  # of several in one module, the last
-        for kind, named_tensors in state.items():
-            for name, tensor in named_tensors:
-                owned = None if nn.parameter.is_lazy(tensor) else floats(tensor)
-                if owned is not None and owned.untyped_storage() is storage:
-                    owner = kind, module_name, name
-        if owner:
-            return owner
-    return None
+def _suspects_in(inputs: InputLabels) -> list[Origin]:
+    return most_suspect_first({origin for labels in inputs.values() for origin in labels.origins})
+
+
+def _ids_of(op: Op, index: int, labels: Labels) -> Tensor:
+    values = floats(op.input(index))
+    assert values is not None  # or it would have no labels
+    return labels.ids(values)
+
+
+def _has_one_cause(call: _BadCall) -> bool:
+    """Tell whether it makes no difference to the root which suspect an output is blamed on."""
+    first, *others = call.suspects
+    if call.wrapped_numbers or not call.op.can_rerun():
+        return False
+    return all((other.root, other.suspicion) == (first.root, first.suspicion) for other in others)
+
+
+def _put_causal_masks_last(call: _BadCall, input_ids: InputIds) -> None:
+    if len(call.suspects) > 1:  # a mask that is alone gets the blame, causal or not
+        causal = [origin for origin in call.suspects if masks.is_causal(origin, input_ids)]
+        call.causal_masks = causal
+        call.suspects = sorted(call.suspects, key=lambda o: (o.suspicion, o in causal))
+
+
+def _blame(call: _BadCall, outputs: list[Tensor], input_ids: InputIds) -> list[Tensor]:
+    """Return, for each output, the number of the origin to blame for each bad element."""
+    op, prime_suspect = call.op, call.suspects[0]
+    bad = list(map(mark_bad, outputs))
+    if not op.can_rerun():
+        # We can only guess. A custom kernel that is given a mask is expected to cope with it, so a
+        # fused attention that makes NaN of a -Inf mask is itself at fault.
+        if prime_suspect.suspicion >= Suspicion.MASK:
+            return _blame_all_on(OWN, bad)
+    elif not _is_flooded(op, prime_suspect, input_ids):
+        with contextlib.suppress(RuntimeError):  # the op may refuse the changed values
+            return blame(op, bad, input_ids, call.suspects)
+    return _blame_all_on(prime_suspect.number, bad)
+
+
+def _is_finite_at(alternative: Tensor | None, values: Tensor, own: Tensor | None) -> bool:
+    """Tell whether an absorbed Inf is the reason for every one of the op's own bad values."""
+    if alternative is None:
+        return False
+    return not count_marked(alternative, mark_bad(values) if own is None else own)
 
 
 def _blame_all_on(number: int, bad: list[Tensor]) -> list[Tensor]:
     """Return ids that hold `number` where the masks in `bad` are set, and 0 elsewhere."""
-    return [mask.int() * number for mask in bad]
-
-
-def _unexpected_infs(op: Op, suspects: list[Origin]) -> list[Origin]:
-    """Return the origins of the computed Infs that `op` reads, unless it is there to catch them."""
-    if "nan_to_num" in op.name:
-        return []
-    return list(filter(_is_computed_inf, suspects))
-
-
-def _is_computed_inf(origin: Origin) -> bool:
-    """Tell an overflow or a division by zero from a NaN, and from an Inf that was meant."""
-    return origin.value != NAN and origin.suspicion < Suspicion.MASK and not origin.literal
+    return [mask.int().mul_(number) for mask in bad]
 
 
 def _is_wrapped_number(origin: Origin, reader: Location) -> bool:
@@ -385,10 +444,6 @@ def _is_flooded(op: Op, origin: Origin, input_ids: InputIds) -> bool:
     return any((ids == origin.number).all() for ids in input_ids.values())
 
 
-def _count(bad: Tensor) -> str:
-    return f"{int(bad.sum()):,} of {bad.numel():,} values"
-
-
 def _input_ranges(op: Op) -> str:
     """Return text such as ", from [-134, 134] and 2", or "" if the op read no floats."""
     ranges = []
@@ -396,7 +451,7 @@ def _input_ranges(op: Op) -> str:
         values = floats(tensor)
         if values is None:
             continue
-        low, high = map(float, torch.aminmax(widened(values)))
+        low, high = elements.value_range(values)
         if low == high:
             ranges.append(f"{low:.3g}")
         else:
