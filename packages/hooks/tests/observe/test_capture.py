@@ -1,4 +1,5 @@
 import gc
+import threading
 import weakref
 from collections import UserDict
 from dataclasses import dataclass
@@ -152,3 +153,47 @@ def test_missing_keys_say_what_to_do():
         run.grads["fc1"]
     with pytest.raises(KeyError, match="matched"):
         run.outputs["fc2"]
+
+
+def paired(run):
+    calls = zip(run.inputs[""], run.outputs[""], strict=False)
+    return [(inputs.args[0].item(), output.item()) for inputs, output in calls]
+
+
+def test_calls_on_two_threads_keep_their_inputs_outputs_and_gradients_together():
+    inside, finish = threading.Event(), threading.Event()
+
+    def times_ten(x):
+        if x == 1:
+            inside.set()
+            finish.wait()
+        return x * 10
+
+    def train(number):
+        (model(torch.tensor(number, requires_grad=True)) * number).backward()
+
+    with capture(model := Fn(times_ten), "", grads=True, inputs=True) as run:
+        slow = threading.Thread(target=train, args=[1.0])
+        slow.start()
+        inside.wait()
+        train(2.0)
+        finish.set()
+        slow.join()
+    assert paired(run) == [(2, 20), (1, 10)]
+    assert run.grads[""] == [2, 1]
+
+
+def test_a_module_that_calls_itself_keeps_its_inputs_with_its_outputs():
+    model = Fn(lambda x: x * 10 if x == 0 else model(x - 1) + 10)
+    with capture(model, "", inputs=True) as run:
+        model(torch.tensor(2.0))
+    assert paired(run) == [(0, 0), (1, 10), (2, 20)]
+
+
+def test_the_inputs_of_a_call_that_raised_come_last():
+    with capture(model := Fn(lambda x: x * (10 // int(x))), "", inputs=True) as run:
+        with pytest.raises(ZeroDivisionError):
+            model(torch.tensor(0.0))
+        model(torch.tensor(1.0))
+    assert paired(run) == [(1, 10)]
+    assert run.inputs[""][-1].args == (0,)

@@ -1,11 +1,13 @@
 """`capture` keeps copies of outputs, inputs and gradients."""
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .._core.attachment import Site
 from .._core.nested import Path, map_tensors, map_with_paths
 from .._core.patterns import Pattern, require_arguments
 from .calls import CallAttachment, CallHook, Inputs
@@ -14,6 +16,9 @@ _MOST_NAMES_IN_ERROR = 20
 
 # Marks the place of a tensor in an output's structure, without keeping that tensor alive.
 _PLACEHOLDER = torch.empty(0, device="meta")
+
+# Keeps one call at the same index in all lists. A capture must pickle, so it cannot own a lock.
+_lock = threading.Lock()
 
 
 class CallsByName(dict[str, list[Any]]):
@@ -45,6 +50,8 @@ class Capture(CallAttachment):
             require_arguments(reduce, "tensor")
         self._device = None if device is None else torch.device(device)
         self._reduce = reduce
+        # The calls that have not returned, each with its thread. They are the last in `inputs`.
+        self._unfinished: dict[Site, list[tuple[int, Inputs]]] = {}
         before = self._keep_inputs if inputs else None
         super().__init__(
             model, pattern, "capture", before=before, after=self._keep_output, gradients=grads
@@ -80,18 +87,46 @@ class Capture(CallAttachment):
 
     def _keep_inputs(self, hook: CallHook, args: Any, kwargs: Any) -> None:
         kept = map_tensors(self._keep, Inputs(args, dict(kwargs)))
-        for name in hook.site.names:
-            self.inputs[name].append(kept)
+        with _lock:
+            self._unfinished.setdefault(hook.site, []).append((threading.get_ident(), kept))
+            for name in hook.site.names:
+                self.inputs[name].append(kept)
 
     def _keep_output(self, hook: CallHook, args: Any, kwargs: Any, output: Any) -> None:
         kept = map_tensors(self._keep, output)
-        for name in hook.site.names:
-            self.outputs[name].append(kept)
-        if self.grads:
-            self._expect_gradients(hook, output)
+        with _lock:
+            self._finish_inputs(hook.site)
+            for name in hook.site.names:
+                self.outputs[name].append(kept)
+            store = self._add_gradient_entry(hook.site, output) if self.grads else None
+        if store:
+            self._on_gradients(hook, output, store)
 
-    def _expect_gradients(self, hook: CallHook, output: Any) -> None:
-        """Add this call's entry to `grads` now, and fill it in as the gradients arrive.
+    def _finish_inputs(self, site: Site) -> None:
+        """Move the inputs of the call that returns ahead of those of calls that have not.
+
+        Those run on another thread, enclose this one, or have raised.
+        """
+        unfinished = self._unfinished.get(site, [])
+        threads = [thread for thread, _ in unfinished]
+        if threading.get_ident() not in threads:
+            return
+        from_end = threads[::-1].index(threading.get_ident()) + 1
+        count = len(unfinished)
+        _, kept = unfinished.pop(-from_end)
+        for name in site.names:
+            calls = self.inputs[name]
+            # The caller may have emptied the list since some of these calls began.
+            if len(calls) >= from_end and calls[-from_end] is kept:
+                start = max(0, len(calls) - count)
+                calls.insert(start, calls.pop(-from_end))
+
+    def _detach(self) -> None:
+        self._unfinished = {}
+        super()._detach()
+
+    def _add_gradient_entry(self, site: Site, output: Any) -> Callable[[Path, Tensor], None]:
+        """Add this call's entry to `grads`, and return the hook that fills in each gradient.
 
         They arrive in reverse, and some never do. Adding the entry first keeps `grads[name][i]`
         with `outputs[name][i]`.
@@ -99,7 +134,7 @@ class Capture(CallAttachment):
         structure = map_tensors(lambda tensor: _PLACEHOLDER, output)
         blank_entry = map_tensors(lambda tensor: None, structure)
         places = []  # for each name of the module, its list and the index of this call
-        for name in hook.site.names:
+        for name in site.names:
             calls = self.grads[name]
             places.append((calls, len(calls)))
             calls.append(blank_entry)
@@ -114,7 +149,7 @@ class Capture(CallAttachment):
                 if index < len(calls):  # the caller may have emptied the list
                     calls[index] = entry
 
-        self._on_gradients(hook, output, store)
+        return store
 
 
 def capture(
