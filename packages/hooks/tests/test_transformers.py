@@ -6,6 +6,7 @@ With TRAINRIG_PRETRAINED=1 the same tests run on the real checkpoints, which the
 import copy
 import os
 
+import peft
 import pytest
 import torch
 import transformers
@@ -154,3 +155,42 @@ def test_edit_removed_before_a_checkpointed_backward(reentrant):
     want = run()
     model.activation_checkpointing_enable({"use_reentrant": reentrant})
     assert_identical(run(), want)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"num_beams": 2}, {"do_sample": True, "top_p": 0.9}, {"cache_implementation": "static"}],
+)
+@pytest.mark.parametrize("with_lora", [False, True])
+def test_find_nan_sees_through_generate(options, with_lora):
+    model, batch, name = gpt2()
+    layer = model.get_submodule(name)
+    if with_lora:
+        model = peft.get_peft_model(model, lora_config())
+        name = f"base_model.model.{name}"
+
+    def step():
+        prompt = batch["input_ids"][:1]
+        return model.generate(prompt, max_new_tokens=3, pad_token_id=0, **options).tolist()
+
+    assert find_nan(model, step) is None
+    layer.register_forward_hook(lambda module, args, output: output.log())
+    found = find_nan(model, step)
+    assert (found.module, found.op) == (name, "log")
+
+
+def lora_config():
+    return peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["c_attn"], fan_in_fan_out=True)
+
+
+def test_compare_a_lora_model_with_its_base_and_its_merged_form():
+    base, batch, _ = gpt2()
+    adapted = peft.get_peft_model(copy.deepcopy(base), lora_config()).eval()
+    assert compare(base, adapted, **batch).culprit is None
+
+    name = "transformer.h.1.attn.c_attn"
+    torch.nn.init.normal_(adapted.base_model.model.get_submodule(name).lora_B["default"].weight)
+    assert compare(base, adapted, **batch).culprit == name
+    assert compare(adapted, base, **batch).culprit == f"base_model.model.{name}"
+    merged = copy.deepcopy(adapted).merge_and_unload()
+    assert compare(merged, adapted, **batch).culprit is None

@@ -1,11 +1,12 @@
 import copy
-from math import inf
+from functools import partial
+from math import inf, nan
 
 import pytest
 import torch
 from torch import nn
 
-from trainrig.hooks import compare
+from trainrig.hooks import capture, compare
 
 from ..helpers import Fn, Wired, assert_identical, hook_count, mlp, script, sequential
 
@@ -186,3 +187,64 @@ def test_a_mask_among_the_scores_does_not_make_every_choice_a_tie(fill, dtype):
     assert compare(reference, candidate, x).culprit is None
     candidate.act = router(0.3)
     assert compare(reference, candidate, x).culprit == "act"
+
+
+def compiler_that_multiplies_by(factor):
+    def backend(graph, example_inputs):
+        return lambda *inputs: [result * factor for result in graph(*inputs)]
+
+    return backend
+
+
+@pytest.mark.parametrize("factor", [1, 1.01, nan])
+@pytest.mark.parametrize("part", ["model", "layer", "function", "reference"])
+def test_a_fault_that_only_the_compiled_code_has(part, factor):
+    torch.compiler.reset()
+    compile_ = partial(torch.compile, backend=compiler_that_multiplies_by(factor))
+    reference = Wired(lambda self, x: self.body(x) + 1, body=mlp(Fn(lambda x: x.tanh())))
+    candidate = copy.deepcopy(reference)
+    if part == "layer":
+        candidate.body.act = compile_(candidate.body.act)
+    elif part == "function":
+        candidate.body.act.fn = compile_(lambda x: x.tanh())
+    elif part == "model":
+        candidate = compile_(candidate)
+    else:
+        reference = compile_(reference)
+    result = compare(reference, candidate, torch.randn(3, 4))
+    assert result.culprit == (None if factor == 1 else "")
+    assert "away from its eager one" in str(result)
+
+
+def test_compiled_code_that_cannot_be_checked_is_reported():
+    reference, x = mlp(nn.Dropout()), torch.randn(3, 4)
+    candidate = torch.compile(copy.deepcopy(reference), backend="eager")
+    with pytest.warns(RuntimeWarning, match=r"compiled code ran only eagerly.*call eval\(\)"):
+        assert compare(reference, candidate, x).culprit is None
+    with pytest.warns(RuntimeWarning, match="turned the compiler off"), capture(reference, ""):
+        assert compare(reference.eval(), candidate.eval(), x).culprit is None
+
+
+@pytest.mark.parametrize("finish", [lambda y: y, lambda y: y.argmax(-1)])
+def test_two_models_that_are_both_nan_are_not_cleared_in_silence(finish):
+    model = sequential(body=mlp(Fn(torch.log)), finish=Fn(finish))
+    with pytest.warns(RuntimeWarning, match="NaN or Inf, first in the output of body.act"):
+        result = compare(model, copy.deepcopy(model), torch.randn(3, 4))
+    assert result.culprit is None
+    assert "Note: the reference has NaN" in str(result)
+
+
+def test_an_output_of_another_shape_is_reported():
+    with pytest.warns(RuntimeWarning, match=r"output\[1\] has another shape"):
+        compare(Fn(lambda x: (x, x)), Fn(lambda x: (x, x[1:])), torch.ones(3))
+
+
+@pytest.mark.parametrize("wrapped", ["reference", "candidate"])
+def test_layers_are_paired_across_a_wrappers_prefix(wrapped):
+    models = {"reference": deep()}
+    models["candidate"] = candidate = copy.deepcopy(models["reference"])
+    candidate[2].body.fc.weight.data *= 1.05
+    inner = Wired(lambda self, x: self.model(x), model=models[wrapped])
+    models[wrapped] = Wired(lambda self, x: self.base(x), base=inner)
+    prefix = "base.model." if wrapped == "reference" else ""
+    assert compare(*models.values(), torch.randn(8, 32)).culprit == f"{prefix}2.body.fc"

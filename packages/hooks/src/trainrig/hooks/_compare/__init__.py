@@ -3,7 +3,7 @@
 `run` has three stages. `pairing` matches the modules of the *reference* with those of the
 *candidate*. `measuring` gives each pair two errors, and `tolerances` says how much of that rounding
 explains. The last two are made of forward `passes`, which measure a `distance` at each module and
-break near `ties` as the reference did.
+break near `ties` as the reference did. Those run eagerly, so `compiled` code is checked apart.
 
 Terms:
 

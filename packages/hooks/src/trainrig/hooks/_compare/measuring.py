@@ -21,6 +21,7 @@ class Measurements:
     own_errors: dict[str, float]
     coarsest: torch.dtype
     record: RecordingPass
+    ordinary: MeasuringPass  # of the candidate
 
 
 def measure(reference: ModelCall, candidate: ModelCall, pairs: list[Pair]) -> Measurements:
@@ -52,6 +53,7 @@ def measure(reference: ModelCall, candidate: ModelCall, pairs: list[Pair]) -> Me
         own_errors=fed.errors,
         coarsest=coarsest,
         record=record,
+        ordinary=ordinary,
     )
 
 

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from .._core.attachment import Site, sites_of, takes_hooks
 from .._core.nested import map_tensors
+from .._core.patterns import prefix_of
 
 
 class Pair(NamedTuple):
@@ -25,6 +26,43 @@ class ModelCall(NamedTuple):
     model: nn.Module
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+
+
+def with_reference_names(
+    candidate: dict[str, nn.Module], reference: dict[str, nn.Module]
+) -> dict[str, nn.Module]:
+    """Name the candidate's modules as the reference would, if one model wraps a kind of the other.
+
+    PEFT keeps its base model at "base_model.model", and a training module perhaps at "net".
+    """
+    if prefix := _prefix_of_inner_model(candidate, reference):
+        outside = {
+            name: module for name, module in candidate.items() if not name.startswith(prefix)
+        }
+        inside = {
+            name.removeprefix(prefix): module
+            for name, module in candidate.items()
+            if name.startswith(prefix)
+        }
+        return outside | inside
+    if prefix := _prefix_of_inner_model(reference, candidate):
+        return {name and prefix + name: module for name, module in candidate.items()}
+    return candidate
+
+
+def _prefix_of_inner_model(outer: dict[str, nn.Module], inner: dict[str, nn.Module]) -> str:
+    """Return the prefix under which `outer` holds a model like `inner`, or "" if it holds none."""
+    kind = type(inner[""])
+    if type(outer[""]) is kind:
+        return ""
+
+    def matches(prefix: str) -> int:
+        """Count by class too, since any two Sequentials have a "0" and a "1"."""
+        partners = [(outer.get(prefix + name), module) for name, module in inner.items() if name]
+        return sum(1 + (type(a) is type(b)) for a, b in partners if a is not None)
+
+    prefixes = [prefix_of(name) for name, module in outer.items() if isinstance(module, kind)]
+    return max(["", *prefixes], key=matches)
 
 
 def pair_modules(reference: dict[str, nn.Module], candidate: dict[str, nn.Module]) -> list[Pair]:

@@ -15,6 +15,7 @@ from .._core import torch_private
 from .._core.attachment import Site, register
 from .._core.nested import Path, map_with_paths, tensors, tensors_by_path
 from .._core.restore import same_buffers, same_random_state
+from .._core.stack import inside_compiled_function
 from .distance import cast, dense, relative_error
 from .pairing import ModelCall
 from .ties import TieBreaker
@@ -50,12 +51,13 @@ class _Pass:
     def __init__(self, sites: list[Site], ties: TieBreaker) -> None:
         self.ties = ties
         self.calls: Counter[str] = Counter()
+        self.ran_compiled_code = False  # eagerly, since hooks and compiled code do not mix
         self._sites = sites
         self._running: list[_RunningCall] = []  # the outermost first
 
     def run(self, call: ModelCall) -> None:
         with same_random_state(), same_buffers(call.model), contextlib.ExitStack() as hooks:
-            args, kwargs = _copy_inputs((call.args, call.kwargs))
+            args, kwargs = copy_inputs((call.args, call.kwargs))
             for site in self._sites:
                 if site.name:
                     before, after = self._hooks(site.name)
@@ -64,9 +66,13 @@ class _Pass:
 
             # The model itself gets no hooks: it may be TorchScript, or have them inside a wrapper.
             root = self._begin_call("")
-            with torch_private.intercepting_ops(self.ties.run_op):
+            with torch_private.intercepting_ops(self._run_op):
                 output = call.model(*args, **kwargs)
             self._visit_output(root, output)
+
+    def _run_op(self, op: Any, *call: Any) -> Any:
+        self.ran_compiled_code = self.ran_compiled_code or inside_compiled_function()
+        return self.ties.run_op(op, *call)
 
     def _begin_call(self, name: str) -> CallId:
         call_id = CallId(name, self.calls[name])
@@ -94,7 +100,7 @@ class _Pass:
         raise NotImplementedError
 
 
-def _copy_inputs(inputs: Any) -> Any:
+def copy_inputs(inputs: Any) -> Any:
     """Copy deeply, since a model may write to its inputs or to a cache among them."""
     # deepcopy refuses a tensor that is part of a graph, so it is handed clones as ready copies.
     clones = {id(tensor): tensor.clone() for tensor in tensors(inputs)}
@@ -157,6 +163,7 @@ class MeasuringPass(_Pass):
             ties = TieBreaker(follow=record.ties.choices, epsilon=torch.finfo(feed_as).eps)
         super().__init__(sites, ties)
         self._record = record
+        self.unmatched_outputs: list[Path] = []  # of the reference model itself
         self._feeds = feed_as is not None
         self._round_to = feed_as if rounded else None
         self.errors: dict[str, float] = {}
@@ -204,6 +211,8 @@ class MeasuringPass(_Pass):
                 return got.copy_(fed)
             return fed
 
+        if not call_id.name:
+            self.unmatched_outputs = _unmatched(recorded, output)
         replacement = map_with_paths(visit, output)
         # A module that wrote to its input meant that for the caller, whose tensor it did not get.
         for original, fed, version in fed_inputs:
@@ -226,6 +235,12 @@ class MeasuringPass(_Pass):
         if torch.equal(fed, got):
             return got  # which keeps any aliasing
         return torch.empty_like(got).copy_(fed)  # in the layout that the next op expects
+
+
+def _unmatched(recorded: dict[Path, Tensor], output: Any) -> list[Path]:
+    """Return the paths at which `output` has a tensor of another shape than the record."""
+    found = {_output_path(path): dense(got) for path, got in tensors_by_path(output).items()}
+    return [path for path, got in found.items() if recorded.get(path, got).shape != got.shape]
 
 
 def _same_form(got: Tensor, want: Tensor) -> bool:

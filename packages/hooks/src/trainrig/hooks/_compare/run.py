@@ -1,5 +1,7 @@
 """`compare`, and the `Comparison` that it returns."""
 
+import math
+import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -8,10 +10,18 @@ from torch import nn
 from .._core import self_checks
 from .._core.attachment import eager
 from .._core.patterns import Pattern, can_run, label, named_modules, select
-from .measuring import measure
-from .pairing import pair_modules, unpaired_names, with_inputs
-from .tolerances import rounding_tolerances
+from .._core.values import floats, widened
+from .compiled import compiled_error
+from .measuring import Measurements, measure
+from .pairing import pair_modules, unpaired_names, with_inputs, with_reference_names
+from .tolerances import rounding_tolerances, whole_model_tolerance
 
+_CHECKS = (
+    self_checks.buffers,
+    self_checks.views,
+    self_checks.operators,
+    self_checks.compiled_calls,
+)
 _MOST_ROWS = 10
 _MOST_SKIPPED_SHOWN = 3
 _SMALLEST_DIVISOR = 1e-300  # lets layers be ranked under a tolerance of 0
@@ -30,9 +40,13 @@ class Comparison:
     """`records` has a dict per layer, in the order they finished. `culprit` is the worst one.
 
     `skipped` names the modules that could not be paired. Their error counts as their caller's.
+    `notes` says what else the verdict rests on, or does not cover.
     """
 
-    def __init__(self, layers: list[Layer], skipped: list[str]) -> None:
+    notes: tuple[str, ...] = ()  # for the pickles of release 0.1.0
+
+    def __init__(self, layers: list[Layer], skipped: list[str], notes: tuple[str, ...]) -> None:
+        self.notes = notes
         self.records: list[dict[str, Any]] = [layer._asdict() for layer in layers]
         self.skipped = skipped
         self._ranked = sorted(layers, key=_times_over_tolerance, reverse=True)
@@ -54,7 +68,7 @@ class Comparison:
         if self.skipped:
             examples = ", ".join(self.skipped[:_MOST_SKIPPED_SHOWN])
             lines.append(f"Not paired: {len(self.skipped)}, such as {examples}")
-        return "\n".join(lines)
+        return "\n".join([*lines, *(f"Note: {note}" for note in self.notes)])
 
 
 def _times_over_tolerance(layer: Layer) -> float:
@@ -72,9 +86,10 @@ def compare(
 ) -> Comparison:
     """Run two versions of a model on `inputs` and `kwargs`, and find the layer that differs.
 
-    Modules are paired by name. A layer's own error is its relative L2 error when it is given the
-    reference's inputs and its children's outputs. `tolerance` is the own error to allow; by
-    default, what rounding to the coarsest dtype explains for that layer.
+    Modules are paired by name, without the prefix that a wrapper such as PEFT's adds. A layer's own
+    error is its relative L2 error when it is given the reference's inputs and its children's
+    outputs. `tolerance` is the own error to allow; by default, what rounding to the coarsest dtype
+    explains for that layer. A RuntimeWarning says what a verdict of no culprit does not cover.
 
     >>> import copy
     >>> _ = torch.manual_seed(0)
@@ -87,8 +102,10 @@ def compare(
     if tolerance is not None and not tolerance >= 0:  # written so that NaN is refused too
         raise ValueError(f"expected a tolerance of 0 or more, got {tolerance!r}")
     reference_modules = select(reference, pattern, "compare")
-    candidate_modules = named_modules(candidate, "compare")
-    self_checks.require("compare", self_checks.buffers, self_checks.views, self_checks.operators)
+    candidate_modules = with_reference_names(
+        named_modules(candidate, "compare"), named_modules(reference, "compare")
+    )
+    self_checks.require("compare", *_CHECKS)
     pairs = pair_modules(reference_modules, candidate_modules)
 
     # The passes notice in-place writes by version counters, which inference tensors lack.
@@ -101,13 +118,63 @@ def compare(
         else:
             tolerances = dict.fromkeys(measured.names, tolerance)
 
-    layers = []
+    layers, unseen = [], _unseen(measured)
     for name in measured.names:
         own_error = measured.own_errors.get(name, 0)
         layers.append(Layer(name, own_error, measured.total_errors[name], tolerances[name]))
+
+    notes = []
+    runs = [
+        ("reference", reference_call, measured.record),
+        ("candidate", candidate_call, measured.ordinary),
+    ]
+    allowed = whole_model_tolerance(tolerances) if tolerance is None else tolerance
+    for role, call, run in runs:
+        if not run.ran_compiled_code:
+            continue
+        error = compiled_error(call)
+        if isinstance(error, str):
+            unseen.append(f"the {role}'s compiled code ran only eagerly, since {error}")
+            continue
+        notes.append(f"compiled, the {role}'s output is {error:.1e} away from its eager one")
+        if error > allowed:  # the model itself finishes last
+            layers[-1] = layers[-1]._replace(own_error=error, tolerance=allowed)
 
     # A pattern speaks of the reference. Only "*" also asks for what the candidate alone has.
     asked_for = list(reference_modules)
     if pattern == "*":
         asked_for += [name for name, module in candidate_modules.items() if can_run(module)]
-    return Comparison(layers, unpaired_names(asked_for, pairs, measured.mismatched))
+    skipped = unpaired_names(asked_for, pairs, measured.mismatched)
+    comparison = Comparison(layers, skipped, (*notes, *unseen))
+    if unseen and comparison.culprit is None:
+        message = f"compare found no culprit, but {'; '.join(unseen)}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return comparison
+
+
+def _unseen(measured: Measurements) -> list[str]:
+    """Say which parts of the models' outputs the errors leave out."""
+    unseen = []
+    for path in measured.ordinary.unmatched_outputs:
+        place = "".join(f"[{key!r}]" for key in path)
+        unseen.append(f"output{place} has another shape in each model, and was not compared")
+
+    # The same NaN or Inf in both models is no difference, and hides any that there would have been.
+    outputs = measured.record.outputs
+    root_outputs = [found for call, found in outputs.items() if not call.name]
+    returns_floats = any(t.is_floating_point() for found in root_outputs for t in found.values())
+    spoiled = [
+        call.name for call, found in outputs.items() if any(map(_is_spoiled, found.values()))
+    ]
+    if "" in spoiled or (spoiled and not returns_floats):
+        unseen.append(
+            f"the reference has NaN or Inf, first in the output of {label(spoiled[0])}, and those "
+            "values could not be compared; find_nan names their op"
+        )
+    return unseen
+
+
+def _is_spoiled(tensor: torch.Tensor) -> bool:
+    """Tell a NaN or +Inf, but not the -Inf of a mask."""
+    values = floats(tensor)
+    return values is not None and not float(widened(values).max()) < math.inf

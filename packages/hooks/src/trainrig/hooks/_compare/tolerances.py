@@ -5,6 +5,8 @@ hundredfold, and a ReLU not at all. So the reference runs once more, with each l
 rounded to the coarsest dtype. The error that this gives a layer is its *sensitivity*.
 """
 
+import math
+
 import torch
 
 from .measuring import Measurements
@@ -31,3 +33,8 @@ def rounding_tolerances(reference: ModelCall, measured: Measurements) -> dict[st
         sensitivity = rounded.errors.get(name, 0)
         tolerances[name] = max(least, min(_MARGIN * sensitivity, _MOST_FOR_SENSITIVITY))
     return tolerances
+
+
+def whole_model_tolerance(tolerances: dict[str, float]) -> float:
+    """Return the error to allow the model's output if every layer rounds in its own way."""
+    return min(math.hypot(*tolerances.values()), _MOST_FOR_SENSITIVITY)
