@@ -47,6 +47,8 @@ if(TRAINRIG_X86)
 
     if(TRAINRIG_AVX512)
         target_compile_definitions(_native PRIVATE TRAINRIG_AVX512)
+        target_sources(_native PRIVATE csrc/isa_avx512.c)
+        set_source_files_properties(csrc/isa_avx512.c PROPERTIES COMPILE_OPTIONS "${avx512_flags}")
         add_attention_kernel(avx512 ${avx512_flags})
     endif()
     if(TRAINRIG_AVX512 AND TRAINRIG_AVX512_BF16)

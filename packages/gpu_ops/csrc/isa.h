@@ -71,6 +71,6 @@ typedef struct {
     Add *add[DTYPE_COUNT];
 } Isa;
 
-extern const Isa isa_portable, isa_avx2;
+extern const Isa isa_portable, isa_avx2, isa_avx512;
 
 #endif

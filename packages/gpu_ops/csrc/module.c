@@ -11,7 +11,7 @@
 #include "xla.h"
 
 /* The instruction sets that this CPU can run, best first. Python names one by its position. */
-static const Isa *supported[2];
+static const Isa *supported[3];
 static int supported_count;
 
 /* The positional arguments of run(). */
@@ -29,6 +29,9 @@ enum { PAIR_ADDRESS, PAIR_STRIDES, PAIR_COUNT };
 
 static void find_supported(void) {
     supported_count = 0;
+#ifdef TRAINRIG_AVX512
+    if (cpu_has_avx512()) supported[supported_count++] = &isa_avx512;
+#endif
 #ifdef TRAINRIG_X86
     if (cpu_has_avx2()) supported[supported_count++] = &isa_avx2;
 #endif

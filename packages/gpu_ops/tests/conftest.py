@@ -28,14 +28,17 @@ def seeded_generators():
             torch.cuda.manual_seed_all(0)
 
 
-@pytest.fixture(params=["avx2", "portable", "numpy"])
+@pytest.fixture(params=["avx512", "avx2", "portable", "numpy"])
 def cpu_kernel(request):
-    if request.param == "avx2" and _cpu.native_kernels == ("portable",):
-        pytest.skip("this CPU has no AVX2")
-    before = _cpu.name
+    if (
+        request.param.startswith("avx")
+        and _cpu.is_native()
+        and request.param not in _cpu.native_kernels
+    ):
+        pytest.skip(f"this CPU has no {request.param}")
     _cpu.select(request.param)
     yield request.param
-    _cpu.select(before)
+    _cpu.select(os.environ.get(_cpu.VARIABLE, ""))
 
 
 @pytest.fixture

@@ -24,7 +24,7 @@ def python(code, *, without=(), **env):
 
 
 def test_the_c_extension_was_built():
-    assert gpu_ops.kernel() in ("avx2", "portable")
+    assert gpu_ops.kernel() in ("avx512", "avx2", "portable")
 
 
 def test_importing_loads_no_framework():

@@ -57,7 +57,7 @@ def test_what_the_primitive_needs(monkeypatch, owner, name):
     monkeypatch.delattr(owner, name)
     with pytest.raises(RuntimeError, match=f"{names_jax_and('dropout')}.*{name}"):
         dropout(x)
-    assert gpu_ops.kernel(x) in ("avx2", "portable", "jax")
+    assert gpu_ops.kernel(x) in ("avx512", "avx2", "portable", "jax")
     assert gpu_ops.dropout(np.ones(4), 0.5, seed=0).tolist() == KEPT
 
 

@@ -111,9 +111,10 @@ def keep_mask(
 def kernel(x: object = None) -> str:
     """Return the name of the kernel that runs on an array or tensor, by default on the CPU.
 
-    The names are "avx2", "portable" (C), "numpy" (no C extension), "cuda" and "jax" (pure JAX).
+    The names are "avx512", "avx2", "portable" (C), "numpy" (no C extension), "cuda" and "jax"
+    (pure JAX).
 
-    >>> kernel() in ("avx2", "portable", "numpy")
+    >>> kernel() in ("avx512", "avx2", "portable", "numpy")
     True
     """
     if x is None:
