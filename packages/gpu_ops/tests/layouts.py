@@ -100,6 +100,34 @@ def check_fused(ops, count):
         reference.assert_same_bits(got, want, (x.shape, x.strides, x.dtype, p, options))
 
 
+def check_whole_packs(ops, count):
+    """Slices and permutations whose rows are multiples of 16 bytes, which CUDA treats apart."""
+    rng = np.random.default_rng(4)
+    for _ in range(count):
+        dtype = reference.DTYPES[rng.integers(4)]
+        stored_shape = [*rng.choice([1, 2, 3, 9], 3), rng.choice([8, 16, 24])]
+        left, step = rng.choice([0, 0, 8, 3]), rng.choice([1, 1, 1, 2])
+        wider = reference.values((*stored_shape[:3], 8 + step * stored_shape[3]), dtype)
+        x = wider[..., left::step][..., : stored_shape[3]].transpose(rng.permutation(4))
+        options = {"seed": 7, "offset": OFFSETS[rng.integers(len(OFFSETS))]}
+        for name in ("dropout", "dropout2d"):
+            want = reference.apply(name, x, 0.3, **options)
+            reference.assert_same_bits(getattr(ops, name)(x, 0.3, **options), want, x.strides)
+        residual, bias = broadcastable(x, rng), broadcastable(x, rng)
+        want = reference.dropout_add(x, residual, 0.3, bias=bias, **options)
+        got = ops.dropout_add(x, residual, 0.3, bias=bias, **options)
+        reference.assert_same_bits(got, want, (x.strides, residual.strides, bias.strides))
+
+
+def random_box(name, shape, rng):
+    """Return the slices of a shard, the axes that number the units, and the shard's first unit."""
+    starts = [int(rng.integers(size)) for size in shape]
+    stops = [rng.integers(start, size) + 1 for start, size in zip(starts, shape, strict=True)]
+    axes = list(range(len(shape)))[: reference.FUNCTIONS[name][0]]
+    first = np.ravel_multi_index(starts[: len(axes)], shape[: len(axes)]) if axes else 0
+    return (..., *map(slice, starts, stops)), axes, int(first)
+
+
 def check_special_values(ops):
     """Every 16-bit pattern, and the wider dtypes' extremes, round as NumPy rounds them."""
     for dtype in reference.DTYPES:

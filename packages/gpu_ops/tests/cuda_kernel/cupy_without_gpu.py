@@ -9,7 +9,8 @@ import collections
 import ctypes
 import os
 import struct
-from ctypes import c_int, c_size_t, c_ssize_t, c_uint, c_void_p, py_object
+from concurrent.futures import ThreadPoolExecutor
+from ctypes import c_int, c_size_t, c_ssize_t, c_void_p, py_object
 from types import SimpleNamespace
 
 import numpy as np
@@ -20,7 +21,6 @@ from trainrig import gpu_ops
 from trainrig.gpu_ops import _cuda, _job, _rule, graph
 
 Launch = collections.namedtuple("Launch", "kernel grid block device stream params")
-PARAMS_SIZE = 488
 CAPABILITY_MAJOR = 75  # cudaDevAttrComputeCapabilityMajor
 
 gpu = SimpleNamespace(device=0, modules=[], functions=[], launches=[], alive=[])
@@ -61,10 +61,10 @@ def get_function(module, name):
 
 
 def launch(function, *arguments):
-    *sizes, _, stream, pointers = arguments
+    *sizes, _, stream, pointers, _ = arguments
     device, name = gpu.functions[function - 1]
     assert device == gpu.device
-    params = ctypes.string_at(c_void_p.from_address(pointers).value, PARAMS_SIZE)
+    params = ctypes.string_at(c_void_p.from_address(pointers).value, _cuda.PARAMS_BYTES)
     gpu.launches.append(Launch(name, sizes[:3], sizes[3:], device, stream, params))
 
 
@@ -85,9 +85,16 @@ def install():
         (driver, "moduleLoadData", pointer, [py_object], load_module),
         (driver, "moduleUnload", py_object, [pointer], lambda module: None),
         (driver, "moduleGetFunction", pointer, [pointer, py_object], get_function),
-        (driver, "launchKernel", py_object, [pointer, *[c_uint] * 7, pointer, pointer], launch),
     ):
         replace(*replacement)
+    check_the_bindings_arguments()
+    driver.launchKernel = launch
+
+
+def check_the_bindings_arguments():
+    """The real launchKernel takes as many arguments as the stand-in does."""
+    with pytest.raises(TypeError, match="exactly 11 positional"):
+        driver.launchKernel()
 
 
 class Stream(int):
@@ -103,9 +110,15 @@ def check_an_array_on_another_device(cupy):
     out = gpu_ops.dropout2d(x, 0.75, seed=2**64 - 1, offset=5)
     assert (gpu_ops.kernel(out), out.device.id, out.strides) == ("cuda", 1, x.strides)
     *where, params = gpu.launches.pop()
-    assert where == ["channels_float32", [1, 1, 1], [256, 1, 1], 1, 0]
-    fields = (out.data.ptr, x.data.ptr, 0, 0, 0, 2**64 - 1, 5, 4.0, 49152, x.size, 256)
-    assert struct.unpack_from("7Qd3q", params) == fields
+    assert where == [
+        "dropout_channels_float32_index32_rank3_straddle",
+        [1, 1, 1],
+        [256, 1, 1],
+        1,
+        0,
+    ]
+    fields = (out.data.ptr, x.data.ptr, 0, 0, 0, 2**64 - 1, 5, 4.0, 4.0, 49152, 256, 256)
+    assert struct.unpack_from("7QdfI2q", params) == fields
     assert gpu.device == 0
 
 
@@ -140,6 +153,22 @@ def check_what_launches_nothing(cupy):
     assert not gpu.launches
 
 
+def check_that_another_thread_gets_a_context_and_its_own_arguments(cupy):
+    x, devices_set = cupy.empty(64), []
+    gpu_ops.dropout(x, 0.5, seed=1, out=x)
+    with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(1) as other:
+        patch.setattr(cupy.cuda.runtime, "setDevice", devices_set.append)
+        other.submit(gpu_ops.dropout, x, 0.5, seed=2, out=x).result()
+    assert devices_set == [0]
+    assert bytes(_cuda._thread.params) == gpu.launches[0].params != gpu.launches[1].params
+
+
+def check_a_moved_name(cupy):
+    del cupy.cuda.driver.launchKernel
+    with pytest.raises(RuntimeError, match=f"CuPy {cupy.__version__}.*launchKernel"):
+        gpu_ops.dropout(cupy.empty(64, np.float16), 0.5, seed=1)
+
+
 if __name__ == "__main__":
     install()
     import cupy
@@ -147,5 +176,7 @@ if __name__ == "__main__":
     check_an_array_on_another_device(cupy)
     check_streams(cupy)
     check_what_launches_nothing(cupy)
+    check_that_another_thread_gets_a_context_and_its_own_arguments(cupy)
+    check_a_moved_name(cupy)
     print("checked", flush=True)
     os._exit(0)  # CuPy's destructors would outlive the callbacks

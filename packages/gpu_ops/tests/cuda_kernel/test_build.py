@@ -8,46 +8,42 @@ from pathlib import Path
 
 import pytest
 
-from trainrig.gpu_ops import _cuda, _rule
+from trainrig.gpu_ops import _cuda
+from trainrig.gpu_ops._cuda_plan import Kernel, Options
 
-KINDS = ["flat", "planes", "channels", "transposed", "strided"]
-KERNELS = [f"{kind}_{dtype}" for kind in KINDS for dtype in _rule.DTYPES]
+from .nvrtc import compile_for
 
-
-def compile_for(architecture, kernels):
-    from cupy.cuda import nvrtc
-
-    program = nvrtc.createProgram(_cuda.source(*kernels), "dropout.cu", (), ())
-    try:
-        # CuPy adds -ftz=true to every compilation.
-        options = [*_cuda.OPTIONS, "-ftz=true", f"-arch={architecture}", "--ptxas-options=-v"]
-        options.append("--diag-suppress=177")  # the functions of other dtypes go unused
-        try:
-            nvrtc.compileProgram(program, options)
-        except nvrtc.NVRTCError:
-            pytest.fail(nvrtc.getProgramLog(program))
-        return nvrtc.getCUBIN(program), nvrtc.getPTX(program).decode(), nvrtc.getProgramLog(program)
-    finally:
-        nvrtc.destroyProgram(program)
+ADDENDS = Options.HAS_BIAS | Options.HAS_RESIDUAL
+# Every kind, dtype, option and width of index, each at least once.
+KERNELS = [
+    Kernel("flat", "bfloat16", 32, 1, Options(0)),
+    Kernel("flat", "float64", 64, 1, Options.TAIL | Options.STRADDLE | ADDENDS),
+    Kernel("rows", "float16", 32, 3, Options.GATHER_BIAS | Options.GATHER_RESIDUAL | ADDENDS),
+    Kernel("rows", "float32", 64, 2, Options.SHARED),
+    Kernel("planes", "float32", 32, 1, Options.TAIL | Options.STRADDLE),
+    Kernel("channels", "float64", 32, 3, Options(0)),
+    Kernel("transposed", "float32", 32, 3, Options.GATHER_X),
+    Kernel("strided", "bfloat16", 32, 8, Options.STRADDLE | ADDENDS),
+]
 
 
-# Below sm_80, only the rounding to bfloat16 is other code.
-@pytest.mark.parametrize(
-    ("architecture", "dtype"), [("sm_75", "bfloat16"), ("sm_80", ""), ("sm_90", "")]
-)
+# Below sm_80, only the rounding to 16 bits is other code.
+@pytest.mark.parametrize(("architecture", "dtype"), [("sm_75", "16"), ("sm_90", "")])
 @pytest.mark.slow
 def test_nvrtc_builds_the_kernels(architecture, dtype):
-    kernels = [name for name in KERNELS if name.endswith(dtype)]
-    cubin, ptx, log = compile_for(architecture, kernels)
+    kernels = {kernel.name: kernel for kernel in KERNELS if kernel.dtype.endswith(dtype)}
+    cubin, ptx, log = compile_for(architecture, *kernels.values())
     assert cubin.startswith(b"\x7fELF")
     assert "warning" not in log
+    assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}
     bodies = {body.partition("(")[0]: body for body in ptx.split(".entry ")[1:]}
     assert set(bodies) == set(kernels)
     for name, body in bodies.items():
-        assert re.match(rf"{name}\(\s*\.param \.align 8 \.b8 \w+\[488\]\s*\)", body), name
-        assert not re.search(r"\.local|fma\.|(mul|add)\.ftz", body), name
-        if not name.startswith("strided"):
-            for access in ("ld", "st"):
+        size = _cuda.PARAMS_BYTES
+        assert re.match(rf"{name}\(\s*\.param \.align 8 \.b8 \w+\[{size}\]\s*\)", body), name
+        assert not re.search(r"\.local|fma\.|(mul|add)\.ftz|(div|rem)\.", body), name
+        if kernels[name].kind != "strided":
+            for access in ["st"] if Options.GATHER_X in kernels[name].options else ["ld", "st"]:
                 assert re.search(rf"{access}\.global\.(v4\.[ubf]32|v2\.[ubf]64)", body), name
 
 

@@ -46,9 +46,15 @@ class ThroughCupy:
 
 def test_cupy_arrays_equal_the_reference():
     layouts.check_shapes(ThroughCupy())
-    layouts.check_random_layouts(ThroughCupy(), 500)
-    layouts.check_fused(ThroughCupy(), 500)
     layouts.check_special_values(ThroughCupy())
+
+
+# Most cases compile a kernel of their own, so there are fewer of them than on the host.
+@pytest.mark.parametrize(
+    "check", [layouts.check_random_layouts, layouts.check_fused, layouts.check_whole_packs]
+)
+def test_cupy_arrays_in_any_layout(check):
+    check(ThroughCupy(), 80)
 
 
 def test_graph_nodes_run_on_the_given_stream():

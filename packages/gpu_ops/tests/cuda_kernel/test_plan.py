@@ -1,5 +1,7 @@
 """Which kernel and grid each layout gets, and which layouts are refused."""
 
+import random
+
 import numpy as np
 import pytest
 
@@ -8,41 +10,61 @@ from trainrig.gpu_ops import _cuda, _cuda_plan, _job, _rule
 from ..layouts import channels_last
 
 
-def plan(x, axes, aligned=True, bias=None):
+def plan(x, axes, *, address=0, offset=0, bias=None):
     dtype, units = _rule.DTYPES.index(x.dtype.name), _rule.unit_strides(x.shape, axes)
     bias = None if bias is None else np.broadcast_to(bias, x.shape).strides
     strides = (np.empty_like(x).strides, x.strides, bias, None)
-    return _cuda_plan.plan(dtype, x.shape, units, strides, aligned=aligned, stride_bytes=1)
+    return _cuda_plan.plan(dtype, x.shape, units, strides, (0, address, 0, 0, offset), 1)
 
 
 X = np.empty((32, 64, 7, 7), np.float32)
+ROWS = X.reshape(-1, 64)
 ELEMENTS, CHANNELS, SAMPLES = (0, 1, 2, 3), (0, 1), (0,)
 
 
 @pytest.mark.parametrize(
-    ("launch", "kernel", "grid"),
+    ("launch", "kind", "variant", "grid"),
     [
-        (lambda: plan(X, ELEMENTS), "flat_float32", 98),
-        (lambda: plan(X.view(np.float16), ELEMENTS), "flat_float16", 98),
-        (lambda: plan(X, CHANNELS), "planes_float32", 98),
-        (lambda: plan(channels_last(X), SAMPLES), "planes_float32", 98),
-        (lambda: plan(channels_last(X), CHANNELS), "channels_float32", 14),
-        (lambda: plan(channels_last(X), ELEMENTS), "transposed_float32", 14),
-        (lambda: plan(channels_last(X[:, :3]), ELEMENTS), "strided_float32", 19),
-        (lambda: plan(X, ELEMENTS, aligned=False), "strided_float32", 392),
-        (lambda: plan(X[::2], ELEMENTS), "strided_float32", 196),
-        (lambda: plan(X.reshape(-1, 64), (0, 1), bias=X.ravel()[:64]), "flat_float32", 98),
-        (lambda: plan(X, ELEMENTS, bias=X[0, 0, 0]), "strided_float32", 392),
+        (lambda: plan(X, ELEMENTS), "flat", "rank1", 49),
+        (lambda: plan(X, ELEMENTS, offset=4), "flat", "rank1", 49),
+        (lambda: plan(X.view(np.float16), ELEMENTS, offset=4), "flat", "rank1_straddle", 49),
+        (lambda: plan(X.ravel()[:-1], (0,)), "flat", "rank1_tail", 50),
+        (lambda: plan(X, CHANNELS), "planes", "rank1_straddle", 98),
+        (lambda: plan(channels_last(X), SAMPLES), "rows", "rank2_shared", 49),
+        (lambda: plan(X[::2], ELEMENTS), "rows", "rank2", 25),
+        (lambda: plan(X, ELEMENTS, address=4), "rows", "rank1_gather_x", 49),
+        (lambda: plan(ROWS, (0, 1), bias=ROWS[0]), "rows", "rank2_has_bias", 49),
+        (lambda: plan(channels_last(X), CHANNELS), "channels", "rank3", 14),
+        (lambda: plan(channels_last(X), ELEMENTS), "transposed", "rank3_straddle", 14),
+        (lambda: plan(channels_last(X[:, :3]), ELEMENTS), "strided", "rank3_straddle", 2),
+        (lambda: plan(X, ELEMENTS, bias=X[0, 0, 0]), "strided", "rank2_has_bias_straddle", 56),
     ],
 )
-def test_kernel_choice_and_grid(launch, kernel, grid):
-    assert launch()[:2] == (kernel, grid)
+def test_kernel_choice_and_grid(launch, kind, variant, grid):
+    kernel, got_grid, _ = launch()
+    assert (kernel.kind, kernel.name.partition("index32_")[2], got_grid) == (kind, variant, grid)
 
 
-def test_the_grid_stays_within_cudas_limit():
-    strides = ((1,), (1,), None, None)
-    launch = _cuda_plan.plan(2, (2**42,), (1,), strides, aligned=True, stride_bytes=4)
-    assert launch.grid == 2**31 - 1
+def plan_dense(count):
+    return _cuda_plan.plan(2, (count,), (1,), ((1,), (1,), None, None), (0,) * 5, 4)
+
+
+def test_large_arrays_get_a_wide_index_or_a_refusal():
+    assert [plan_dense(count).kernel.index_bits for count in (2**30, 2**31)] == [32, 64]
+    with pytest.raises(ValueError, match="more than CUDA launches"):
+        plan_dense(2**42)
+
+
+@pytest.mark.parametrize("bits", [32, 64])
+def test_multiplying_by_the_reciprocal_divides(bits):
+    rng, limit = random.Random(0), 2 ** (bits - 1)
+    for _ in range(2000):
+        size = rng.randrange(1, 2 ** rng.randrange(1, bits))
+        multiplier, shift = _cuda_plan.reciprocal(size, bits)
+        assert multiplier < 2**bits
+        last_multiple = (limit - 1) // size * size
+        for number in (0, last_multiple - 1, last_multiple, limit - 1):
+            assert ((number * multiplier >> bits) + number) >> shift == number // size
 
 
 def test_too_many_axes_are_refused():

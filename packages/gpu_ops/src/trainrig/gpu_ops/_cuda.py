@@ -5,22 +5,42 @@ memory and their streams stay torch's.
 """
 
 import contextlib
+import ctypes
 import functools
 import struct
+import threading
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from . import _cuda_plan
+from . import _cupy_private
+from ._cuda_plan import PACK_BYTES, THREADS_PER_BLOCK, Kernel, plan
 from ._job import Job, Operands
-from ._rule import ITEM_SIZES, LIMIT
+from ._rule import LIMIT, UNITS_PER_BLOCK
 
 OPTIONS = ("--std=c++17",)
 
 # The first fields of `Params` in kernels/dropout.cu, which change from call to call: the addresses
-# of four arrays, seed_pointer, seed, offset, scale and threshold. The plan supplies the others.
-_CALL_FIELDS = struct.Struct("4Q Q Q Q d q")
+# of four arrays, seed_pointer, seed, offset, the scale twice, and threshold. The plan supplies the
+# others.
+_CALL_FIELDS = struct.Struct("4Q Q Q Q d f I")
+
+PARAMS_BYTES = 760
+
+_ABSENT = (0, None)
+
+
+class _Thread(threading.local):
+    """What each thread keeps between launches. The driver copies the arguments during a launch."""
+
+    def __init__(self) -> None:
+        params = ctypes.create_string_buffer(PARAMS_BYTES)
+        self.params = memoryview(params).cast("B")
+        self.arguments = ctypes.c_void_p(ctypes.addressof(params))  # an array of one pointer
+        self.arguments_address = ctypes.addressof(self.arguments)
+        self.loaded: dict[tuple[Kernel, int], tuple[Any, int]] = {}  # by kernel and device
+
+
+_thread = _Thread()
 
 
 def run(
@@ -44,36 +64,52 @@ def run(
     if 0 in job.shape:
         return
 
-    addresses, strides = [], []
-    address_bits = 0  # a multiple of a power of two only if every address is
-    for operand in operands:
-        address, array_strides = operand or (0, None)
-        addresses.append(address)
-        strides.append(array_strides)
-        address_bits |= address
-    if address_bits % ITEM_SIZES[job.dtype]:
-        raise _cuda_plan.alignment_error(job.dtype)
-
-    plan = _cuda_plan.plan(
-        job.dtype,
-        job.shape,
-        job.unit_strides,
-        tuple(strides),
-        aligned=address_bits % _cuda_plan.PACK_BYTES == 0,
-        stride_bytes=stride_bytes,
+    # This is spelled out, since loops here would cost as much as all the rest of the launch.
+    (out, out_strides), (x, x_strides), bias_operand, residual_operand = operands
+    bias, bias_strides = bias_operand or _ABSENT
+    residual, residual_strides = residual_operand or _ABSENT
+    strides = out_strides, x_strides, bias_strides, residual_strides
+    remainders = (
+        out % PACK_BYTES,
+        x % PACK_BYTES,
+        bias % PACK_BYTES,
+        residual % PACK_BYTES,
+        offset % UNITS_PER_BLOCK,
     )
+    dtype, shape, unit_strides, threshold, scale = job
+    kernel, grid, geometry = plan(dtype, shape, unit_strides, strides, remainders, stride_bytes)
     call_fields = _CALL_FIELDS.pack(
-        *addresses, seed_pointer, seed % LIMIT, offset % LIMIT, job.scale, job.threshold
+        out, x, bias, residual, seed_pointer, seed % LIMIT, offset % LIMIT, scale, scale, threshold
     )
-    launch(device, stream, plan.kernel, plan.grid, call_fields + plan.geometry)
+    launch(device, stream, kernel, grid, call_fields + geometry)
 
 
-def launch(device: int, stream: int | None, kernel: str, grid: int, params: bytes) -> None:
-    """Queue the named kernel on `grid` thread blocks, with the bytes of its `Params`."""
-    # CuPy passes a NumPy array of one element by value.
-    argument = np.frombuffer(params, f"V{len(params)}")
-    with _cupy().cuda.Device(device), _stream_context(stream, device):
-        _compiled(kernel)((grid,), (_cuda_plan.THREADS_PER_BLOCK,), (argument,))
+def launch(device: int, stream: int | None, kernel: Kernel, grid: int, params: bytes) -> None:
+    """Queue the kernel on `grid` thread blocks, with the bytes of its `Params`."""
+    cuda = _cupy().cuda
+    if cuda.runtime.getDevice() != device:
+        with cuda.Device(device):
+            launch(device, stream, kernel, grid, params)
+        return
+
+    launch_kernel, function = _thread.loaded.get((kernel, device)) or _load(kernel, device)
+    if stream is None:
+        stream = cuda.get_current_stream().ptr
+    _thread.params[:] = params
+    arguments = _thread.arguments_address
+    # After the sizes of the grid and the block: shared memory, the stream, and two ways to pass
+    # arguments, of which this uses the first.
+    launch_kernel(function, grid, 1, 1, THREADS_PER_BLOCK, 1, 1, 0, stream, arguments, 0)
+
+
+def _load(kernel: Kernel, device: int) -> tuple[Any, int]:
+    """Get a kernel ready for this thread to launch on `device`, which is the current one."""
+    cupy = _cupy()
+    # The driver needs a context on this thread, which may have made no CUDA call yet. Unlike the
+    # customary free(0), this call is allowed while a graph is being captured.
+    cupy.cuda.runtime.setDevice(device)
+    _thread.loaded[kernel, device] = _cupy_private.driver_launch(cupy, _compiled(kernel))
+    return _thread.loaded[kernel, device]
 
 
 def on_stream(stream: object) -> Any:
@@ -88,43 +124,25 @@ def on_stream(stream: object) -> Any:
     return _cupy().cuda.Stream.from_external(stream)
 
 
-def source(*kernels: str) -> str:
-    """Return one text that defines the named kernels, such as "flat_float32"."""
+def source(*kernels: Kernel) -> str:
+    """Return one text that defines the kernels."""
     folder = Path(__file__).with_name("kernels")
     header = (folder / "philox.h").read_text("utf-8")
     body = (folder / "dropout.cu").read_text("utf-8")
     # CuPy keys its cache on this text, and would miss a change in an included file.
     text = body.replace('#include "philox.h"', header)
     for kernel in kernels:
-        kind, dtype = kernel.split("_")
-        text += f"KERNEL({kind}, {dtype})\n"
+        kind, dtype, index_bits, rank, options = kernel
+        text += f"KERNEL({kernel.name}, {kind}, {dtype}, {index_bits}, {rank}, {int(options)})\n"
     return text
 
 
 @functools.cache
-def _compiled(kernel: str) -> Any:
-    return _cupy().RawKernel(source(kernel), kernel, options=OPTIONS)
+def _compiled(kernel: Kernel) -> Any:
+    return _cupy().RawKernel(source(kernel), kernel.name, options=OPTIONS)
 
 
-class _ForeignStream(int):
-    """A raw handle, in the protocol through which CUDA libraries share streams."""
-
-    def __cuda_stream__(self) -> tuple[int, int]:
-        protocol_version = 0
-        return protocol_version, int(self)
-
-
-@functools.lru_cache(maxsize=256)
-def _stream_context(handle: int | None, device: int) -> Any:
-    """Return a context that makes the stream current. Each device has its own entry."""
-    if handle is None:
-        return contextlib.nullcontext()
-    streams = _cupy().cuda.Stream
-    if handle == 0:  # the default stream
-        return streams.null
-    return streams.from_external(_ForeignStream(handle))
-
-
+@functools.cache
 def _cupy() -> Any:
     try:
         import cupy

@@ -1,9 +1,11 @@
 // out = residual + dropout(x + bias) on CUDA. _cuda_plan.py chooses the kernel and fills in Params.
 //
-// A task is the work of one thread. A pack is 16 bytes of elements, which a thread reads or writes
-// in one access. Four kernels work on packs of dense arrays: flat, planes, channels and transposed.
-// The fifth, strided, takes any layout. They differ in how they find the keep bits of their
-// elements, which they then hand to run_pack or run_item.
+// A pack is 16 bytes of elements, which a thread reads or writes in one access. A task is a pack, a
+// pack in each of eight rows, or eight single elements, and a thread does one or two tasks.
+//
+// To keep up with a GPU's memory, a kernel has only a few instructions to spend on each byte. So
+// none has a loop or a division, and each is compiled for one rank and one set of Options, which
+// removes the code that it does not need. benchmarks/cuda_code.py counts what is left.
 //
 // No kernel uses a barrier, a shuffle or a CUDA header, so the tests can run this file on the host.
 #include "philox.h"
@@ -11,50 +13,82 @@
 typedef long long i64;
 typedef unsigned long long u64;
 
-#define DEVICE static __device__ __forceinline__
+#define METHOD __device__ __forceinline__
+#define DEVICE static METHOD
+#define UNROLL _Pragma("unroll")
 
-// _cuda_plan.py has the same four numbers.
+// _cuda_plan.py has the same five numbers.
 #define THREADS_PER_BLOCK 256
 #define MAX_RANK 8
 #define PACK_BYTES 16
-#define ROWS_PER_TASK 8
+#define TASKS_PER_THREAD 2 // in the flat, rows and strided kernels; in the others, one
+#define RUN 8 // the rows or single elements in a task: as many as one block of Philox has units
 
 // A byte times this is that byte eight times over.
 #define EVERY_BYTE 0x0101010101010101ull
 
-// What has strides: the four arrays, and the number of an element's unit.
-enum { OUT, X, BIAS, RESIDUAL, UNIT, STRIDED_COUNT };
+// What moves with a step along an axis: the four arrays, in elements; the number of the unit; and the
+// position along the axis that runs follow.
+enum { OUT, X, BIAS, RESIDUAL, UNIT, POSITION, COORDINATES };
 
-// Python packs these fields by position.
+enum Options {
+    HAS_BIAS = 1,
+    HAS_RESIDUAL = 2,
+    GATHER_X = 4, // this input's elements do not form aligned packs, and are read one by one
+    GATHER_BIAS = 8,
+    GATHER_RESIDUAL = 16,
+    SHARED = 32,   // the elements of a pack, or of a run of single ones, are all in one unit
+    STRADDLE = 64, // a task's units may lie in two blocks of Philox
+    TAIL = 128,    // elements are left after the last whole pack, and have a thread block of their own
+};
+
+// Python packs the fields of these two by position.
+struct Axis {
+    i64 size;                // in tasks
+    u64 multiplier, shift;   // see `divide`
+    i64 stride[COORDINATES]; // from one task to the next
+};
+
 struct Params {
-    char *data[4];           // by OUT to RESIDUAL; null for an absent bias or residual
+    char *data[4];           // by OUT to RESIDUAL
     const u64 *seed_pointer; // if set, the seed is read from here, so a CUDA graph sees it change
     u64 seed, offset;
     double scale;
-    i64 threshold;
-    i64 count;                           // elements
-    i64 tasks;                           // one per thread, if the grid is large enough
-    i64 bias_period;                     // the dense kernels read bias[element % bias_period]
-    i64 rank;                            // only for the strided kernel
-    i64 size[MAX_RANK];                  // innermost axis first; each kernel says what it reads
-    i64 stride[STRIDED_COUNT][MAX_RANK]; // only for the strided kernel; bytes, or units for UNIT
+    float float_scale;
+    unsigned threshold;
+    i64 tasks;
+    i64 length;                 // of the axis that runs follow; for flat and planes, of the array
+    i64 item_step[COORDINATES]; // from one element of a pack to the next
+    i64 run_step[COORDINATES];  // from one row or element of a run to the next
+    Axis axis[MAX_RANK];        // innermost first
 };
 
 // A pack, as it is stored.
 struct alignas(PACK_BYTES) Words {
-    unsigned a, b, c, d;
+    unsigned word[4];
 };
 
 // ---- What needs the device. On the host, the tests define these themselves. ----
 
 #ifdef __CUDACC__
 // Left to itself, NVRTC splits a store of 16-bit values into smaller ones.
-DEVICE void store(char *to, Words words) {
+DEVICE void store(Words *to, Words words) {
+    const unsigned *w = words.word;
     asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};"
-                 :: "l"(__cvta_generic_to_global(to)),
-                    "r"(words.a), "r"(words.b), "r"(words.c), "r"(words.d)
+                 :: "l"(__cvta_generic_to_global(to)), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3])
                  : "memory");
 }
+
+// Given an `if`, the compiler branches around each store, and works out its address anew inside.
+#define STORE_IF(Type, ptx_type, constraint)                                                    \
+    DEVICE void store_if(bool wanted, Type *to, Type value) {                                   \
+        asm volatile("{.reg .pred w; setp.ne.u32 w, %0, 0; @w st.global." ptx_type " [%1], %2;}" \
+                     :: "r"((unsigned)wanted), "l"(__cvta_generic_to_global(to)), constraint(value) \
+                     : "memory");                                                               \
+    }
+STORE_IF(unsigned short, "u16", "h")
+STORE_IF(float, "f32", "f")
+STORE_IF(double, "f64", "d")
 
 // In PTX, because CuPy compiles with -ftz=true and the compiler may fuse a multiply into an add.
 // Either would give other bits than the CPU does.
@@ -68,44 +102,65 @@ DEVICE float add(float a, float b) {
 }
 DEVICE double multiply(double a, double b) { return __dmul_rn(a, b); }
 DEVICE double add(double a, double b) { return __dadd_rn(a, b); }
+DEVICE unsigned high_product(unsigned a, unsigned b) { return __umulhi(a, b); }
+DEVICE u64 high_product(u64 a, u64 b) { return __umul64hi(a, b); }
 DEVICE float from_half(unsigned short half) {
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));
     return value;
 }
+#if __CUDA_ARCH__ < 800
 DEVICE unsigned short to_half(float value) {
     unsigned short half;
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(value));
     return half;
 }
 #endif
+#endif
 
 // ---- The dtypes. Each is `Stored` in memory, and widened to `Wide` for arithmetic. ----
+//
+// From sm_80 on, one instruction rounds two values to 16 bits each. PTX names the high one first.
 
 struct float16 {
     typedef unsigned short Stored;
     typedef float Wide;
     DEVICE float widen(Stored bits) { return from_half(bits); }
-    DEVICE Stored narrow(float value) { return to_half(value); }
+    DEVICE float widen_high(unsigned pair) { return from_half(pair >> 16); }
+    DEVICE Stored narrow(float value) { return (Stored)narrow_pair(value, 0); }
+    DEVICE unsigned narrow_pair(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+        unsigned pair;
+        asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+        return pair;
+#else
+        return to_half(low) | (unsigned)to_half(high) << 16;
+#endif
+    }
 };
 
 struct bfloat16 {
     typedef unsigned short Stored;
     typedef float Wide;
     DEVICE float widen(Stored bits) { return __uint_as_float((unsigned)bits << 16); }
-    DEVICE Stored narrow(float value) {
+    DEVICE float widen_high(unsigned pair) { return __uint_as_float(pair & 0xFFFF0000); }
+    DEVICE Stored narrow(float value) { return (Stored)narrow_pair(value, 0); }
 #if __CUDA_ARCH__ >= 800
-        Stored bits;
-        asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
-        return bits;
+    DEVICE unsigned narrow_pair(float low, float high) {
+        unsigned pair;
+        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+        return pair;
+    }
 #else
-        // To nearest even: adding 0x7FFF carries if the low half is above the tie, and on an odd
-        // value, one more makes the tie carry too. A NaN could carry into the sign, so it is apart.
+    DEVICE unsigned narrow_pair(float low, float high) { return top(low) | top(high) << 16; }
+    // To nearest even: adding 0x7FFF carries if the low half is above the tie, and on an odd value,
+    // one more makes the tie carry too. A NaN could carry into the sign, so it is apart.
+    DEVICE unsigned top(float value) {
         const unsigned quiet_nan = 0x7FFF;
         unsigned bits = __float_as_uint(value);
         return value != value ? quiet_nan : (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
-#endif
     }
+#endif
 };
 
 template <class T> struct Native {
@@ -118,194 +173,345 @@ template <class T> struct Native {
 typedef Native<float> float32;
 typedef Native<double> float64;
 
-// ---- What the kernels share ----
+// Several elements, widened.
+template <class T, int COUNT> struct Values {
+    typename T::Wide item[COUNT];
 
-template <class T> struct alignas(PACK_BYTES) Pack {
-    enum { SIZE = PACK_BYTES / sizeof(typename T::Stored) };
-    typename T::Stored item[SIZE];
-};
-
-// Each step rounds to the dtype, so the result is that of three separate operations.
-template <class T> DEVICE typename T::Stored sum(typename T::Stored a, typename T::Stored b) {
-    return T::narrow(add(T::widen(a), T::widen(b)));
-}
-
-template <class T>
-DEVICE typename T::Stored drop(const Params &p, typename T::Stored x, bool keep) {
-    typename T::Stored scaled = T::narrow(multiply(T::widen(x), (typename T::Wide)p.scale));
-    return keep ? scaled : 0;
-}
-
-// Bit j tells whether unit + j is kept, for j below `count`, which is 8 at most.
-DEVICE unsigned keep_bits(const Params &p, u64 seed, i64 unit, int count) {
-    // `index >> 3` is the first unit's block, and `index & 7` its place in that block.
-    u64 index = p.offset + unit;
-    unsigned keep = philox_keep(seed, index >> 3, p.threshold);
-    // Eight units from unit 3 on, say, are the last five of one block and three of the next.
-    if ((int)(index & 7) + count > UNITS_PER_BLOCK)
-        keep |= philox_keep(seed, (index >> 3) + 1, p.threshold) << UNITS_PER_BLOCK;
-    return (keep >> (index & 7)) & ((1u << count) - 1);
-}
-
-// One element, given its byte distance in each array. A dropped one is not read.
-template <class T> DEVICE void run_item(const Params &p, const i64 *at, bool keep) {
-    typedef typename T::Stored Stored;
-    Stored value = 0;
-    if (keep) {
-        value = *(const Stored *)(p.data[X] + at[X]);
-        if (p.data[BIAS]) value = sum<T>(value, *(const Stored *)(p.data[BIAS] + at[BIAS]));
-        value = drop<T>(p, value, /*keep=*/true);
-    }
-    if (p.data[RESIDUAL]) value = sum<T>(*(const Stored *)(p.data[RESIDUAL] + at[RESIDUAL]), value);
-    *(Stored *)(p.data[OUT] + at[OUT]) = value;
-}
-
-template <class T> DEVICE Pack<T> load(const Params &p, int array, i64 element) {
-    return *(const Pack<T> *)((const typename T::Stored *)p.data[array] + element);
-}
-
-// The pack that starts at `element`, given x's values there. Bit i of `keep` is item i's.
-template <class T> DEVICE void run_pack(const Params &p, i64 element, Pack<T> x, unsigned keep) {
-    if (p.data[BIAS]) {
-        Pack<T> bias = load<T>(p, BIAS, element % p.bias_period);
-        for (int i = 0; i < Pack<T>::SIZE; i++) x.item[i] = sum<T>(x.item[i], bias.item[i]);
-    }
-    for (int i = 0; i < Pack<T>::SIZE; i++) x.item[i] = drop<T>(p, x.item[i], (keep >> i) & 1);
-    if (p.data[RESIDUAL]) {
-        Pack<T> residual = load<T>(p, RESIDUAL, element);
-        for (int i = 0; i < Pack<T>::SIZE; i++) x.item[i] = sum<T>(residual.item[i], x.item[i]);
-    }
-    Words words;
-    memcpy(&words, &x, sizeof words);
-    store(p.data[OUT] + element * sizeof(typename T::Stored), words);
-}
-
-// The elements after the last whole pack.
-template <class T> DEVICE void run_tail(const Params &p, i64 element, unsigned keep) {
-    const i64 size = sizeof(typename T::Stored);
-    for (; element < p.count; element++, keep >>= 1) {
-        i64 bytes = element * size;
-        i64 bias_bytes = element % p.bias_period * size;
-        i64 at[4] = {bytes, bytes, bias_bytes, bytes};
-        run_item<T>(p, at, keep & 1);
-    }
-}
-
-// ---- The kernels. Each function does one task. ----
-
-// Dense, and each element is the next unit. The load is under way while Philox runs.
-template <class T> DEVICE void flat(const Params &p, u64 seed, i64 task) {
-    const int SIZE = Pack<T>::SIZE;
-    i64 element = task * SIZE;
-    if (element + SIZE > p.count) return run_tail<T>(p, element, keep_bits(p, seed, element, SIZE));
-    Pack<T> x = load<T>(p, X, element);
-    run_pack<T>(p, element, x, keep_bits(p, seed, element, SIZE));
-}
-
-// Dense, in planes of size[0] elements that share a unit. A pack that is all dropped is not read.
-template <class T> DEVICE void planes(const Params &p, u64 seed, i64 task) {
-    const int SIZE = Pack<T>::SIZE;
-    const i64 plane = p.size[0];
-    i64 element = task * SIZE;
-    i64 unit = element / plane;
-    i64 left_in_plane = (unit + 1) * plane - element;
-    unsigned keep = 0;
-    if (left_in_plane >= SIZE) {
-        keep = keep_bits(p, seed, unit, 1) ? (1u << SIZE) - 1 : 0;
-    } else {
-        // The pack reaches into the next plane, or into several if planes are smaller than packs.
-        unsigned plane_bits = keep_bits(p, seed, unit, plane >= SIZE ? 2 : SIZE);
-        for (int i = 0; i < SIZE; i++) {
-            keep |= (plane_bits & 1) << i;
-            if (--left_in_plane == 0) {
-                left_in_plane = plane;
-                plane_bits >>= 1;
-            }
+    // Rounds each to the dtype, as storing and loading it would.
+    METHOD void round() {
+        if constexpr (sizeof(typename T::Stored) == 2) {
+            UNROLL for (int i = 0; i < COUNT; i += 2) set_pair(i, pair(i));
         }
     }
-    if (element + SIZE > p.count) return run_tail<T>(p, element, keep);
-    run_pack<T>(p, element, keep ? load<T>(p, X, element) : Pack<T>(), keep);
-}
-
-// A task's place in dense channels-last samples, each of size[1] rows of size[0] channels. A row is
-// a pixel, and its channels fill whole packs. A task is one pack of channels in eight rows.
-template <class T> struct Rows {
-    i64 sample, row, column; // of the task's first element
-    int count;               // its rows: fewer than eight at the end of a sample
-
-    // Neighbouring tasks take neighbouring packs, so that a warp reads contiguous memory. A band is
-    // the eight rows that such tasks have in common.
-    __device__ __forceinline__ Rows(const Params &p, i64 task) {
-        i64 packs_per_row = p.size[0] / Pack<T>::SIZE;
-        i64 bands_per_sample = (p.size[1] + ROWS_PER_TASK - 1) / ROWS_PER_TASK;
-        i64 band = task / packs_per_row;
-        sample = band / bands_per_sample;
-        row = (band - sample * bands_per_sample) * ROWS_PER_TASK;
-        column = (task - band * packs_per_row) * Pack<T>::SIZE;
-        i64 rows_left = p.size[1] - row;
-        count = rows_left < ROWS_PER_TASK ? (int)rows_left : ROWS_PER_TASK;
-    }
-
-    // Byte r of `keep` is row r's. All loads come before the first store, to be in flight together.
-    __device__ __forceinline__ void run(const Params &p, u64 keep) const {
-        i64 first = (sample * p.size[1] + row) * p.size[0] + column;
-        Pack<T> x[ROWS_PER_TASK];
-#pragma unroll
-        for (int r = 0; r < ROWS_PER_TASK; r++)
-            x[r] = r < count && keep ? load<T>(p, X, first + r * p.size[0]) : Pack<T>();
-#pragma unroll
-        for (int r = 0; r < ROWS_PER_TASK; r++)
-            if (r < count) run_pack<T>(p, first + r * p.size[0], x[r], (unsigned)(keep >> (8 * r)));
+    METHOD unsigned pair(int i) const { return T::narrow_pair(item[i], item[i + 1]); }
+    METHOD void set_pair(int i, unsigned bits) {
+        item[i] = T::widen((typename T::Stored)bits);
+        item[i + 1] = T::widen_high(bits);
     }
 };
 
-// Channels-last, and a channel is a unit: one draw serves all eight rows.
-template <class T> DEVICE void channels(const Params &p, u64 seed, i64 task) {
-    Rows<T> rows(p, task);
-    u64 keep = keep_bits(p, seed, rows.sample * p.size[0] + rows.column, Pack<T>::SIZE);
-    rows.run(p, keep * EVERY_BYTE);
-}
+// The kernels, and what they share. An Index holds any distance within the call's arrays. It has 32
+// bits where that is enough, since arithmetic on 64 takes at least two instructions.
+template <class T, class Index, class Unsigned> struct Kernels {
+    typedef typename T::Stored Stored;
+    typedef typename T::Wide Wide;
+    static constexpr int PACK = PACK_BYTES / sizeof(Stored); // elements
 
-// Channels-last, and an element is a unit: the eight rows of a column are consecutive units.
-template <class T> DEVICE void transposed(const Params &p, u64 seed, i64 task) {
-    Rows<T> rows(p, task);
-    i64 unit = (rows.sample * p.size[0] + rows.column) * p.size[1] + rows.row;
-    u64 keep = 0;
-    for (int i = 0; i < Pack<T>::SIZE; i++, unit += p.size[1]) {
-        // Bit r of column i has to become bit i of byte r. Copy the column's bits to every byte...
-        u64 column = keep_bits(p, seed, unit, rows.count) * EVERY_BYTE;
-        // ...leave only bit r in byte r...
-        column &= 0x8040201008040201;
-        // ...and add 0x7F to each byte, which sets its top bit unless it is 0.
-        column += 0x7F * EVERY_BYTE;
-        keep |= ((column >> 7) & EVERY_BYTE) << i;
+    const Params &p;
+    int rank;         // this and the next are constants on the device
+    unsigned options;
+    u64 seed;
+
+    DEVICE Kernels start(const Params &p, int rank, unsigned options) {
+        return {p, rank, options, p.seed_pointer ? *p.seed_pointer : p.seed};
     }
-    rows.run(p, keep);
-}
 
-// Any layout and alignment, one element at a time.
-template <class T> DEVICE void strided(const Params &p, u64 seed, i64 task) {
-    // The task is the element's number. Take it apart into an index along each axis.
-    i64 at[STRIDED_COUNT] = {};
-#pragma unroll
-    for (int axis = 0; axis < MAX_RANK; axis++) {
-        if (axis >= p.rank) break;
-        i64 outer = task / p.size[axis];
-        i64 index = task - outer * p.size[axis];
-        for (int array = 0; array < STRIDED_COUNT; array++)
-            at[array] += index * p.stride[array][axis];
-        task = outer;
+    METHOD bool has(unsigned option) const { return options & option; }
+
+    // ---- Where a task is ----
+
+    struct Place {
+        Index at[COORDINATES];
+
+        METHOD Place moved(const i64 *step, Index steps) const {
+            Place place;
+            UNROLL for (int c = 0; c < COORDINATES; c++)
+                place.at[c] = at[c] + steps * (Index)step[c];
+            return place;
+        }
+    };
+
+    // The number of this thread's first task. Its next is THREADS_PER_BLOCK further on, so that in
+    // each access a warp reads contiguous memory.
+    METHOD Index first_task(int tasks_per_thread) const {
+        return (Index)blockIdx.x * THREADS_PER_BLOCK * tasks_per_thread + threadIdx.x;
     }
-    run_item<T>(p, at, keep_bits(p, seed, at[UNIT], 1));
-}
 
-// Defines the entry point kind_dtype. If the grid is smaller than the work, a thread takes several
-// tasks. _cuda.py appends a use of this for the one kernel it needs, which keeps the first call
-// short.
-#define KERNEL(kind, dtype)                                                                     \
-    extern "C" __global__ void __launch_bounds__(THREADS_PER_BLOCK)                             \
-        kind##_##dtype(const Params p) {                                                        \
-        u64 seed = p.seed_pointer ? *p.seed_pointer : p.seed;                                   \
-        i64 task = (i64)blockIdx.x * blockDim.x + threadIdx.x;                                  \
-        for (; task < p.tasks; task += (i64)gridDim.x * blockDim.x) kind<dtype>(p, seed, task); \
+    // number / axis.size, by a multiplication (Granlund and Montgomery, 1994).
+    METHOD Index divide(Unsigned number, const Axis &axis) const {
+        return (high_product(number, (Unsigned)axis.multiplier) + number) >> axis.shift;
+    }
+
+    // Takes a task's number apart into an index along each axis.
+    METHOD Place locate(Index task) const {
+        Place place = {};
+        UNROLL for (int a = 0; a < MAX_RANK; a++) {
+            if (a >= rank) break;
+            Index outer = a + 1 < rank ? divide(task, p.axis[a]) : 0;
+            place = place.moved(p.axis[a].stride, task - outer * (Index)p.axis[a].size);
+            task = outer;
+        }
+        return place;
+    }
+
+    // The place of an element of dense arrays, if each element is the next unit.
+    METHOD Place dense_place(Index element) const {
+        return {{element, element, element, element, element, element}};
+    }
+
+    // ---- Which elements are kept ----
+
+    METHOD u64 index_of(Index unit) const { return p.offset + (Unsigned)unit; }
+
+    METHOD unsigned block_bits(u64 index) const {
+        return philox_keep(seed, index / UNITS_PER_BLOCK, p.threshold);
+    }
+
+    // Bit j tells whether unit + j is kept, for j below `count`, which is 2, 4 or 8. Without
+    // STRADDLE, the units start on a multiple of `count`.
+    METHOD unsigned keep_bits(Index unit, int count) const {
+        u64 index = index_of(unit);
+        unsigned keep = block_bits(index);
+        int skipped = index % UNITS_PER_BLOCK;
+        if (!has(STRADDLE)) {
+            skipped &= -count; // changes nothing, but shows the compiler that 8 units need no shift
+        } else if (skipped + count > UNITS_PER_BLOCK) {
+            // Eight units from unit 3 on, say, are the last five of one block and three of the next.
+            keep |= block_bits(index + UNITS_PER_BLOCK) << UNITS_PER_BLOCK;
+        }
+        return (keep >> skipped) & ((1u << count) - 1);
+    }
+
+    // All ones if the unit is kept, and otherwise 0. To pick one field is cheaper than to test eight.
+    METHOD unsigned shared_bits(Index unit) const {
+        u64 index = index_of(unit), block = index / UNITS_PER_BLOCK;
+        unsigned w[4] = {(unsigned)block, (unsigned)(block >> 32), 0, 0};
+        philox(w, (unsigned)seed, (unsigned)(seed >> 32));
+        unsigned word = index & 4 ? (index & 2 ? w[3] : w[2]) : (index & 2 ? w[1] : w[0]);
+        unsigned field = index & 1 ? word >> 16 : word & 0xFFFF;
+        return field >= p.threshold ? ~0u : 0;
+    }
+
+    // ---- Reading, computing and writing ----
+
+    // Turns x into the result, short of its last rounding. The earlier steps each round to the dtype,
+    // so the result is that of three separate operations. `read` gives an array's values.
+    template <int COUNT, class Read>
+    METHOD void compute(Values<T, COUNT> &x, unsigned keep, Read read) const {
+        if (has(HAS_BIAS)) {
+            Values<T, COUNT> bias = read(BIAS);
+            UNROLL for (int i = 0; i < COUNT; i++) x.item[i] = add(x.item[i], bias.item[i]);
+            x.round();
+        }
+        Wide scale = sizeof(Wide) == sizeof(float) ? p.float_scale : p.scale;
+        UNROLL for (int i = 0; i < COUNT; i++) {
+            Wide scaled = multiply(x.item[i], scale);
+            x.item[i] = (keep >> i) & 1 ? scaled : 0;
+        }
+        if (has(HAS_RESIDUAL)) {
+            x.round();
+            Values<T, COUNT> residual = read(RESIDUAL);
+            UNROLL for (int i = 0; i < COUNT; i++) x.item[i] = add(residual.item[i], x.item[i]);
+        }
+    }
+
+    METHOD Stored *address(int array, Place place) const {
+        return (Stored *)p.data[array] + place.at[array];
+    }
+
+    // Of a run of single elements, only those from `first` to `last` exist. Each of the others is
+    // read as the nearest that does, which takes fewer instructions than not to read it.
+    struct Span {
+        int first, last;
+
+        METHOD int nearest(int i) const {
+            if (i < first) i = first;
+            return i < last ? i : last;
+        }
+    };
+
+    METHOD Values<T, RUN> load_run(int array, Place place, Span span) const {
+        Values<T, RUN> values;
+        UNROLL for (int i = 0; i < RUN; i++)
+            values.item[i] = T::widen(*address(array, place.moved(p.run_step, span.nearest(i))));
+        return values;
+    }
+
+    METHOD void finish_run(Place place, Span span, Values<T, RUN> x, unsigned keep,
+                           bool stores) const {
+        compute(x, keep, [&](int array) { return load_run(array, place, span); });
+        UNROLL for (int i = 0; i < RUN; i++) {
+            const int nearest = span.nearest(i);
+            Stored *out = address(OUT, place.moved(p.run_step, nearest));
+            store_if(stores && nearest == i, out, T::narrow(x.item[i]));
+        }
+    }
+
+    METHOD Words load_pack(int array, Place place) const {
+        if (!has(GATHER_X << (array - X))) return *(const Words *)address(array, place);
+        Stored items[PACK];
+        UNROLL for (int i = 0; i < PACK; i++) items[i] = *address(array, place.moved(p.item_step, i));
+        Words words;
+        memcpy(&words, items, sizeof words);
+        return words;
+    }
+
+    METHOD Values<T, PACK> widen(Words words) const {
+        Values<T, PACK> values;
+        if constexpr (sizeof values == sizeof words) {
+            memcpy(&values, &words, sizeof words);
+        } else {
+            UNROLL for (int w = 0; w < 4; w++) values.set_pair(2 * w, words.word[w]);
+        }
+        return values;
+    }
+
+    // The result for one pack, given x's words there. Bit i of `keep` is item i's.
+    METHOD Words pack_result(Place place, Words words, unsigned keep) const {
+        Values<T, PACK> x = widen(words);
+        compute(x, keep, [&](int array) { return widen(load_pack(array, place)); });
+        if constexpr (sizeof x == sizeof words) {
+            memcpy(&words, &x, sizeof words);
+        } else {
+            UNROLL for (int w = 0; w < 4; w++) words.word[w] = x.pair(2 * w);
+        }
+        return words;
+    }
+
+    METHOD void store_pack(Place place, Words words) const {
+        store((Words *)address(OUT, place), words);
+    }
+
+    // ---- The kernels ----
+
+    // Packs whose elements are consecutive units, or share one. The loads come first, to be under
+    // way while Philox runs. Only where that could save them do they wait for it.
+    template <class Locate> METHOD void run_packs(Locate place_of) const {
+        const Index first = first_task(TASKS_PER_THREAD), last = (Index)p.tasks - 1;
+        Place place[TASKS_PER_THREAD];
+        Words words[TASKS_PER_THREAD] = {};
+        unsigned keep[TASKS_PER_THREAD];
+        UNROLL for (int k = 0; k < TASKS_PER_THREAD; k++) {
+            // Past the end, a thread repeats the last task and stores nothing. With no branch
+            // between its packs, they share Philox's keys.
+            Index task = first + k * THREADS_PER_BLOCK;
+            place[k] = place_of(task < last ? task : last);
+            keep[k] = has(SHARED) ? shared_bits(place[k].at[UNIT]) : ~0u;
+            if (keep[k]) words[k] = load_pack(X, place[k]);
+        }
+        UNROLL for (int k = 0; k < TASKS_PER_THREAD; k++) {
+            if (!has(SHARED)) keep[k] = keep_bits(place[k].at[UNIT], PACK);
+            words[k] = pack_result(place[k], words[k], keep[k]);
+        }
+        UNROLL for (int k = 0; k < TASKS_PER_THREAD; k++)
+            if (first + k * THREADS_PER_BLOCK <= last) store_pack(place[k], words[k]);
+    }
+
+    METHOD bool is_in_tail_block() const { return has(TAIL) && blockIdx.x + 1 == gridDim.x; }
+
+    // The elements of dense arrays after the last whole pack, one for each thread.
+    template <class UnitOf> METHOD void run_tail(UnitOf unit_of) const {
+        const Index element = (Index)p.tasks * PACK + threadIdx.x;
+        if (element >= (Index)p.length) return;
+        const Place place = dense_place(element);
+        const Span only_one = {0, 0};
+        finish_run(place, only_one, load_run(X, place, only_one), shared_bits(unit_of(element)),
+                   /*stores=*/true);
+    }
+
+    // Dense, and each element is the next unit.
+    METHOD void flat() const {
+        if (is_in_tail_block()) return run_tail([](Index element) { return element; });
+        run_packs([&](Index task) { return dense_place(task * PACK); });
+    }
+
+    // Rows of whole packs, with any strides between them.
+    METHOD void rows() const {
+        run_packs([&](Index task) { return locate(task); });
+    }
+
+    // Dense, in planes of axis[0].size elements that share a unit. A plane is longer than a pack.
+    METHOD void planes() const {
+        if (is_in_tail_block())
+            return run_tail([&](Index element) { return divide(element, p.axis[0]); });
+        Index task = first_task(1);
+        if (task >= (Index)p.tasks) return;
+        const Index element = task * PACK, plane = (Index)p.axis[0].size;
+        Index unit = divide(element, p.axis[0]);
+        Index left_in_plane = (unit + 1) * plane - element;
+
+        // The pack has the end of one plane, and perhaps the start of the next.
+        unsigned plane_bits = keep_bits(unit, 2);
+        unsigned in_first = left_in_plane < PACK ? (1u << left_in_plane) - 1 : ~0u;
+        unsigned keep = (plane_bits & 1 ? in_first : 0) | (plane_bits & 2 ? ~in_first : 0);
+        Place place = dense_place(element);
+        Words words = {};
+        if (keep & ((1u << PACK) - 1)) words = load_pack(X, place);
+        store_pack(place, pack_result(place, words, keep));
+    }
+
+    // A pack in each of eight rows, or in fewer at the end. Byte r of `keep` is row r's. All loads
+    // come before the first store, to be in flight together.
+    METHOD void run_rows(Place place, u64 keep) const {
+        const Index rows_left = (Index)p.length - place.at[POSITION];
+        Words words[RUN] = {};
+        UNROLL for (int r = 0; r < RUN; r++)
+            if (r < rows_left && keep) words[r] = load_pack(X, place.moved(p.run_step, r));
+        UNROLL for (int r = 0; r < RUN; r++) {
+            if (r >= rows_left) return;
+            Place row = place.moved(p.run_step, r);
+            store_pack(row, pack_result(row, words[r], (unsigned)(keep >> (8 * r))));
+        }
+    }
+
+    // Channels-last, and a channel is a unit: one draw serves all eight rows, each of them a pixel.
+    METHOD void channels() const {
+        Index task = first_task(1);
+        if (task >= (Index)p.tasks) return;
+        Place place = locate(task);
+        run_rows(place, keep_bits(place.at[UNIT], PACK) * EVERY_BYTE);
+    }
+
+    // Channels-last, and an element is a unit: the eight rows of a column are consecutive units.
+    METHOD void transposed() const {
+        Index task = first_task(1);
+        if (task >= (Index)p.tasks) return;
+        Place place = locate(task);
+        u64 keep = 0;
+        UNROLL for (int i = 0; i < PACK; i++) {
+            // Bit r of column i has to become bit i of byte r. Copy its bits to every byte...
+            u64 column = keep_bits(place.moved(p.item_step, i).at[UNIT], RUN) * EVERY_BYTE;
+            // ...leave only bit r in byte r...
+            column &= 0x8040201008040201;
+            // ...and add 0x7F to each byte, which sets its top bit unless it is 0.
+            column += 0x7F * EVERY_BYTE;
+            keep |= ((column >> 7) & EVERY_BYTE) << i;
+        }
+        run_rows(place, keep);
+    }
+
+    // Any layout and alignment: a run of eight single elements, in one unit or one block of them.
+    METHOD void strided() const {
+        const Index first = first_task(TASKS_PER_THREAD), last = (Index)p.tasks - 1;
+        UNROLL for (int k = 0; k < TASKS_PER_THREAD; k++) {
+            const Index task = first + k * THREADS_PER_BLOCK;
+            run_strided(locate(task < last ? task : last), /*stores=*/task <= last);
+        }
+    }
+
+    METHOD void run_strided(Place place, bool stores) const {
+        const u64 index = index_of(place.at[UNIT]);
+        // Where the units start inside a block, the runs move back to the start of that block. The
+        // first then begins before the axis does, and the plan allows for one more at the end.
+        if (has(STRADDLE)) place = place.moved(p.run_step, -(int)(index % UNITS_PER_BLOCK));
+
+        const Index position = place.at[POSITION], left = (Index)p.length - position;
+        Span span;
+        span.first = has(STRADDLE) && position < 0 ? -position : 0;
+        span.last = (left < RUN ? left : RUN) - 1;
+        const Values<T, RUN> x = load_run(X, place, span);
+        const unsigned keep = has(SHARED) ? shared_bits(place.at[UNIT]) : block_bits(index);
+        finish_run(place, span, x, keep, stores);
+    }
+};
+
+template <class T> using Kernels32 = Kernels<T, int, unsigned>;
+template <class T> using Kernels64 = Kernels<T, i64, u64>;
+
+// Defines an entry point. _cuda.py appends a use of this for the one kernel that it needs. Where
+// the seed lies is no option, so that capturing a graph compiles nothing that a warm-up did not.
+// Room for four blocks on a multiprocessor leaves each thread 64 registers.
+#define KERNEL(name, kind, dtype, index_bits, rank, options)                                  \
+    extern "C" __global__ void __launch_bounds__(THREADS_PER_BLOCK, 4) name(const Params p) { \
+        Kernels##index_bits<dtype>::start(p, rank, options).kind();                           \
     }
