@@ -35,6 +35,7 @@ def on_a_pretended_gpu(capturing=False):
         for name, value in (("is_cpu", False), ("is_cuda", True), ("get_device", lambda _: 3)):
             patch.setattr(torch.Tensor, name, value)
         patch.setattr(torch.cuda, "device", guard)
+        patch.setattr(torch.cuda, "current_device", lambda: guarded[-1] if guarded else 0)
         patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: capturing)
         patch.setattr(_private, "current_stream", lambda device: 100 + device)
         patch.setattr(_cuda, "run", run)

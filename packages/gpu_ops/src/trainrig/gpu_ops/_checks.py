@@ -84,6 +84,12 @@ def channel_rank(shape: Sequence[int], *, spatial: int) -> None:
     )
 
 
+def distinct_axes(axes: Sequence[int], shape: Sequence[int]) -> None:
+    """Refuse `axes` that repeat, or that an array of this shape does not have."""
+    if len(set(axes) & set(range(len(shape)))) != len(axes):
+        raise ValueError(f"axes must be distinct axes of x, got {axes} for shape {tuple(shape)}")
+
+
 def has_samples(shape: Sequence[int]) -> None:
     """Refuse a shape with no first axis for `drop_path` to drop along."""
     if len(shape) == 0:
@@ -92,14 +98,14 @@ def has_samples(shape: Sequence[int]) -> None:
 
 def broadcasts(name: str, shape: Sequence[int], target: Sequence[int]) -> None:
     """Refuse a bias or residual whose `shape` does not broadcast to x's, which is `target`."""
-    if not _broadcasts_to(shape, target):
+    if not broadcasts_to(shape, target):
         raise ValueError(
             f"{name} of shape {tuple(shape)} does not broadcast to x's shape {tuple(target)}; "
             "its sizes must match x's last ones, or be 1"
         )
 
 
-def _broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
+def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
     missing_axes = len(target) - len(shape)
     if missing_axes < 0:
         return False

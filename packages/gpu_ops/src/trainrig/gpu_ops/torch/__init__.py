@@ -8,10 +8,17 @@
   the operator `trainrig::dropout` (`_op`), which they can record.
 
 Both end in `_launch`, which hands the tensors' memory to a kernel. `_seeds` draws a seed where the
-caller gave none, and `_private` holds all that we use of torch's private API.
+caller gave none, and `_private` holds what these use of torch's private API.
 
-Saved models, FX graphs and exported programs name `_modules`, `_functions` and the `trainrig::*`
-operators, so those keep their names.
+The rest builds on those:
+
+- `_shards` serves a `DTensor`, through the operator `trainrig::dropout_parts` (`_parts`).
+- `_linear` is `dropout_linear`, and `_lora` brings it to PEFT's adapters.
+- `_unreached` finds the dropout that `swap` cannot replace, and `_enable` reaches all of it.
+- `_attention` is attention with our dropout inside.
+
+Saved models, FX graphs and exported programs name `_modules`, `_functions`, `_linear`, `_lora` and
+the `trainrig::*` operators, so those keep their names.
 """
 
 try:
@@ -21,7 +28,11 @@ except ModuleNotFoundError as _error:
         "trainrig.gpu_ops.torch needs PyTorch; install the extra trainrig-gpu-ops[torch]"
     ) from _error
 
+from ._attention import attention_kernel, scaled_dot_product_attention
+from ._enable import EnableHandle, enable
 from ._functions import drop_path, dropout, dropout1d, dropout2d, dropout3d, dropout_add
+from ._linear import dropout_linear
+from ._lora import swap_lora
 from ._modules import Dropout, Dropout1d, Dropout2d, Dropout3d, DropPath, swap
 
 __all__ = [
@@ -30,13 +41,19 @@ __all__ = [
     "Dropout1d",
     "Dropout2d",
     "Dropout3d",
+    "EnableHandle",
+    "attention_kernel",
     "drop_path",
     "dropout",
     "dropout1d",
     "dropout2d",
     "dropout3d",
     "dropout_add",
+    "dropout_linear",
+    "enable",
+    "scaled_dot_product_attention",
     "swap",
+    "swap_lora",
 ]
 
 

@@ -11,9 +11,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from . import _private, _seeds, _traced
-from ._launch import Mask, launch, readable_seed
+from . import _traced
+from ._launch import Mask, launch, launch_fused, readable_seed
+from ._private import bare_apply, can_bypass_dispatcher
+from ._seeds import draw_eagerly
 
 
 def apply(
@@ -30,32 +33,48 @@ def apply(
 
     There is a bias only where there is a residual.
     """
-    direct = not torch.compiler.is_compiling() and _private.can_bypass_dispatcher(x)
-    if direct and (inplace or residual is not None):
-        direct = _kernel_suffices(x, bias, residual, inplace=inplace)
-    if not direct:
+    direct = not is_compiling() and can_bypass_dispatcher(x)
+    is_usual = residual is None and not inplace
+    if not direct or not (is_usual or _kernel_suffices(x, bias, residual, inplace=inplace)):
+        if inplace and x.is_nested:  # torch cannot differentiate a copy into one
+            raise TypeError("a nested tensor cannot be dropped in place; pass inplace=False")
         result = _traced.apply(x, bias, residual, p, seed, offset, axes)
         return x.copy_(result) if inplace else result
 
     needs_grad = x.requires_grad or (residual is not None and _addends_need_grad(bias, residual))
     if seed is None:
-        seed = _seeds.draw_eagerly(x)
+        seed = draw_eagerly(x)
     elif not isinstance(seed, int):
         seed = _current_value(seed, x, needs_grad=needs_grad)
     mask = (p, seed, offset, axes)
 
+    if is_usual:
+        return bare_apply(SeededDropout)(x, mask) if needs_grad else launch(x, mask)
     record = needs_grad and torch.is_grad_enabled()
     if inplace:
         return _overwrite(x, bias, residual, mask, record=record)
     if record:
-        return _private.bare_apply(SeededDropout)(x, bias, residual, mask, inplace)
-    return launch(x, bias, residual, mask)
+        return bare_apply(SeededDropoutAdd)(x, bias, residual, mask, inplace)
+    return launch_fused(x, bias, residual, mask)
 
 
 class SeededDropout(torch.autograd.Function):
-    """The gradient of the direct way. It keeps the description of the mask, and no tensor."""
+    """The gradient in the usual case. It keeps the description of the mask, and no tensor."""
 
     # `forward` takes ctx, because a separate setup_context costs torch a signature lookup per call.
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, mask: Mask) -> Tensor:
+        ctx.mask = mask
+        return launch(x, mask)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _drop_gradient(grad, ctx.mask), None
+
+
+class SeededDropoutAdd(torch.autograd.Function):
+    """The same with a residual, or in place. torch takes time over each argument, even a None."""
+
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, bias: Tensor | None, residual: Tensor | None, mask: Mask, inplace: bool
@@ -64,23 +83,29 @@ class SeededDropout(torch.autograd.Function):
         if inplace:
             ctx.mark_dirty(x)  # `_overwrite` does the writing
             return x
-        return launch(x, bias, residual, mask)
+        return launch_fused(x, bias, residual, mask)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x_needs_grad, bias_needs_grad, residual_needs_grad = ctx.needs_input_grad[:3]
         x_grad = bias_grad = residual_grad = None
         if x_needs_grad or bias_needs_grad:
-            # Dropout is linear, so its gradient is the same dropout. Going through `apply` again
-            # gives the derivatives of higher order.
-            dense = grad.to_dense() if grad.is_sparse else grad
-            x_grad = apply(dense, None, None, *ctx.mask)
+            x_grad = _drop_gradient(grad, ctx.mask)
         # Autograd itself sums the gradient of a broadcast bias or residual.
         if bias_needs_grad:
             bias_grad = x_grad
         if residual_needs_grad:
             residual_grad = grad
         return x_grad, bias_grad, residual_grad, None, None
+
+
+def _drop_gradient(grad: Tensor, mask: Mask) -> Tensor:
+    """Dropout is linear, so its gradient is the same dropout.
+
+    Going through `apply` again gives the derivatives of higher order.
+    """
+    dense = grad.to_dense() if grad.is_sparse else grad
+    return apply(dense, None, None, *mask)
 
 
 def _kernel_suffices(
@@ -93,7 +118,7 @@ def _kernel_suffices(
     for addend in (bias, residual):
         if addend is None:
             continue
-        if not _private.can_bypass_dispatcher(addend):
+        if not can_bypass_dispatcher(addend):
             return False
         # With `x.T` as the residual, say, the kernel would read what it had already overwritten.
         if inplace and _share_storage(x, addend):
@@ -130,8 +155,8 @@ def _overwrite(
     """
     if record:
         inplace = True  # by position, which is all that a Function takes
-        x = _private.bare_apply(SeededDropout)(x, bias, residual, mask, inplace)
+        x = bare_apply(SeededDropoutAdd)(x, bias, residual, mask, inplace)
     else:
         # An earlier operation may have saved `x`, and has to notice that it changed.
         torch.autograd.graph.increment_version(x)
-    return launch(x, bias, residual, mask, inplace=True)
+    return launch_fused(x, bias, residual, mask, inplace=True)

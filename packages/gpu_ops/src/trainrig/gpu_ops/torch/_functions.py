@@ -74,7 +74,9 @@ def dropout2d(
     """
     if has_torch_function_unary(x):
         return _overridden(dropout2d, x, p, training, inplace, seed=seed, offset=offset)
-    return drop(x, _channel_axes(x, spatial=2), p, training, inplace, seed, offset)
+    # torch's own is quick on small tensors, so the usual rank spares the call of a helper.
+    axes = (0, 1) if isinstance(x, Tensor) and x.dim() == 4 else _channel_axes(x, spatial=2)
+    return drop(x, axes, p, training, inplace, seed, offset)
 
 
 def dropout3d(
@@ -180,7 +182,7 @@ def drop(
     if x.dtype not in DTYPES:
         raise _checks.dtype_error(x.dtype)
     # Compiled code writes with `copy_`, which makes this check itself.
-    if inplace and not torch.compiler.is_compiling() and not x.is_contiguous():
+    if inplace and not torch.compiler.is_compiling() and _may_overlap_itself(x):
         _check_distinct_elements(x)
     return apply(x, bias, residual, p, seed, offset, axes, inplace)
 
@@ -226,12 +228,17 @@ def _channel_axes(x: Tensor, *, spatial: int) -> tuple[int, ...]:
 def _check_addend(addend: Tensor, name: str, x: Tensor) -> bool:
     """Refuse a bias or residual that does not suit `x`. Return whether the kernel can add it."""
     _rank(addend, name)
-    _checks.broadcasts(name, addend.shape, x.shape)
+    if addend.shape != x.shape:
+        _checks.broadcasts(name, addend.shape, x.shape)
     if addend.device != x.device:
         raise ValueError(f"{name} is on {addend.device} but x is on {x.device}; move one")
     if addend.dtype not in DTYPES:
         raise _checks.dtype_error(f"a {name} of {addend.dtype}")
     return addend.dtype == x.dtype and not has_torch_function_unary(addend)
+
+
+def _may_overlap_itself(x: Tensor) -> bool:
+    return x.layout == torch.strided and not x.is_nested and not x.is_contiguous()
 
 
 def _check_distinct_elements(x: Tensor) -> None:

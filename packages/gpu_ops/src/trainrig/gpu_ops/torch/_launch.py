@@ -14,37 +14,62 @@ DTYPES = {getattr(torch, name): index for index, name in enumerate(_rule.DTYPES)
 Mask = tuple[float, int | Tensor, int, tuple[int, ...]]
 
 
-def launch(
-    x: Tensor, bias: Tensor | None, residual: Tensor | None, mask: Mask, *, inplace: bool = False
-) -> Tensor:
-    """Return residual + dropout(x + bias), unseen by autograd and with nothing checked.
+def launch(x: Tensor, mask: Mask) -> Tensor:
+    """Return dropout(x), unseen by autograd and with nothing checked.
 
-    A seed that is a tensor has to be on x's GPU; see `readable_seed`.
+    This is `launch_fused` for the usual case, with its helpers written out. A seed that is a tensor
+    has to be on x's GPU; see `readable_seed`.
     """
     p, seed, offset, axes = mask
-    shape = x.shape
-    job = _job.describe(DTYPES[x.dtype], shape, axes, p)
-
-    out = x
-    out_operand = x_operand = x.data_ptr(), x.stride()
-    if not inplace:
-        out = torch.empty_like(x)
-        out_operand = out.data_ptr(), out.stride()
-    bias_operand = residual_operand = None
-    if bias is not None:
-        bias_operand = bias.data_ptr(), bias.expand(shape).stride()
-    if residual is not None:
-        residual_operand = residual.data_ptr(), residual.expand(shape).stride()
-    operands = out_operand, x_operand, bias_operand, residual_operand
-
+    job = _job.describe(DTYPES[x.dtype], x.shape, axes, p)
+    out = torch.empty_like(x)
+    operands = (out.data_ptr(), out.stride()), (x.data_ptr(), x.stride()), None, None
     if x.is_cpu:
         threads = torch.get_num_threads()
-        _cpu.run(
-            job, seed, offset, operands, threads=threads, is_torch=True, new_output=not inplace
-        )
+        _cpu.run(job, seed, offset, operands, threads=threads, is_torch=True, new_output=True)
     else:
         _run_on_cuda(x, job, seed, offset, operands)
     return out
+
+
+def launch_fused(
+    x: Tensor, bias: Tensor | None, residual: Tensor | None, mask: Mask, *, inplace: bool = False
+) -> Tensor:
+    """As `launch`, for residual + dropout(x + bias)."""
+    p, seed, offset, axes = mask
+    shape = x.shape
+    job = _job.describe(DTYPES[x.dtype], shape, axes, p)
+    out = x if inplace else torch.empty_like(x)
+    operands = operand(out), operand(x), _broadcast(bias, shape), _broadcast(residual, shape)
+    run(x, job, seed, offset, operands, new_output=not inplace)
+    return out
+
+
+def operand(tensor: Tensor) -> _job.Operand:
+    return tensor.data_ptr(), tensor.stride()
+
+
+def _broadcast(addend: Tensor | None, shape: torch.Size) -> _job.Operand | None:
+    if addend is None:
+        return None
+    return operand(addend if addend.shape == shape else addend.expand(shape))
+
+
+def run(
+    x: Tensor,
+    job: _job.Job,
+    seed: int | Tensor,
+    offset: int,
+    operands: _job.Operands,
+    *,
+    new_output: bool,
+) -> None:
+    """Run a job on the device of `x`."""
+    if x.is_cpu:
+        threads = torch.get_num_threads()
+        _cpu.run(job, seed, offset, operands, threads=threads, is_torch=True, new_output=new_output)
+    else:
+        _run_on_cuda(x, job, seed, offset, operands)
 
 
 def readable_seed(seed: Tensor, x: Tensor) -> int | Tensor:
@@ -66,19 +91,22 @@ def _run_on_cuda(
     else:
         seed_value, seed_pointer = 0, seed.data_ptr()
     device = x.get_device()
-    # Returning to the previous device through CuPy would create a context on it, which takes
-    # hundreds of megabytes of a GPU that the program may never use. torch's guard creates none.
-    with torch.cuda.device(device):
-        _cuda.run(
-            job,
-            seed_value,
-            offset,
-            operands,
-            device=device,
-            stream=_private.current_stream(device),
-            seed_pointer=seed_pointer,
-            stride_bytes=x.element_size(),
-        )
+    if device != torch.cuda.current_device():
+        # Returning to the previous device through CuPy would create a context on it, which takes
+        # hundreds of megabytes of a GPU that the program may never use. torch's guard creates none.
+        with torch.cuda.device(device):
+            _run_on_cuda(x, job, seed, offset, operands)
+        return
+    _cuda.run(
+        job,
+        seed_value,
+        offset,
+        operands,
+        device=device,
+        stream=_private.current_stream(device),
+        seed_pointer=seed_pointer,
+        stride_bytes=_rule.ITEM_SIZES[job.dtype],
+    )
 
 
 # The C kernel runs on torch's OpenMP pool, with which threads of its own would compete.

@@ -2,38 +2,132 @@
 
 Four of the modules extend torch's own and add no state. So `isinstance(module, nn.Dropout)` still
 holds, and `swap` has only to change a module's class.
+
+A swapped model has to go wherever the original went. Where our kernel cannot follow, as into
+TorchScript or onto a sparse tensor, a module that was given no seed runs torch's dropout instead.
 """
 
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from .. import _checks
-from . import _functions
+from . import _functions, _unreached
 from ._functions import Seed
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
 class _Seeded(nn.Module):
-    """The `forward` of all our modules, each of which sets `_drop` to its function."""
+    """The `forward` of all our modules.
+
+    Each sets `_drop` to its function, and `_torch_forward` to the same layer in torch's operations.
+    """
 
     p: float
     inplace: bool
     _drop: Callable[..., Tensor]
+    _torch_forward: Callable[..., Tensor]
+
+    __jit_unused_properties__ = ["_torch_module"]  # noqa: RUF012
 
     def forward(self, input: Tensor, *, seed: Seed = None, offset: int = 0) -> Tensor:
-        # torch.fx keeps only torch's own modules whole. Tracing into this one would freeze
-        # `training` into the graph, so that `eval()` no longer stopped the dropping.
-        if isinstance(input, fx.Proxy):
-            tracer: Any = input.tracer
-            path = tracer.path_of_module(self)
-            if path:  # empty if this module is the whole model, which has to be traced into
-                options = {"seed": seed, "offset": offset}
-                return cast(Tensor, tracer.create_proxy("call_module", path, (input,), options))
-        return self._drop(input, self.p, self.training, self.inplace, seed=seed, offset=offset)
+        if isinstance(input, fx.Proxy) and (node := self._fx_node(input, seed, offset)) is not None:
+            return node
+        try:
+            return self._drop(input, self.p, self.training, self.inplace, seed=seed, offset=offset)
+        except Exception as error:
+            if seed is not None or offset != 0 or not _is_refusal(error, input):
+                raise
+            return self._run_torchs(input, error)
+
+    def _run_torchs(self, input: Tensor, refusal: Exception) -> Tensor:
+        """Run torch's dropout on an input that ours refused."""
+        # `torch.ao.quantization.convert` has made every `nn.Dropout` of such a model the identity.
+        if isinstance(self, nn.Dropout) and isinstance(input, Tensor) and input.is_quantized:
+            return input
+        try:
+            out = self._torch_forward(input)
+        except Exception as error:
+            raise refusal from error
+        # A warning would break torch.compile's graph.
+        if self.training and not torch.compiler.is_dynamo_compiling():
+            _warn_of_torchs_masks(f"on this {type(input).__name__} ({refusal})")
+        return out
+
+    def _fx_node(self, input: fx.Proxy, seed: Seed, offset: int) -> Tensor | None:
+        """Record the call as one node, unless this module is the whole model.
+
+        torch.fx keeps only torch's own modules whole. Tracing into this one would freeze
+        `training` into the graph, so that `eval()` no longer stopped the dropping.
+        """
+        tracer: Any = input.tracer
+        path = tracer.path_of_module(self)
+        # The node would run a subclass's whole `forward`, of which this call is only a part.
+        if not path or type(self).forward is not _Seeded.forward:
+            return None
+        options = {"seed": seed, "offset": offset}
+        if isinstance(self, nn.Dropout) and seed is None and offset == 0 and _is_quantizing(tracer):
+            _warn_of_torchs_masks("in a model prepared for quantization")
+            path, options = f"{path}._torch_module", {}
+        return cast(Tensor, tracer.create_proxy("call_module", path, (input,), options))
+
+    @property
+    def _torch_module(self) -> nn.Module:
+        """A new `nn.Dropout`, since quantization recognises that class and no subclass of it."""
+        return nn.Dropout(self.p, self.inplace).train(self.training)
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        """Give `torch.jit.script` a `forward` that it can compile, and that is the same in Python.
+
+        Were this to return another module, torch would put that into the original model too.
+        """
+        if type(self).forward is _Seeded.forward and "forward" not in vars(self):
+            vars(self)["forward"] = self._scriptable_forward
+        if self.training:
+            _warn_of_torchs_masks("in a scripted model")
+        return self
+
+    # TorchScript allows no default for a keyword-only argument.
+    def _scriptable_forward(
+        self, input: Tensor, seed: int | None = None, offset: int = 0
+    ) -> Tensor:
+        if torch.jit.is_scripting():  # type: ignore[attr-defined]
+            if self.training and (seed is not None or offset != 0):
+                raise ValueError(
+                    "a scripted dropout is torch's, and takes no seed; use torch.export"
+                )
+            return self._torch_forward(input)
+        else:  # TorchScript skips this branch, and would try to compile what follows a `return`
+            return _Seeded.forward(self, input, seed=seed, offset=offset)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        if state.get("forward") == self._scriptable_forward:
+            del state["forward"]
+        return state
+
+
+def _is_refusal(error: Exception, input: object) -> bool:
+    """Return whether an error says that our dropout does not serve this kind of input."""
+    # A subclass or wrapper that knows only torch's functions may turn ours away with any error.
+    is_foreign = type(input) not in (Tensor, nn.Parameter)
+    return is_foreign or isinstance(error, (TypeError, NotImplementedError))
+
+
+def _is_quantizing(tracer: object) -> bool:
+    module = sys.modules.get("torch.ao.quantization.fx.tracer")
+    return module is not None and isinstance(tracer, module.QuantizationTracer)
+
+
+def _warn_of_torchs_masks(where: str) -> None:
+    # Placed at this line, Python shows each text once, however many layers have it to say.
+    warnings.warn(f"trainrig's dropout modules run torch's own dropout {where}", stacklevel=1)
 
 
 def _with_deprecated_ranks(
@@ -66,11 +160,17 @@ class Dropout(_Seeded, nn.Dropout):
 
     _drop = staticmethod(_functions.dropout)
 
+    def _torch_forward(self, input: Tensor) -> Tensor:
+        return F.dropout(input, self.p, self.training, self.inplace)
+
 
 class Dropout1d(_Seeded, nn.Dropout1d):
     """`torch.nn.Dropout1d` on our `dropout1d`. A call may pass `seed` and `offset`."""
 
     _drop = staticmethod(_functions.dropout1d)
+
+    def _torch_forward(self, input: Tensor) -> Tensor:
+        return F.dropout1d(input, self.p, self.training, self.inplace)
 
 
 class Dropout2d(_Seeded, nn.Dropout2d):
@@ -80,6 +180,9 @@ class Dropout2d(_Seeded, nn.Dropout2d):
         _with_deprecated_ranks(_functions.dropout2d, spatial=2, axes=(0, 1), reading="(N, C, ...)")
     )
 
+    def _torch_forward(self, input: Tensor) -> Tensor:
+        return F.dropout2d(input, self.p, self.training, self.inplace)
+
 
 class Dropout3d(_Seeded, nn.Dropout3d):
     """`torch.nn.Dropout3d` on our `dropout3d`. A call may pass `seed` and `offset`."""
@@ -87,6 +190,9 @@ class Dropout3d(_Seeded, nn.Dropout3d):
     _drop = staticmethod(
         _with_deprecated_ranks(_functions.dropout3d, spatial=3, axes=(0,), reading="(C, ...)")
     )
+
+    def _torch_forward(self, input: Tensor) -> Tensor:
+        return F.dropout3d(input, self.p, self.training, self.inplace)
 
 
 class DropPath(_Seeded):
@@ -98,6 +204,13 @@ class DropPath(_Seeded):
         super().__init__()
         self.p = _checks.probability(p)
         self.inplace = inplace
+
+    def _torch_forward(self, input: Tensor) -> Tensor:
+        if not self.training:
+            return input
+        samples = [input.size(0)] + [1] * (input.dim() - 1)
+        factors = F.dropout(input.new_ones(samples), self.p)
+        return input.mul_(factors) if self.inplace else input * factors
 
     def extra_repr(self) -> str:
         return f"p={self.p}, inplace={self.inplace}"
@@ -117,7 +230,8 @@ def swap(model: Model) -> Model:
 
     Each module keeps its identity, settings, mode and hooks, and the state dict does not change.
     Subclasses and modules with a replaced `forward` are left alone, with a warning. Calls of
-    `torch.nn.functional.dropout` and the dropout inside attention stay torch's.
+    `torch.nn.functional.dropout` and the dropout inside attention stay torch's, and a warning names
+    the modules whose code has them. `enable` reaches those too.
 
     >>> model = swap(nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.1)))
     >>> type(model[1]) is Dropout
@@ -137,12 +251,19 @@ def swap(model: Model) -> Model:
         elif not isinstance(module, tuple(_REPLACEMENTS.values())):  # ours need no swapping
             left_alone.append(name)
 
+    notes = []
     if not found_any:
-        warnings.warn(f"swap found no dropout module in {type(model).__name__}", stacklevel=2)
-    elif left_alone:
-        warnings.warn(
+        notes.append(f"swap found no dropout module in {type(model).__name__}.")
+    if left_alone:
+        notes.append(
             f"swap left {left_alone} alone, since a subclass or a replaced `forward` may do "
-            "something else; build them on the classes of the same names in trainrig.gpu_ops.torch",
-            stacklevel=2,
+            "something else; build them on the classes of the same names in trainrig.gpu_ops.torch."
         )
+    if unreached := _unreached.describe(model):
+        notes.append(
+            f"swap did not reach the dropout inside {unreached}. On the CPU, "
+            "trainrig.gpu_ops.torch.enable() also reaches F.dropout and attention."
+        )
+    if notes:
+        warnings.warn(" ".join(notes), stacklevel=2)
     return model

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from .. import _checks
-from . import _seeds
-from ._launch import DTYPES, launch, readable_seed
+from . import _parts, _seeds
+from ._launch import DTYPES, launch_fused, readable_seed
 
 _library = torch.library.Library("trainrig", "FRAGMENT")
 _library.define(
@@ -49,15 +49,13 @@ def _run(
                 f"bias and residual must have x's dtype and device, {x.dtype} on {x.device}, got "
                 f"{addend.dtype} on {addend.device}; convert them"
             )
-    distinct_valid_axes = set(axes) & set(range(x.ndim))
-    if len(distinct_valid_axes) != len(axes):
-        raise ValueError(f"axes must be distinct axes of x, got {axes} for shape {tuple(x.shape)}")
+    _checks.distinct_axes(axes, x.shape)
 
     chosen_seed: int | Tensor = seed
     if seed_tensor is not None:
         chosen_seed = readable_seed(_seeds.check_tensor(seed_tensor), x)
     mask = (_checks.probability(p), chosen_seed, offset, tuple(axes))
-    return launch(x, bias, residual, mask)
+    return launch_fused(x, bias, residual, mask)
 
 
 def _fake(x: Tensor, *_: object) -> Tensor:
@@ -65,17 +63,16 @@ def _fake(x: Tensor, *_: object) -> Tensor:
     return torch.empty_like(x)
 
 
-def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     """Keep what a backward pass needs: the last five arguments, which describe the mask."""
-    _x, _bias, _residual, seed_tensor, *constants = inputs
-    ctx.save_for_backward(seed_tensor)
-    ctx.mask = tuple(constants)
+    _x, _bias, _residual, seed_tensor, *ctx.mask = inputs
+    _seeds.keep(ctx, seed_tensor)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     """Return a gradient for each argument. Dropout is linear, so x's is the same dropout."""
     _, bias_needs_grad, residual_needs_grad = ctx.needs_input_grad[:3]
-    x_grad = dropout(grad, None, None, *ctx.saved_tensors, *ctx.mask)
+    x_grad = dropout(grad, None, None, _seeds.kept(ctx), *ctx.mask)
     # Autograd itself sums the gradient of a broadcast bias or residual.
     bias_grad = x_grad if bias_needs_grad else None
     residual_grad = grad if residual_needs_grad else None
@@ -90,33 +87,33 @@ def _vmap(info: Any, dims: tuple[int | None, ...], *inputs: Any) -> tuple[Tensor
     x, bias, residual, seed_tensor, seed, offset, p, axes = inputs
     x_dim, bias_dim, residual_dim, seed_dim = dims[:4]
 
-    if x_dim is not None and (bias_dim, residual_dim, seed_dim) == (None, None, None):
+    def with_examples(addend: Tensor, dim: int | None) -> Tensor:
+        """Return an addend that broadcasts to the batch."""
+        if dim is None:
+            return addend
+        missing_axes = (None,) * (batch.ndim - addend.ndim)
+        return addend.movedim(dim, 0)[(slice(None), *missing_axes)]
+
+    batch = _parts.batch_first(x, x_dim, info.batch_size)
+    bias, residual = with_examples(bias, bias_dim), with_examples(residual, residual_dim)
+    if seed_dim is None:
         # One mask for all examples: the new axis is not among those that move the unit.
-        batch = x.movedim(x_dim, 0)
         shifted_axes = [axis + 1 for axis in axes]
         return dropout(batch, bias, residual, seed_tensor, seed, offset, p, shifted_axes), 0
 
-    if info.batch_size == 0:  # `torch.stack` refuses an empty list
-        example_shape = list(x.shape)
-        if x_dim is not None:
-            del example_shape[x_dim]
-        return x.new_empty(0, *example_shape), 0
-
-    # The kernel takes one seed, so here each example gets a call of its own.
-    results = []
-    for index in range(info.batch_size):
-        tensors = [x, bias, residual, seed_tensor]
-        for position, dim in enumerate(dims[:4]):
-            if dim is not None:
-                tensors[position] = tensors[position].select(dim, index)
-        results.append(dropout(*tensors, seed, offset, p, axes))
-    return torch.stack(results), 0
+    if bias is not None:
+        batch = batch + bias
+    seeds = seed_tensor.movedim(seed_dim, 0).reshape(info.batch_size)
+    out = _parts.dropout(batch, seeds, offset, p, axes, batch.shape[1:])
+    if residual is not None:
+        out = residual + out
+    return out, 0
 
 
 _library.impl("dropout", _run, "CPU")
 _library.impl("dropout", _run, "CUDA")
 torch.library.register_fake("trainrig::dropout", _fake, lib=_library)
 torch.library.register_autograd(
-    "trainrig::dropout", _backward, setup_context=setup_context, lib=_library
+    "trainrig::dropout", _backward, setup_context=_setup_context, lib=_library
 )
 torch.library.register_vmap("trainrig::dropout", _vmap, lib=_library)

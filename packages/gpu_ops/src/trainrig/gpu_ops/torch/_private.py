@@ -198,3 +198,31 @@ def openmp_entry_points() -> tuple[int, int] | None:
 
 def _address(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Return the count of in-place writes to a tensor that is not an inference tensor."""
+    try:
+        return int(tensor._version)
+    except AttributeError as error:
+        raise moved_error(torch, "swap_lora", error) from error
+
+
+def jagged_like(batch: Any, values: torch.Tensor) -> torch.Tensor:
+    """Return a jagged batch of other `values`, with the cached lengths that attention reads."""
+    try:
+        jagged_dim = batch._ragged_idx
+        shortest, longest = batch._maybe_min_seqlen, batch._maybe_max_seqlen
+    except AttributeError as error:
+        raise moved_error(torch, "dropout on a jagged batch", error) from error
+    return torch.nested.nested_tensor_from_jagged(
+        values, batch.offsets(), batch.lengths(), jagged_dim, shortest, longest
+    )
+
+
+def compiler_saves_nothing() -> bool:
+    """Return whether a compiled backward pass computes everything again, collectives included."""
+    try:
+        return bool(torch._functorch.config.activation_memory_budget == 0)
+    except AttributeError as error:
+        raise moved_error(torch, _COMPILED_SEEDS, error) from error

@@ -10,13 +10,16 @@ frozen into the graph and give every call one mask. Two operators draw it for `t
 Exported programs store both names.
 """
 
+import array
 import threading
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointPolicy
 
+from .. import _rule
 from . import _private
 
 # Drawn seeds are below this, the largest int64. Another bound would change the masks that follow
@@ -25,9 +28,12 @@ _BOUND = 2**63 - 1
 
 
 class _Scratch(threading.local):
-    """A tensor to draw into, which takes half the time of making one. Each thread has its own."""
+    """A tensor to draw into, and its memory, to read the number from. Each thread has its own.
 
-    tensor: Tensor | None = None
+    To make a tensor and call `item` would take three times as long.
+    """
+
+    pair: "tuple[Tensor, array.array[int]] | None" = None
 
 
 _scratch = _Scratch()
@@ -43,6 +49,38 @@ def check_tensor(seed: Tensor) -> Tensor:
     return seed
 
 
+def as_int64(value: int) -> int:
+    """Return the int64 with the bits of a uint64, since an operator takes no unsigned integer.
+
+    >>> as_int64(7), as_int64(2**64 - 1)
+    (7, -1)
+    """
+    # The shift tests `value >= 2**63` in a way that torch.compile can follow; see `_checks`.
+    if not isinstance(value, torch.SymInt) and value >> 32 >= 2**31:
+        return value - _rule.LIMIT
+    return value
+
+
+def keep(ctx: Any, seed: Tensor | None) -> None:
+    """Keep an operator's seed tensor, if it has one, for `kept` to return in the backward pass.
+
+    Checkpointing wants the same saved tensors when it recomputes. It may do so the direct way,
+    which saves none, so a real seed is copied instead of saved.
+    """
+    ctx.seed = None
+    if type(seed) is Tensor:
+        ctx.seed = seed.clone()
+    else:
+        # A compiler's stand-in. Inductor would remove a clone, and the backward pass would then
+        # read a later write to the seed with no error. Saved, such a write is noticed.
+        ctx.save_for_backward(seed)
+
+
+def kept(ctx: Any) -> Tensor | None:
+    seed: Tensor | None = ctx.saved_tensors[0] if ctx.seed is None else ctx.seed
+    return seed
+
+
 def draw_eagerly(x: Tensor) -> int | Tensor:
     """Use the CPU's generator, so that one manual_seed gives one mask on every device.
 
@@ -50,12 +88,15 @@ def draw_eagerly(x: Tensor) -> int | Tensor:
     """
     if x.is_cuda and torch.cuda.is_current_stream_capturing():
         return _random_seed(x)
-    tensor = _scratch.tensor
-    if tensor is None:
+    pair = _scratch.pair
+    if pair is None:
+        memory = array.array("q", [0])
         # A tensor made in inference mode could not be written to outside it.
         with torch.inference_mode(mode=False):
-            tensor = _scratch.tensor = torch.empty((), dtype=torch.int64, device="cpu")
-    return tensor.random_(_BOUND).item()  # type: ignore[return-value]
+            pair = _scratch.pair = torch.frombuffer(memory, dtype=torch.int64), memory
+    tensor, memory = pair
+    tensor.random_(_BOUND)
+    return memory[0]
 
 
 def draw_traced(x: Tensor) -> Tensor:
@@ -63,15 +104,20 @@ def draw_traced(x: Tensor) -> Tensor:
     if torch.compiler.is_compiling():
         if _private.in_transform():  # vmap knows that `randint` is random, but not our operators
             return _random_seed(x)
-        # torch.compile merges equal calls of an operator, but never two calls of `empty`. So two
-        # layers on one input still get a seed each.
-        seed: Tensor = torch.ops.trainrig.saved_seed(torch.empty((), device=x.device))
-        return seed
+        return draw_compiled(x)
 
     # Any other tracer or mode gets the number that `draw_eagerly` would have drawn.
     if x.is_cuda and torch.cuda.is_current_stream_capturing():
         return _random_seed(x)
     return torch.randint(_BOUND, (), device="cpu")
+
+
+def draw_compiled(x: Tensor) -> Tensor:
+    """Draw a seed in a graph of `torch.compile`, which its backward pass gets too."""
+    # torch.compile merges equal calls of an operator, but never two calls of `empty`. So two
+    # layers on one input still get a seed each.
+    seed: Tensor = torch.ops.trainrig.saved_seed(torch.empty((), device=x.device))
+    return seed
 
 
 def _random_seed(like: Tensor) -> Tensor:

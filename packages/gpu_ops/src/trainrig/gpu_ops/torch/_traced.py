@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from .. import _rule
-from . import _op, _private, _seeds
+from . import _op, _private, _seeds, _shards
 
 # The operator's arguments from `seed_tensor` to `p`.
 _Settings = tuple[Tensor | None, int, int, float]
@@ -32,16 +32,20 @@ def apply(
     axes: tuple[int, ...],
 ) -> Tensor:
     """Return residual + dropout(x + bias) as a new tensor, in operations that torch can follow."""
-    _check_dense(x)
+    _check_served(x)
     if seed is None:
-        seed = _seeds.draw_traced(x)
+        seed = draw_seed(x)
+    if x.is_nested or _shards.is_dtensor(x):
+        biased = x if bias is None else x + bias
+        drop = _drop_jagged if x.is_nested else _drop_sharded
+        out = drop(biased, p, seed, offset, axes)
+        return out if residual is None else residual + out
+
     settings: _Settings
     if isinstance(seed, Tensor):
-        # The tensor is saved as it is, so that autograd notices a later write to it. Inductor would
-        # remove a clone, and the backward pass would then read the new seed with no error.
-        settings = (seed, 0, _as_int64(offset), p)
+        settings = (seed, 0, _seeds.as_int64(offset), p)
     else:
-        settings = (None, _as_int64(seed), _as_int64(offset), p)
+        settings = (None, _seeds.as_int64(seed), _seeds.as_int64(offset), p)
 
     if not _private.in_transform() and not _private.in_forward_mode():
         return _op.dropout(x, bias, residual, *settings, axes)
@@ -61,6 +65,18 @@ def apply(
     return out
 
 
+def draw_seed(x: Tensor) -> Tensor:
+    """Draw the seed of a call that was given none."""
+    if _shards.is_dtensor(x):
+        return _shards.draw_seed(x)
+    return _seeds.draw_traced(x)
+
+
+def is_exporting() -> bool:
+    """Return whether `torch.export` or `torch.jit.trace` is recording the call."""
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+
+
 class TransformableDropout(torch.autograd.Function):
     """The operator's gradient again, in the only form that `torch.func` can differentiate.
 
@@ -68,7 +84,11 @@ class TransformableDropout(torch.autograd.Function):
     """
 
     generate_vmap_rule = True
-    setup_context = staticmethod(_op.setup_context)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        _x, _bias, _residual, seed_tensor, *ctx.mask = inputs
+        ctx.save_for_backward(seed_tensor)
 
     @staticmethod
     def forward(*inputs: Any) -> Tensor:
@@ -95,23 +115,46 @@ def _drop_with_mask_tensor(x: Tensor, settings: _Settings, axes: tuple[int, ...]
     return torch.where(keep, scaled, 0)
 
 
-def _check_dense(x: Tensor) -> None:
-    """Refuse what the operator has no kernel for, in plainer words than the dispatcher's."""
-    if x.device.type not in ("cpu", "cuda", "meta") or x.layout != torch.strided or x.is_nested:
-        kind = "nested" if x.is_nested else x.layout
+def _drop_jagged(
+    x: Tensor, p: float, seed: int | Tensor, offset: int, axes: tuple[int, ...]
+) -> Tensor:
+    """Drop the elements of a jagged batch as those of its packed `values()`."""
+    if len(axes) != x.dim():
         raise TypeError(
-            f"expected a dense tensor on the CPU or CUDA, got a {kind} tensor on {x.device}; "
-            "convert it, or use torch's own dropout here"
+            "a jagged batch has no channels or samples of one size to drop; use dropout, or pad it"
+        )
+    return _private.jagged_like(x, apply(x.values(), None, None, p, seed, offset, axes[:-1]))
+
+
+def _drop_sharded(
+    x: Tensor, p: float, seed: int | Tensor, offset: int, axes: tuple[int, ...]
+) -> Tensor:
+    if _private.in_transform() or _private.in_forward_mode():
+        raise TypeError(
+            "our dropout takes no DTensor under torch.func or forward-mode derivatives; use "
+            "torch's own dropout here"
+        )
+    if not isinstance(seed, Tensor):
+        seed = torch.full((), _seeds.as_int64(seed), dtype=torch.int64, device="cpu")
+    return _shards.apply(x, seed, offset, p, axes)
+
+
+def _check_served(x: Tensor) -> None:
+    """Refuse what the operator cannot serve, in plainer words than torch would find later."""
+    if is_exporting() and torch.onnx.is_in_onnx_export():
+        raise TypeError(
+            "ONNX has no dropout with our masks; export in evaluation mode, or use torch's own "
+            "dropout here"
         )
 
-
-def _as_int64(value: int) -> int:
-    """Return the int64 with the bits of a uint64, since an operator takes no unsigned integer.
-
-    >>> _as_int64(7), _as_int64(2**64 - 1)
-    (7, -1)
-    """
-    # The shift tests `value >= 2**63` in a way that torch.compile can follow; see `_checks`.
-    if not isinstance(value, torch.SymInt) and value >> 32 >= 2**31:
-        return value - _rule.LIMIT
-    return value
+    # torch.compile takes no sparse tensor, and forbids a look at `layout` in a custom backward.
+    layout = torch.strided
+    if x.is_nested or not torch.compiler.is_dynamo_compiling():
+        layout = x.layout
+    served_layout = torch.jagged if x.is_nested else torch.strided
+    if x.device.type not in ("cpu", "cuda", "meta") or layout != served_layout:
+        kind = f"nested {layout}" if x.is_nested else layout
+        raise TypeError(
+            f"expected a dense tensor or a jagged batch on the CPU or CUDA, got a {kind} tensor on "
+            f"{x.device}; convert it, or use torch's own dropout here"
+        )
