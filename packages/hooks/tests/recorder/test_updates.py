@@ -88,7 +88,7 @@ def test_a_copy_that_is_itself_bad_gives_way_to_the_snapshot():
 
 def test_an_inf_in_the_state_that_no_loss_feels_is_reported_once():
     model, optimizer, recorder = damaged_run(None, math.inf, on_fault="skip")
-    train(model, optimizer, recorder, 80, first=10)
+    train(model, optimizer, recorder, 260, first=10)
     (incident,) = recorder.incidents
     assert (incident.phase, incident.module, incident.finding.op) == ("optimizer", "norm", "state")
     assert "any update from that of step 1 on" in str(incident)

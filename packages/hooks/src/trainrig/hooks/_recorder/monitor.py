@@ -22,6 +22,9 @@ from .training import Training, weights_of
 from .updates.supervisor import Supervisor
 from .window import Window
 
+# The optimizer's state is twice the size of the weights, and seldom goes bad without them.
+_SAMPLES_PER_STATE_CHECK = 4
+
 # What `Categorical`, `binary_cross_entropy`, an `assert` or a watch raises on meeting a NaN.
 _ERRORS_OF_CHECKS = (ValueError, RuntimeError, AssertionError, FloatingPointError)
 
@@ -50,6 +53,7 @@ class Monitor:
         self._start: Start | None = None
         self._previous: Start | None = None
         self._sample: Sample | None = None
+        self._sample_count = 0
         self._sample_hooks = contextlib.ExitStack()
         self._is_in_function = False
 
@@ -141,7 +145,9 @@ class Monitor:
         sample, self._sample = self._sample, None
         if sample is None:
             return read_vitals(self.training, self._ranks, loss)[0], None
-        sample.add_weights(self.training)
+        self._sample_count += 1
+        with_state = self._sample_count % _SAMPLES_PER_STATE_CHECK == 0
+        sample.add_weights(self.training, with_state=with_state)
         vitals, numbers = read_vitals(self.training, self._ranks, loss, sample.numbers())
         return vitals, sample.parse(numbers, vitals.loss_scale)
 
@@ -153,7 +159,8 @@ class Monitor:
                 places = self.updates.ruin.anywhere()
                 self.updates.report_ruin(places, self._step, [start], spoiled_step=False)
                 return
-            self.updates.mark_checked()
+            if self._sample_count % _SAMPLES_PER_STATE_CHECK == 0:
+                self.updates.mark_checked()
 
         norm = vitals.gradient_norm
         if norm is not None and self._growth.add_step(self._step, norm, start, self._previous):

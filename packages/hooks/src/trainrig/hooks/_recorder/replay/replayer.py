@@ -70,7 +70,8 @@ class Replayer:
     def sample(self, start: Start) -> Magnitudes:
         """Run the step uncompiled, and return its magnitudes and those of the weights."""
         sample = Sample()
-        with self.trial(), eager, sample.of_step(self._training.modules, start.batch):
+        sampling = sample.of_step(self._training.modules, start.batch, thorough=True)
+        with self.trial(), eager, sampling:
             self.run([start])
         sample.add_weights(self._training)
         return sample.read()

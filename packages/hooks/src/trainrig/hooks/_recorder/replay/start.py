@@ -53,7 +53,7 @@ def copied(batch: Any) -> Any:
 def _random_state(device: torch.device) -> dict[str, Any]:
     state = {"python": random.getstate(), "cpu": torch.get_rng_state()}
     if numpy := sys.modules.get("numpy"):
-        state["numpy"] = numpy.random.get_state(legacy=False)
+        state["numpy"] = numpy.random.get_state()
     if device.type != "cpu":
         state[device.type] = torch.get_device_module(device).get_rng_state(device)
     return state
@@ -79,7 +79,7 @@ class SavedBuffers:
     def save(self) -> None:
         """Copy the buffers, into the memory of the last copies if they fit."""
         slots, buffers = [], []
-        for table in self._tables:
+        for table in filter(None, self._tables):
             for name, buffer in table.items():
                 if _may_change(buffer):
                     slots.append((table, name))

@@ -14,7 +14,7 @@ _LEAST_SPIKE_HISTORY = 16
 # A spike within this many steps of another belongs to the same event.
 _SPIKE_EVENT_STEPS = 8
 
-SAMPLE_EVERY = 32
+SAMPLE_EVERY = 50
 _QUICK_SAMPLE_EVERY = 3
 _QUICK_SAMPLES = 8
 # Smaller values are far from any overflow, and double often early in a healthy run.

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import unserializable_hook
 
 from ..._core import self_checks, torch_private
 from ..._core.attachment import Hook, sites_of, takes_hooks
@@ -48,30 +49,36 @@ class Sample:
         """Note the extremes of `tensor`, if it has floating-point values."""
         values = floats(tensor)
         if values is not None and is_allocated(values):
-            extremes = torch.aminmax(widened(values))
             self._places.append((place, values.dtype))
-            self._extremes += extremes
+            self._extremes += torch.aminmax(widened(values))
 
-    def add_weights(self, training: Training) -> None:
-        """Note each weight that is trained, and what its optimizer keeps for it."""
+    def add_weights(self, training: Training, *, with_state: bool = False) -> None:
+        """Note each weight that is trained, and `with_state` what its optimizer keeps for it."""
         trained = set(map(id, training.trained_weights()))
         for name, weight in training.named_weights().items():
             if id(weight) not in trained:
                 continue
             self.add(Place("weight", name), weight)
+            if not with_state:
+                continue
             for optimizer in training.optimizers:
                 for state in tensors(optimizer.state.get(weight)):
                     if state.ndim or not weight.ndim:  # the others only count the updates
                         self.add(Place("state", name), state)
 
     @contextlib.contextmanager
-    def of_step(self, modules: dict[str, nn.Module], batch: Any) -> Iterator[None]:
-        """Note the batch, and the outputs and their gradients while the block runs."""
+    def of_step(
+        self, modules: dict[str, nn.Module], batch: Any, *, thorough: bool = False
+    ) -> Iterator[None]:
+        """Note the batch, and the outputs and their gradients while the block runs.
+
+        Only a `thorough` sample pays for the gradients of views that are later changed in place.
+        """
         self_checks.require("FlightRecorder", *_CHECKS)
         for tensor in tensors(batch):
             self.add(Place("input"), tensor)
         with contextlib.ExitStack() as hooks:
-            gradient_hooks = _GradientHooks(self, hooks)
+            gradient_hooks = _GradientHooks(self, thorough=thorough)
             for site in sites_of(modules):
                 if can_run(site.module) and takes_hooks(site.module):
                     hook = _OutputHook(self, site.name, gradient_hooks)
@@ -83,7 +90,7 @@ class Sample:
         if not self._extremes:
             return torch.empty(0, device="cpu")
         device = self._extremes[-1].device
-        return torch.stack([extreme.to(device) for extreme in self._extremes])
+        return torch.stack([e if e.device == device else e.to(device) for e in self._extremes])
 
     def parse(self, numbers: list[float], loss_scale: float = 1.0) -> Magnitudes:
         """Return the magnitudes. A place that was met several times gets its largest."""
@@ -110,9 +117,9 @@ _CHECKS = (self_checks.views, self_checks.special_tensors)
 class _GradientHooks:
     """Hooks each output's gradient once, under the innermost module that returned it."""
 
-    def __init__(self, sample: Sample, hooks: contextlib.ExitStack) -> None:
+    def __init__(self, sample: Sample, *, thorough: bool) -> None:
         self._sample = sample
-        self._hooks = hooks
+        self._thorough = thorough
         self._last_node: object = None
 
     def add(self, name: str, output: Tensor) -> None:
@@ -120,8 +127,17 @@ class _GradientHooks:
         if output.grad_fn is None or output.grad_fn is self._last_node:
             return
         self._last_node = output.grad_fn
-        place = Place("gradient", name)
-        self._hooks.enter_context(on_gradient(output, lambda grad: self._sample.add(place, grad)))
+        sample, place = self._sample, Place("gradient", name)
+
+        def note(gradient: Tensor | None) -> None:
+            if gradient is not None:
+                sample.add(place, gradient)
+
+        # These hooks end with the step's graph.
+        if self._thorough:
+            on_gradient(output, note)
+        else:
+            torch_private.gradient_hooks(output)[id(sample)] = unserializable_hook(note)
 
 
 class _OutputHook(Hook):

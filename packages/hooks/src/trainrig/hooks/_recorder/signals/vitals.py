@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._core import torch_private
 from ..._core.values import floats, is_distributed, widened
 from ..ranks import Ranks
 from ..training import Training
 
 _NUMBERS_PER_RANK = 4
+_LONGEST_JOINED = 2**14
 
 
 class Vitals(NamedTuple):
@@ -63,8 +65,8 @@ def read_vitals(
     gradients = _gradients_by_copies(weights, ranks)
     squares = torch.zeros((), dtype=torch.float32, device=device)
     for copies, group in gradients.items():
-        norm = torch.nn.utils.get_total_norm(group, foreach=_has_foreach(device))
-        squares += norm.to(device, torch.float32).square() / copies
+        norm = _norm(group, device)
+        squares.addcmul_(norm, norm, value=1 / copies)
 
     has_gradients = torch.full_like(squares, bool(gradients))
     own = [loss.to(device, torch.float32), squares, has_gradients, training.loss_scale(device)]
@@ -87,25 +89,38 @@ def read_vitals(
     return Vitals(losses, total, scales[0]), numbers[end:]
 
 
-def _has_foreach(device: torch.device) -> bool | None:
-    """torch would choose its slow path on a CPU, so we insist there. Elsewhere it may choose."""
-    return True if device.type == "cpu" else None
+def _norm(gradients: list[Tensor], device: torch.device) -> Tensor:
+    # Most gradients are those of biases and scales, for which the call costs more than the sum.
+    vectors, others = [], []
+    for gradient in gradients:
+        if gradient.ndim == 1 and gradient.numel() <= _LONGEST_JOINED and gradient.device == device:
+            vectors.append(gradient)
+        else:
+            others.append(gradient)
+    if vectors:
+        others.append(torch.cat(vectors))
+
+    norms = torch_private.norm_of_each(others)
+    norms = [norm if norm.device == device else norm.to(device) for norm in norms]
+    total: Tensor = torch.linalg.vector_norm(torch.stack(norms).float())
+    return total
 
 
 def _gradients_by_copies(weights: list[Tensor], ranks: Ranks) -> dict[float, list[Tensor]]:
     """Group this rank's gradients by how many ranks hold the same values, to count each once."""
-    groups = defaultdict(list)
+    plain: list[Tensor] = []
+    groups = defaultdict(list, {float(ranks.count): plain})
     for weight in weights:
         gradient = weight.grad
         if gradient is None:
             continue
         if type(gradient) is Tensor and not gradient.is_sparse:
-            groups[float(ranks.count)].append(gradient)
+            plain.append(gradient)
             continue
         values = floats(gradient)
         if values is not None:
             groups[ranks.count / _shard_count(gradient)].append(widened(values))
-    return groups
+    return {copies: group for copies, group in groups.items() if group}
 
 
 def _shard_count(tensor: Any) -> int:

@@ -20,7 +20,7 @@ class RuinCheck:
     def read(self) -> Magnitudes:
         """Return the magnitudes of the weights and the state. This waits for the device."""
         sample = Sample()
-        sample.add_weights(self._training)
+        sample.add_weights(self._training, with_state=True)
         return sample.read()
 
     def own(self, magnitudes: Magnitudes) -> list[Place]:
