@@ -34,7 +34,7 @@ def run(
 def attention_kernels() -> tuple[str, ...]:
     """Return the instruction sets on which this CPU can run attention, best first."""
 
-# An address, a position in `ELEMENTS`, and the strides of (parts, batch, heads, rows, columns).
+# An address, a number from `ELEMENTS`, and the strides of (parts, batch, heads, rows, columns).
 _Tensor = tuple[int, int, tuple[int, ...]]
 
 def attend(

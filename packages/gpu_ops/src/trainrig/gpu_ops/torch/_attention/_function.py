@@ -122,13 +122,13 @@ def attend(
     offset: int,
 ) -> Tensor:
     """Run the kernel on checked tensors that it takes, whose weights have `shape`."""
-    if seed is None:
-        is_eager = not torch.compiler.is_compiling() and _private.can_bypass_dispatcher(query)
-        seed = _seeds.draw_eagerly(query) if is_eager else _seeds.draw_traced(query)
-    seeds = (seed, 0) if isinstance(seed, Tensor) else (None, _seeds.as_int64(seed))
-
     tensors = _shapes.with_four_axes(query, key, value, bias, shape)
-    out = _op.attention(*tensors, *seeds, _seeds.as_int64(offset), p, causal, scale)
+    direct = _op.can_go_direct(*tensors)
+    if seed is None:
+        seed = _seeds.draw_eagerly(query) if direct else _seeds.draw_traced(query)
+    seeds = (seed, 0) if isinstance(seed, Tensor) else (None, _seeds.as_int64(seed))
+    run = _private.bare_apply(_op.SeededAttention) if direct else _op.attention
+    out = run(*tensors, *seeds, _seeds.as_int64(offset), p, causal, scale)
 
     # The result is laid out like the query only where that of torch's own fused kernel is.
     # Elsewhere torch's is always contiguous, and a model may count on that to call `view`.

@@ -13,8 +13,8 @@ from ... import _cpu, _rule
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
-# The kernel knows a dtype by its position here, as in csrc/attention/attention.h.
-ELEMENTS = (*FLOATS, torch.bool)
+# The number by which the kernel knows each dtype, as in csrc/attention/attention.h.
+ELEMENTS = {dtype: number for number, dtype in enumerate((*FLOATS, torch.bool))}
 
 # The queries that a thread works on at a time, as in the same file.
 _STRIP_ROWS = 64
@@ -59,7 +59,8 @@ def backward(
     query_grad, key_grad, value_grad = new_like(query), new_like(key), new_like(value)
 
     # Tasks never write to one place, so what several contribute to is summed here.
-    key_terms, value_terms, bias_terms = key_grad, value_grad, None
+    key_terms, value_terms = key_grad, value_grad
+    bias_terms = bias_target = None
     if parts > 1:
         key_terms = key.new_empty(parts, *key.shape, dtype=torch.float32)
         value_terms = value.new_empty(parts, *value.shape, dtype=torch.float32)
@@ -68,6 +69,7 @@ def backward(
         parts_per_row = parts if rows == 1 else 1
         terms_shape = (parts_per_row, *query.shape[:2], rows, key.shape[2])
         bias_terms = bias.new_zeros(terms_shape, dtype=torch.float32)
+        bias_target = bias_terms.expand(parts, *query.shape[:3], key.shape[2])
 
     _run(
         query,
@@ -80,7 +82,7 @@ def backward(
         query_grad=query_grad,
         key_grad=key_terms,
         value_grad=value_terms,
-        bias_grad=bias_terms,
+        bias_grad=bias_target,
     )
 
     if parts > 1:
@@ -98,7 +100,8 @@ def new_like(tensor: Tensor, width: int | None = None) -> Tensor:
     Models split their heads off with a transposed view. With this layout, joining them again takes
     no copy, in either pass.
     """
-    shape = (*tensor.shape[:3], tensor.shape[3] if width is None else width)
+    batch, heads, rows, own_width = tensor.shape
+    shape = (batch, heads, rows, own_width if width is None else width)
     steps = tensor.stride()[:3]
     order = [0, 1, 2]
     if 0 not in steps:  # an expanded axis has no place in memory
@@ -136,6 +139,8 @@ def _run(
     batch, heads, queries, key_width = query.shape
     _, key_heads, keys, value_width = value.shape
     threads, parts = split
+    if bias is not None:
+        bias = bias.expand(batch, heads, queries, keys)
     tensors = {"query": query, "key": key, "value": value, "bias": bias, **others}
     _cpu.attend(
         sizes=(batch, heads, key_heads, queries, keys, key_width, value_width),
@@ -152,10 +157,10 @@ def _run(
 
 
 def _operand(tensor: Tensor | None) -> tuple[int, int, tuple[int, ...]] | None:
-    """Return the address, the dtype's number, and five strides that broadcast axes of size 1."""
+    """Return the address, the dtype's number, and five strides, of which the first is the parts'."""
     if tensor is None:
         return None
-    strides = [0] * (5 - tensor.dim())
-    for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
-        strides.append(0 if size == 1 else stride)
-    return tensor.data_ptr(), ELEMENTS.index(tensor.dtype), tuple(strides)
+    strides = tensor.stride()
+    if len(strides) == 4:
+        strides = (0, *strides)
+    return tensor.data_ptr(), ELEMENTS[tensor.dtype], strides

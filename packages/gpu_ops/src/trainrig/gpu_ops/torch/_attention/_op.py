@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from ... import _checks, _cpu, _rule
-from .. import _seeds
+from .. import _private, _seeds
 from . import _kernel, _shapes, _unfused
 
 # `seed_tensor`, if given, replaces `seed`. Both, and `offset`, are uint64 values held as int64.
@@ -148,9 +148,30 @@ def _backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor | None, ...]:
         grads = _differentiable_grads(out_grad, needs_grad, *arguments)
     else:
         bias_needs_grad = needs_grad[3]
-        all_grads = attention_backward(out_grad, bias_needs_grad, *arguments)
+        run = _run_backward if can_go_direct(out_grad, *tensors) else attention_backward
+        all_grads = run(out_grad, bias_needs_grad, *arguments)
         grads = [grad if need else None for grad, need in zip(all_grads, needs_grad, strict=True)]
     return *grads, None, None, None, None, None, None
+
+
+class SeededAttention(torch.autograd.Function):
+    """The operator and its gradient without the dispatcher, for checked tensors."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        query, key, value, bias, *options = inputs
+        out = _kernel.forward(query, key, value, bias, _settings(query, *options))
+        _setup_context(ctx, inputs, out)
+        return out
+
+    backward = staticmethod(_backward)
+
+
+def can_go_direct(*tensors: Tensor | None) -> bool:
+    """Return whether a call may skip the dispatcher, which costs more than a small kernel does."""
+    if torch.compiler.is_compiling():
+        return False
+    return all(tensor is None or _private.can_bypass_dispatcher(tensor) for tensor in tensors)
 
 
 def _differentiable_grads(
