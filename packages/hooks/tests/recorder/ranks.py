@@ -1,4 +1,4 @@
-"""One of two ranks; test_distributed.py starts both. Prints each case's incidents."""
+"""One of two ranks; test_distributed.py starts both. Stores each case's incidents."""
 
 import contextlib
 import datetime
@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from trainrig.hooks import FlightRecorder, NonFiniteError
 
-from .planted import EXPECTED, Net, batch_at, optimizer_for, step_function
+from .planted import EXPECTED, Net, batch_at, optimizer_for, step_function, steps_for
 
 AT = 18
 
@@ -44,7 +44,7 @@ def run(wrap, fault, folder, *, accumulate=1, recorded=True, on_fault="skip"):
     recorder = FlightRecorder(model, optimizer, folder, on_fault=on_fault)
     function = step_function(model)
     with contextlib.suppress(NonFiniteError):
-        for step in range(AT + (60 if fault == "drift" else 2)):
+        for step in range(steps_for(fault, AT)):
             batch = batch_at(step, own_fault, AT, seed=rank)
             ends_window = step % accumulate == accumulate - 1
             with without_reduction(model, not ends_window):
@@ -101,6 +101,6 @@ if __name__ == "__main__":
         results[f"{name} raised"] = run(wrap, "backward", None, on_fault="raise")
         for fault in "forward", "backward":
             results[f"{name} accumulated {fault}"] = run(wrap, fault, None, accumulate=2)
-    print(json.dumps(results), flush=True)
+    (folder / f"results-{rank}.json").write_text(json.dumps(results))
     dist.barrier()
     dist.destroy_process_group()

@@ -23,19 +23,17 @@ def results(tmp_path_factory):
     env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     command = [sys.executable, "-m", "tests.recorder.ranks"]
     ranks = [
-        subprocess.Popen(
-            [*command, rank, folder], stdout=subprocess.PIPE, env=env, cwd=Path(__file__).parents[2]
-        )
+        subprocess.Popen([*command, rank, folder], env=env, cwd=Path(__file__).parents[2])
         for rank in "01"
     ]
     try:
-        printed = [rank.communicate(timeout=1800)[0].splitlines() for rank in ranks]
+        assert [rank.wait(timeout=1800) for rank in ranks] == [0, 0]
     finally:
         for rank in ranks:
             rank.kill()
-    assert [rank.returncode for rank in ranks] == [0, 0]
-    assert printed[0][-1] == printed[1][-1]
-    return json.loads(printed[0][-1])
+    first, second = ((folder / f"results-{rank}.json").read_text() for rank in "01")
+    assert first == second
+    return json.loads(first)
 
 
 def only_incident(result):
