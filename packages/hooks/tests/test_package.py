@@ -50,7 +50,7 @@ def test_errors_and_results_cross_to_another_process_and_back():
         "error": error.value,
         "warning": warned[0].message,
         "finding": hooks.find_nan(model, lambda: model(x)),
-        "comparison": hooks.compare(model, copy.deepcopy(model).half(), x),
+        "comparison": hooks.compare(healthy := mlp(), copy.deepcopy(healthy).half(), x),
         "health": watcher.health(),
         "capture": run,
     }

@@ -87,6 +87,37 @@ def test_compiled_model_says_how_to_get_a_sample():
     torch.compiler.reset()
 
 
+@pytest.mark.parametrize("training", [False, True])
+def test_samples_each_module_once_when_the_model_itself_is_not_called(training):
+    # As in PEFT's `generate`. The embedding is shared by two halves, as in T5.
+    model = sequential(shared=nn.Linear(4, 4), encoder=nn.Tanh(), decoder=nn.Tanh())
+    with watch(model) as watcher, torch.set_grad_enabled(training):
+        for _ in range(50):
+            hidden = model.encoder(model.shared(torch.ones(1, 4)))
+            output = model.decoder(model.shared(hidden))
+            if training:
+                output.sum().backward()
+    records = by_key(watcher.health())
+    for kind in ["activation", "gradient"][: 1 + training]:
+        assert [records[name, kind]["count"] for name in ("shared", "encoder", "decoder")] == [
+            4
+        ] * 3
+
+
+def test_weights_are_covered_once_each_and_do_not_move_the_loss_scale():
+    model = sequential(
+        frozen=nn.Linear(2, 2, False), tied=nn.Linear(2, 2, False), fc=nn.Linear(2, 1)
+    )
+    model.frozen.weight.requires_grad_(False).copy_(torch.tensor([[1e-9, 1], [0, 1e5]]))
+    model.tied.weight = model.frozen.weight
+    with watch(model) as watcher:
+        model(torch.tensor([1e9, 0.0])).sum().backward()
+    weights = {r["module"]: r for r in watcher.health().records if r["kind"] == "weight"}
+    assert {name: record["count"] for name, record in weights.items()} == {"frozen": 4, "fc": 3}
+    assert [weights["frozen"][outcome] for outcome in ("overflow", "flush", "zero")] == [0.25] * 3
+    assert watcher.health().loss_scale > 0.1
+
+
 def test_table_and_plot(monkeypatch):
     model = sequential(**{"$a_$": nn.Identity(), "fc": nn.Linear(4, 2)})
     with watch(model) as watcher:
@@ -112,5 +143,9 @@ def test_bad_arguments():
         model(torch.ones(4))
     with pytest.raises(ValueError, match=r"torch\.float16"):
         watcher.health("half")
+    with pytest.raises(ValueError, match="'tensor', 'block', 'mx'"):
+        watcher.health(torch.float8_e5m2, scaling="row")
+    with pytest.raises(ValueError, match="scaling is for"):
+        watcher.health(torch.float16, scaling="tensor")
     with pytest.raises(RuntimeError, match="no step has been sampled"):
         watcher.health()

@@ -31,13 +31,31 @@ def results(tmp_path_factory):
     ("kind", "want"),
     [
         (None, None),
-        ("forward", ["fault", "forward", 1]),
-        ("backward", ["fault", "backward", 1]),
-        ("weight", ["fault", "backward", 1]),
+        ("data", [None, "data", 1, 1]),
+        ("forward", ["fault", "forward", 1, 1]),
+        ("backward", ["fault", "backward", 1, 1]),
+        ("weight", ["fault", "backward", 1, 1]),
+        ("wrapped later", ["fault", "backward", 1, 1]),
+        ("skipped", ["fault", "backward", 1, 3]),
     ],
 )
 def test_every_rank_names_the_rank_that_poisoned_the_others(results, wrapper, kind, want):
     assert [result[f"{wrapper} {kind}"] for result in results] == [want, want]
+
+
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp2"])
+@pytest.mark.parametrize("later_steps", [0, 2])
+def test_gradients_that_overflow_in_communication(results, wrapper, later_steps):
+    outcomes = [result[f"{wrapper} communication {later_steps}"] for result in results]
+    assert outcomes == [["communication", 1]] * 2
+
+
+def test_gradients_that_overflow_in_an_all_reduce_by_hand(results):
+    assert [result["by hand"] for result in results] == [["last", "communication", 0, 0]] * 2
+
+
+def test_nan_that_spreads_to_the_other_rank_in_the_forward_pass(results):
+    assert [result["tensor parallel"] for result in results] == [["fault", "forward", 1, 2]] * 2
 
 
 def test_one_rank_can_check_alone(results):

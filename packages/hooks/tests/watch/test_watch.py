@@ -1,3 +1,4 @@
+import copy
 import gc
 import pickle
 from math import inf, nan
@@ -8,27 +9,15 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from trainrig.hooks import NonFiniteError, watch
+from trainrig.hooks._watch import event_log
 
 from .. import faults
 from ..helpers import Fn, Wired, assert_identical, checkpointed, gradients, mlp, sequential, trace
-
-
-def steep(x):
-    """Finite forward, with an infinite gradient."""
-    return (x - x.detach()).sqrt()
+from .parts import RootOfWeight, caught, error_of, steep
 
 
 def linears(*names):
     return {name: nn.Linear(4, 4) for name in names}
-
-
-class RootOfWeight(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.weight = nn.Parameter(torch.zeros(()))
-
-    def forward(self, x):
-        return x + self.weight.sqrt()
 
 
 def residual(branch):
@@ -66,30 +55,21 @@ CASES = {
 }
 
 
-def caught(watcher):
-    with pytest.raises(NonFiniteError) as error:
-        watcher.check()
-    return error.value.module, error.value.phase
-
-
-@pytest.fixture(autouse=True)
-def _fresh_compiler():
-    yield
-    torch.compiler.reset()
-
-
 @pytest.mark.parametrize("backend", [None, "eager", "aot_eager"])
 @pytest.mark.parametrize("case", CASES)
 def test_names_the_first_bad_module_though_later_steps_are_all_nan(case, backend):
     build, loss, module, phase = CASES[case]
     model = build()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    healthy = copy.deepcopy(model.state_dict())
     with watch(model) as watcher:
         run = torch.compile(model, backend=backend, fullgraph=True) if backend else model
         for _ in range(3):
             loss(run(torch.randn(2, 3, 4))).backward()
             optimizer.step()
-        assert caught(watcher) == (module, phase)
+        error = error_of(watcher)
+        assert (error.module, error.phase, error.step) == (module, phase, 0)
+        model.load_state_dict(healthy)
         watcher.check()
 
 
@@ -273,11 +253,11 @@ def test_no_alarm_on_healthy_masked_models(name):
     ],
 )
 def test_kinds_of_tensor(make):
-    model = Fn(make)
+    model = Fn(lambda x: make(x.sqrt()))
     with watch(model) as watcher, torch.inference_mode():
-        model(torch.full((4,), 400.0))
+        model(torch.full((4,), 400.0**2))
         watcher.check()
-        model(torch.tensor([1, nan]))
+        model(torch.tensor([1.0, -1.0]))
     assert caught(watcher) == ("", "forward")
 
 
@@ -333,7 +313,8 @@ def test_nothing_reads_the_device_before_check():
 
 
 @pytest.mark.slow
-def test_first_fault_outlasts_many_steps_in_fixed_memory():
+def test_first_fault_outlasts_many_steps_in_fixed_memory(monkeypatch):
+    monkeypatch.setattr(event_log, "_SLOTS_PER_POOL", 64)
     model, x = mlp(), torch.ones(4, requires_grad=True)
 
     def live_objects(steps):
@@ -372,7 +353,8 @@ def test_compiles_to_one_graph_also_when_added_late_and_removed():
             watcher.check()
         assert counter.graphs == 2
         (compiled(x) + compiled(x * nan)).sum().backward()
-        assert caught(watcher) == ("net.first", "forward")
+        with pytest.raises(NonFiniteError, match=r"input.* the output of net\.first"):
+            watcher.check()
     compiled(x * nan)
     watcher.check()
 
@@ -383,7 +365,8 @@ def test_does_not_reuse_the_graph_of_an_unwatched_twin():
     with watch(model) as watcher:
         for each in twin, model:
             torch.compile(each, backend="aot_eager")(torch.full((4,), nan))
-    assert caught(watcher) == ("net.fc1", "forward")
+    with pytest.raises(NonFiniteError, match=r"the output of net\.fc1"):
+        watcher.check()
     assert torch._dynamo.config.skip_nnmodule_hook_guards
 
 
@@ -393,7 +376,8 @@ def test_blocks_compiled_one_by_one_share_a_graph():
     model = nn.Sequential(*blocks)
     for block in blocks:
         block.compile(backend=counter, fullgraph=True)
-    nn.init.constant_(model[7].fc.bias, inf)
+    nn.init.constant_(model[7].fc.weight, 3e38)
+    nn.init.constant_(model[6].fc.bias, 9)
     with watch(model) as watcher:
         model(torch.ones(4, requires_grad=True)).sum().backward()
     assert caught(watcher) == ("7.fc", "forward")
@@ -404,7 +388,8 @@ def test_one_compiled_function_for_many_blocks_stays_under_the_limit_of_graphs()
     counter, x = Counter(), torch.ones(4)
     model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(10)))
     call = torch.compile(lambda block, x: block(x), backend=counter, fullgraph=True)
-    nn.init.constant_(model[8].bias, inf)
+    nn.init.constant_(model[8].weight, 3e38)
+    nn.init.constant_(model[7].bias, 9)
     with watch(model) as watcher, torch.no_grad():
         for block in model:
             x = call(block, x)
@@ -438,7 +423,8 @@ def test_compiled_step_that_calls_backward():
         step(torch.ones(4))
         watcher.check()
         step(torch.full((4,), nan))
-    assert caught(watcher) == ("fc1", "forward")
+    with pytest.raises(NonFiniteError, match="the output of fc1"):
+        watcher.check()
 
 
 @pytest.mark.slow

@@ -19,6 +19,7 @@ from .tolerances import rounding_tolerances, whole_model_tolerance
 _CHECKS = (
     self_checks.buffers,
     self_checks.views,
+    self_checks.special_tensors,
     self_checks.operators,
     self_checks.compiled_calls,
 )

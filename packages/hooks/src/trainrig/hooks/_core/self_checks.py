@@ -203,11 +203,16 @@ def views() -> bool:
 
 
 def special_tensors() -> bool:
-    """Sparse values can be read, and plain code is not taken for a transform or a trace."""
+    """Sparse values can be read, and a plain tensor is not taken for a batch of gradients."""
     dense = torch.ones(1, device="cpu")
-    if torch_private.is_batched(dense) or torch_private.transforming() or torch_private.tracing():
+    if torch_private.is_batched(dense):
         return False
     return torch_private.sparse_values(dense.to_sparse()).tolist() == [1]
+
+
+def transforms() -> bool:
+    """Plain code is not taken for a transform or a trace."""
+    return not (torch_private.transforming() or torch_private.tracing())
 
 
 def gradient_hooks() -> bool:

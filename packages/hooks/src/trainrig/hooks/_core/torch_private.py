@@ -478,7 +478,9 @@ def eager_autograd() -> AbstractContextManager[object]:
 def compiles_autograd() -> bool:
     """Tell whether compiled autograd is on, by its context manager or by the compiler's setting."""
     compiled_autograd = importlib.import_module("torch._dynamo.compiled_autograd")
-    return bool(compiled_autograd.compiled_autograd_enabled or compiler().config.compiled_autograd)
+    # Every tool warns if this switch has moved, and goes on.
+    is_switched_on = getattr(compiled_autograd, "compiled_autograd_enabled", False)
+    return bool(is_switched_on or compiler().config.compiled_autograd)
 
 
 def never_compile_alone(code: CodeType) -> None:

@@ -36,6 +36,7 @@ _CHECKS = (
     self_checks.buffers,
     self_checks.views,
     self_checks.special_tensors,
+    self_checks.transforms,
     self_checks.operators,
     self_checks.operator_traits,
     self_checks.tensors_from_python,
@@ -202,6 +203,7 @@ class _Run:
     def _after_optimizer_step(self, optimizer: Optimizer, *call: Any) -> None:
         with own_ops:
             self._judge.after_optimizer_step(optimizer)
+            self._bad_copies.difference_update(storages_of(tensors(optimizer.state)))  # restored
 
 
 def find_nan(model: nn.Module, step: Callable[[], object]) -> Finding | None:

@@ -9,7 +9,6 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from .._core.patterns import label
-from .._core.values import dtype_name
 from .histogram import EXPONENT_BIAS, EXPONENTS
 
 _FINITE_EXPONENTS = EXPONENTS - 1  # the last one is that of Inf and NaN
@@ -18,11 +17,11 @@ _FAINTEST_SHARE = 1e-4
 _MARGIN_EXPONENTS = 3
 
 
-def heatmap(counts: dict[tuple[str, str], Tensor], dtype: torch.dtype, step: int) -> Figure:
+def heatmap(counts: dict[tuple[str, str], Tensor], dtype: torch.dtype, title: str) -> Figure:
     """Draw a panel per kind of tensor, with a row per module and a column per exponent."""
     modules = list(dict.fromkeys(module for module, _ in counts))
     kinds = list(dict.fromkeys(kind for _, kind in counts))
-    shares = torch.zeros(len(kinds), len(modules), _FINITE_EXPONENTS)
+    shares = torch.zeros(len(kinds), len(modules), _FINITE_EXPONENTS, device="cpu")
     for (module, kind), bins in counts.items():
         shares[kinds.index(kind), modules.index(module)] = _shares_by_exponent(bins)
 
@@ -51,7 +50,7 @@ def heatmap(counts: dict[tuple[str, str], Tensor], dtype: torch.dtype, step: int
     row_labels = [label(modules[row]) for row in rows]
     panels[0].set_yticks(rows, row_labels, fontsize=7, parse_math=False)  # a name may hold a "$"
     figure.colorbar(image, ax=list(panels), label="share of the layer's values")
-    figure.suptitle(f"Step {step} against the range of {dtype_name(dtype)}")
+    figure.suptitle(title)
     return figure
 
 

@@ -6,13 +6,15 @@ mantissas where some cast changes its outcome. The shares are then exact, and st
 by a power of two, which only moves the exponent.
 """
 
+import functools
+
 import torch
 from torch import Tensor
 
 EXPONENTS = 256
 EXPONENT_BIAS = 127
-_MANTISSA_BITS = 23
-_MANTISSA_MASK = (1 << _MANTISSA_BITS) - 1
+MANTISSA_BITS = 23
+_MANTISSA_MASK = (1 << MANTISSA_BITS) - 1
 
 # The first mantissa of each bin of an exponent.
 _EDGES = [
@@ -24,27 +26,43 @@ _EDGES = [
     255 << 15,  # bfloat16 does from here
     2047 << 12,  # and float16 from here
 ]
-_CHUNK_SIZE = 1 << 20  # bounds the scratch memory
+BINS_PER_EXPONENT = len(_EDGES)
+_LOW_BITS = 12  # every edge is a multiple of 2**12, or one more
+CHUNK_SIZE = 1 << 20  # bounds the scratch memory
 _SMALLEST_FLOAT32 = 2.0**-149
 _LARGEST_FLOAT32 = torch.finfo(torch.float32).max
 
 
 def histogram(values: Tensor) -> Tensor:
     """Count `values` into the bins of `bin_floors()`, on their device and without a sync."""
-    counts = torch.zeros(EXPONENTS * len(_EDGES), dtype=torch.int64, device=values.device)
-    edges = torch.tensor(_EDGES[1:], dtype=torch.int32).to(values.device, non_blocking=True)
+    counts = torch.zeros(EXPONENTS * BINS_PER_EXPONENT, dtype=torch.int64, device=values.device)
     one = counts.new_ones(())
-    for chunk in values.reshape(-1).split(_CHUNK_SIZE):
-        bits = _as_float32(chunk.abs()).view(torch.int32)
-        exponents = (bits >> _MANTISSA_BITS) & (EXPONENTS - 1)
-        bins = torch.bucketize(bits & _MANTISSA_MASK, edges, right=True)
-        bins.add_(exponents, alpha=len(_EDGES))
+    bin_of_span = _bin_of_span(values.device)
+    for chunk in values.reshape(-1).split(CHUNK_SIZE):
+        bits = float32_magnitudes(chunk).view(torch.int32)
+        exponents = (bits >> MANTISSA_BITS) & (EXPONENTS - 1)
+        mantissas = bits & _MANTISSA_MASK
+        spans = (mantissas >> _LOW_BITS) + ((mantissas + ((1 << _LOW_BITS) - 1)) >> _LOW_BITS)
+        bins = bin_of_span.index_select(0, spans).add_(exponents, alpha=BINS_PER_EXPONENT)
         counts.scatter_add_(0, bins, one.expand_as(bins))  # `bincount` would wait for the device
     return counts
 
 
-def _as_float32(magnitudes: Tensor) -> Tensor:
-    """Cast, without letting a float64 outside float32's range pass for zero or Inf."""
+@functools.cache
+def _bin_of_span(device: torch.device) -> Tensor:
+    """Return the bin of each span of mantissas, since a table is ten times as quick as a search.
+
+    Span `2 * k` is the mantissa `k << _LOW_BITS`, and span `2 * k + 1` is all up to the next.
+    """
+    spans = torch.arange(2 << (MANTISSA_BITS - _LOW_BITS), device="cpu")
+    first_mantissas = ((spans // 2) << _LOW_BITS) + spans % 2
+    edges = torch.tensor(_EDGES[1:], device="cpu")
+    return torch.bucketize(first_mantissas, edges, right=True).to(device)
+
+
+def float32_magnitudes(values: Tensor) -> Tensor:
+    """Return absolute values. A float64 outside float32's range does not pass for zero or Inf."""
+    magnitudes = values.abs()
     if magnitudes.dtype == torch.float64:
         ordinary = magnitudes.isfinite() & (magnitudes > 0)
         clamped = magnitudes.clamp(_SMALLEST_FLOAT32, _LARGEST_FLOAT32)
@@ -55,5 +73,5 @@ def _as_float32(magnitudes: Tensor) -> Tensor:
 def bin_floors() -> Tensor:
     """Return the smallest magnitude of each bin, as float64. Zero has the first bin to itself."""
     exponents = torch.arange(EXPONENTS, device="cpu")[:, None]
-    bits = (exponents << _MANTISSA_BITS) + torch.tensor(_EDGES, device="cpu")
+    bits = (exponents << MANTISSA_BITS) + torch.tensor(_EDGES, device="cpu")
     return bits.flatten().int().view(torch.float32).double()

@@ -9,41 +9,68 @@ from torch import Tensor
 from .._core.patterns import label
 from .._core.values import dtype_name
 from .histogram import bin_floors
+from .scaling import SCALINGS, Scaling
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-DTYPES = torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2
+_FP8_DTYPES = torch.float8_e4m3fn, torch.float8_e5m2
+_DTYPES = torch.float16, torch.bfloat16, *_FP8_DTYPES
 
 ACTIVATION = "activation"
 GRADIENT = "gradient"
 WEIGHT_GRADIENT = "weight_gradient"
-KINDS = ACTIVATION, GRADIENT, WEIGHT_GRADIENT
+WEIGHT = "weight"
+KINDS = ACTIVATION, GRADIENT, WEIGHT_GRADIENT, WEIGHT
 
 _SMALLEST_SHARE_SHOWN = 0.001
 _COLUMN_WIDTH = 16
 
 
+def check_format(dtype: torch.dtype, scaling: Scaling | None) -> None:
+    """Raise a ValueError unless `Health` can judge this dtype with this scaling."""
+    if dtype not in _DTYPES:
+        raise ValueError(f"expected one of {', '.join(map(str, _DTYPES))}, got {dtype!r}")
+    if scaling is None:
+        return
+    if scaling not in SCALINGS:
+        expected = ", ".join(map(repr, SCALINGS))
+        raise ValueError(f"expected None or one of {expected} as the scaling, got {scaling!r}")
+    if dtype not in _FP8_DTYPES:
+        raise ValueError(
+            f"scaling is for {' and '.join(map(str, _FP8_DTYPES))}, got {dtype}; "
+            "for 16 bits, leave it out and read loss_scale"
+        )
+
+
 class Health:
-    """What a cast to `dtype` would do to the values of the watch's step number `step`.
+    """What a cast to `dtype`, after any `scaling`, would do to the values of call number `step`.
 
     `records` has a dict for each module and kind of tensor. `loss_scale` is the power of two that
-    fits the gradients best, or None if there were none.
+    fits the gradients best. It is None if there were none, or with a scaling, which cancels it.
     """
 
     dtype: torch.dtype
     step: int
+    scaling: Scaling | None = None  # the default serves pickles of release 0.1.0
 
-    def __init__(self, counts: dict[tuple[str, str], Tensor], dtype: torch.dtype, step: int):
+    def __init__(
+        self,
+        counts: dict[tuple[str, str], Tensor],
+        dtype: torch.dtype,
+        step: int,
+        scaling: Scaling | None = None,
+    ) -> None:
         self.dtype = dtype
         self.step = step
+        self.scaling = scaling
         self._counts = counts  # a histogram for each module name and kind
         self.records: list[dict[str, Any]] = _records(counts, dtype)
 
         floors = bin_floors()
         gradient_bins = torch.zeros_like(floors, dtype=torch.int64)
         for (_, kind), bins in counts.items():
-            if kind != ACTIVATION:
+            if kind in (GRADIENT, WEIGHT_GRADIENT) and scaling is None:
                 gradient_bins += bins
         self.loss_scale = _loss_scale(floors[gradient_bins > 0], dtype)
 
@@ -52,7 +79,7 @@ class Health:
         self._still_flushed = int(gradient_bins[flushed].sum()) / max(1, int(gradient_bins.sum()))
 
     def __repr__(self) -> str:
-        lines = [f"Step {self.step} in {dtype_name(self.dtype)}", *_table(self.records)]
+        lines = [f"Step {self.step} in {self._format_name()}", *_table(self.records)]
         bad = [label(record["module"]) for record in self.records if record["non_finite"]]
         if bad:
             lines.append(f"{len(set(bad))} modules had Inf or NaN already, such as {bad[0]}.")
@@ -71,7 +98,12 @@ class Health:
             raise ModuleNotFoundError(
                 "plotting needs matplotlib; install the extra: pip install 'trainrig-hooks[plot]'"
             ) from error
-        return heatmap(self._counts, self.dtype, self.step)
+        title = f"Step {self.step} against the range of {self._format_name()}"
+        return heatmap(self._counts, self.dtype, title)
+
+    def _format_name(self) -> str:
+        name = dtype_name(self.dtype)
+        return f"{name} with {self.scaling} scaling" if self.scaling else name
 
 
 def _records(counts: dict[tuple[str, str], Tensor], dtype: torch.dtype) -> list[dict[str, Any]]:

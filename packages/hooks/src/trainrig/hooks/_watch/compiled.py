@@ -10,6 +10,7 @@ only once.
 import itertools
 import math
 import weakref
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,9 +21,11 @@ from .._core import torch_private
 from .._core.nested import tensors_among
 from .._core.stack import frames, running_object
 from .._core.values import REDUCIBLE, floats, is_distributed, widened
-from .codes import CODE_BITS, INPUT_GRAD, MORE_CONSUMERS, OUTPUT_GRAD, ROLE_SHIFT
+from .codes import CODE_BITS, CODES_PER_CELL, ROLE_SHIFT, code_of
+from .events import INPUT_GRAD, MORE_CONSUMERS, OUTPUT, OUTPUT_GRAD, OUTSIDE, WEIGHT_GRAD, Subject
+from .repeats import RemembersReduction
 
-BACKWARD_CODES = 3  # how many codes fit in the int64 of `CompiledReport.backward`
+_INPUT_CODE = code_of(OUTSIDE, OUTPUT)
 _MOST_GRAPHS_WITH_CONSTANTS = 2  # well below the number that torch.compile keeps for one function
 
 # A module's OUTPUT code: a constant of the graph, or a scalar that the graph takes as an input.
@@ -44,32 +47,61 @@ _keys = itertools.count()
 
 
 class CompiledReport:
-    """Two scalars in which compiled code, which cannot append to a list, writes its first events.
+    """Scalars, its *cells*, in which compiled code writes its first events. It cannot fill a list.
 
-    `forward` holds the code of the first bad output. `backward` holds up to `BACKWARD_CODES` codes
-    for the first bad gradient. Each is 0 until then, and keeps its first value.
+    `inputs` holds a code if the model got a bad input, and `forward` that of the first bad output.
+    `backward` holds up to three codes for the first bad gradient. `weights` holds that of the first
+    bad gradient of a weight, under compiled autograd. Each is 0 at first, and keeps its first code.
+
+    All devices write to the same cells, so that "first" holds across them.
     """
 
     def __init__(self, modules: list[nn.Module], device: torch.device) -> None:
         # Not as decorators, which would load the compiler on import.
-        torch.compiler.allow_in_graph(_watch_call)
+        torch.compiler.allow_in_graph([_watch_call, _watch_input, _watch_gradient])
         torch.compiler.assume_constant_result(_may_be_shared)
-        with torch.inference_mode(False):  # noqa: FBT003 (torch.compile refuses the keyword)
-            self.forward = torch.zeros((), dtype=torch.int64, device=device)
-            self.backward = self.forward.clone()
+        torch.compiler.assume_constant_result(_compiles_autograd)
+        self.inputs = _scalar(0, device)
+        self.forward = _scalar(0, device)
+        self.backward = _scalar(0, device)
+        self.weights = _scalar(0, device)
         self.key = next(_keys)
         _report_tensors[self.key] = self.forward, self.backward
         _histories[self.key] = _TracingHistory(list(map(id, modules)), set())
         weakref.finalize(self, _forget, self.key)
 
-    def version(self) -> int:
-        """Return a number that is 0 at first, and grows whenever a watched graph runs."""
-        return torch_private.version(self.forward)
+    def trace_inputs(self, args: Any, kwargs: Any) -> None:
+        """Add the test of the model's inputs to the graph."""
+        for tensor in tensors_among((*args, *kwargs.values())):
+            if tensor.is_floating_point():
+                _watch_input(tensor, self.inputs)
 
-    def reset(self) -> None:
-        """Make room for new events, without a change of `version`."""
-        self.forward.data.zero_()
-        self.backward.data.zero_()
+    def trace_gradient(self, gradient: Tensor, subjects: list[Subject]) -> None:
+        """Add the test of an activation's gradient to a graph of compiled autograd."""
+        # The first and the last consumer get the room, as in `CompiledGradientHook`.
+        entries = [(code_of(subject.module, OUTPUT), subject.role) for subject in subjects]
+        if len(entries) > CODES_PER_CELL:
+            entries.insert(CODES_PER_CELL - 1, entries.pop())
+        _watch_gradient(gradient, self.backward, _packed(entries))
+
+    def trace_weight_gradient(self, gradient: Tensor, module: int) -> None:
+        """Add the test of a weight's gradient to a graph of compiled autograd."""
+        _watch_gradient(gradient, self.weights, code_of(module, WEIGHT_GRAD))
+        self.weights.add_(0)  # the new version tells eager code that a backward pass has run
+
+
+def _scalar(value: int, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):  # noqa: FBT003 (torch.compile refuses the keyword)
+        scalar = torch.full((), value, dtype=torch.int64, device=device)
+    # Inductor gives up CUDA graphs for a graph that writes to an input which may move.
+    torch_private.mark_static_address(scalar)
+    return scalar
+
+
+def keep_first(cell: Tensor, highest: Tensor, code: _Code) -> None:
+    """Write `code` in an empty `cell` if the scalar `highest` is NaN or Inf, with no sync."""
+    is_finite = (highest.abs() < math.inf).to(cell.device)
+    cell.data.copy_(torch.where(is_finite | (cell != 0), cell, code))
 
 
 def _forget(key: int) -> None:
@@ -84,7 +116,7 @@ class GraphWriter:
         self.code = code
         self.depth = depth  # how many watched modules enclose this one
         with torch.inference_mode(False):  # noqa: FBT003 (torch.compile refuses the keyword)
-            self.code_tensor = report.forward.new_tensor(code)
+            self.code_tensor = report.forward.new_full((), code)
 
     def trace_call(self, args: Any, kwargs: Any, output: Any) -> None:
         """Add one call of the module. The compiler's front end reads this, so it is kept short."""
@@ -92,7 +124,13 @@ class GraphWriter:
         code = self.code_tensor if _may_be_shared(self.key) else self.code
         inputs = tensors_among((*args, *kwargs.values()))
         outputs = tensors_among((output,))
-        _watch_call(inputs, outputs, *_report_tensors[self.key], code, self.depth)
+        cells = _report_tensors[self.key]
+        _watch_call(inputs, outputs, *cells, code, self.depth, _compiles_autograd())
+
+
+def _compiles_autograd() -> bool:
+    """Ask during the first trace, since the second turns compiled autograd off."""
+    return torch_private.compiles_autograd()
 
 
 def _may_be_shared(key: int) -> bool:
@@ -118,22 +156,21 @@ def _watch_call(
     backward: Tensor,
     code: _Code,
     depth: int,
+    compiles_autograd: bool,
 ) -> None:
     """Reduce a call's outputs into `forward`, and have its gradients reduced into `backward`."""
     if torch_private.transforming():
         return
+    # Compiled autograd loses a tensor that has this mark, and has no need of it.
+    if torch.is_grad_enabled() and not compiles_autograd:
+        torch_private.allow_writes_in_backward(backward)
 
     for tensor in outputs:
         hook = _gradient_hook(tensor, backward)
         if hook:
             hook.set_producer(code, depth)
-            # A parent that returns its child's output unchanged needs no second reduction.
-            version = torch_private.version(tensor)
-            is_unchanged = version == hook.version
-            hook.version = version
-            if is_unchanged and not tensor.is_leaf:
-                continue
-        _report_output(tensor, forward, code)
+        if hook is None or hook.needs_reduction(tensor):
+            _report_values(tensor, forward, code)
 
     for tensor in inputs:
         if any(tensor is output for output in outputs):
@@ -143,14 +180,34 @@ def _watch_call(
             hook.consumers.append(_Consumer(code, depth))
 
 
-def _report_output(tensor: Tensor, forward: Tensor, code: _Code) -> None:
+def _watch_input(tensor: Tensor, cell: Tensor) -> None:
+    if not torch_private.transforming():
+        _report_values(tensor, cell, _INPUT_CODE)
+
+
+def _report_values(tensor: Tensor, cell: Tensor, code: _Code) -> None:
     values = floats(_padded(tensor))
     if values is None:
         return
     # The greatest value is NaN if any is, and is not moved by a -Inf that serves as a mask.
-    high = widened(values).amax()
-    keep = (high.abs() < math.inf) | (forward != 0)
-    forward.data.copy_(torch.where(keep, forward, high.isnan() + code))
+    highest = widened(values).amax()
+    keep_first(cell, highest, highest.isnan().to(cell.device) + code)
+
+
+def _watch_gradient(gradient: Tensor, cell: Tensor, code: _Code) -> None:
+    values = floats(_padded(gradient))
+    if values is not None:
+        keep_first(cell, widened(values).abs().amax(), code)
+
+
+def _packed(entries: Sequence[tuple[_Code, int]]) -> _Code:
+    """Pack as many as fit of these pairs of a module's OUTPUT code and a role."""
+    packed: _Code = 0
+    for code, role in entries[:CODES_PER_CELL]:
+        packed = packed * (1 << CODE_BITS) + code + (role << ROLE_SHIFT)
+    if len(entries) > CODES_PER_CELL:
+        packed = packed + MORE_CONSUMERS
+    return packed
 
 
 class _Consumer(NamedTuple):
@@ -159,12 +216,12 @@ class _Consumer(NamedTuple):
 
 
 @unserializable_hook
-class CompiledGradientHook:
+class CompiledGradientHook(RemembersReduction):
     """The one hook on a tensor's gradient. It knows the modules that return or take the tensor."""
 
     def __init__(self, backward: Tensor) -> None:
         self.backward = backward
-        self.version = -1  # of the tensor when it was last reduced
+        self.reduced_version = -1
         self.producer: _Code | None = None  # the outermost
         self.consumers: list[_Consumer] = []  # in the order that their calls ended
 
@@ -175,12 +232,8 @@ class CompiledGradientHook:
             self.consumers.pop()
 
     def __call__(self, gradient: Tensor | None) -> None:
-        if gradient is None:
-            return
-        packed = self._packed_codes()
-        finite = _padded(gradient).detach().abs().amax() < math.inf
-        keep = finite | (self.backward != 0)
-        self.backward.data.copy_(torch.where(keep, self.backward, packed))
+        if gradient is not None:
+            _watch_gradient(gradient, self.backward, self._packed_codes())
 
     def _packed_codes(self) -> _Code:
         """Return what to report if the gradient is bad: the producer, and consumers as fit."""
@@ -192,13 +245,7 @@ class CompiledGradientHook:
         consumers = self._innermost_consumers()
         for code in consumers[-1:] + consumers[:-1]:
             entries.append((code, INPUT_GRAD))
-
-        packed: _Code = 0
-        for code, role in entries[:BACKWARD_CODES]:
-            packed = packed * (1 << CODE_BITS) + code + (role << ROLE_SHIFT)
-        if len(entries) > BACKWARD_CODES:
-            packed = packed + MORE_CONSUMERS
-        return packed
+        return _packed(entries)
 
     def _innermost_consumers(self) -> list[_Code]:
         """Leave out a module that ends right after a deeper one: it only handed the tensor on."""
@@ -220,7 +267,6 @@ def _gradient_hook(tensor: Tensor, backward: Tensor) -> CompiledGradientHook | N
         return None  # the "eager" backend runs this on real tensors, and the hook would stay
     hooks = torch_private.gradient_hooks(tensor)
     if id(backward) not in hooks:
-        torch_private.allow_writes_in_backward(backward)
         hooks[id(backward)] = CompiledGradientHook(backward)
     hook: CompiledGradientHook = hooks[id(backward)]
     return hook

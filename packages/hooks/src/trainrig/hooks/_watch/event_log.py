@@ -1,26 +1,30 @@
-"""The first non-finite tensors of a run, kept on the device in fixed memory.
+"""Reduces tensors on their devices, and hands the bad ones to the history later, in bulk.
 
 Recording a tensor costs one `aminmax`, which writes into a ready-made slot on the device. The host
-notes only whose slot that is. When the slots run out, the log *compacts*: a few ops on the device
-turn the slots into keys, and keep those of the first bad events. Nothing waits for the device until
-`any_bad` is read.
+notes only whose slot that is. When the slots run out, their results start on their way to the host.
+They are looked at when the slots run out the next time, by which time they have long arrived.
 """
 
-from typing import Any, NamedTuple
+import itertools
+import threading
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, aminmax
+from torch import Tensor, aminmax, nn
 
 from .._core.values import floats, widened
-from .codes import CODE_BITS, CODE_MASK, MINUS_INF, STEP, TICK, Event, decode
-from .compiled import BACKWARD_CODES, CompiledReport
+from .codes import decode
+from .cuda_graphs import CapturedEvents, can_capture, is_capturing
+from .events import MODEL_INPUT, OUTSIDE, TICK, Event, Moment, Subject, kind_of
+from .history import History
 
-_NEVER = (1 << 63) - 1  # the key of no event, which sorts last
-# The clock stops here if a run goes 2**24 steps without a check, so that keys still fit an int64.
-_LATEST_STEP_START = _NEVER - 2 * STEP
-_KEPT_EVENTS = 16  # enough to tell which module a bad gradient came from
 _SLOTS_PER_POOL = 2048
-_MOST_REPORT_COPIES = 16
+_MOST_CELL_COPIES = 256
+_PLAIN_CLASSES = (Tensor, nn.Parameter)
+
+Item = tuple[Tensor, list[Subject]]
+# When a tensor was reduced, and what it is to each module that it belongs to.
+_Entry = tuple[Moment, int, list[Subject]]
 
 
 class ResultPool:
@@ -28,217 +32,210 @@ class ResultPool:
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         with torch.inference_mode(False):  # noqa: FBT003 (torch.compile refuses the keyword)
-            # The first row is for least values, and the second for greatest.
-            self.buffer = torch.zeros(2, _SLOTS_PER_POOL, dtype=dtype, device=device)
-        # Views of the buffer's columns, made on demand.
-        self.slots: list[tuple[Tensor, Tensor]] = []
-        self.events: list[tuple[int, list[int]]] = []  # the time and codes of each used slot
+            # Each row is for a tensor's least and greatest value.
+            self.buffer = torch.zeros(_SLOTS_PER_POOL, 2, dtype=dtype, device=device)
+        self.slots: list[tuple[Tensor, Tensor]] = []  # views of the rows, made on demand
+        self.entries: list[_Entry] = []  # one for each used slot
 
     def next_slot(self) -> tuple[Tensor, Tensor]:
-        """Return the first unused slot. It counts as used once it has an entry in `events`."""
-        used = len(self.events)
+        """Return the first unused slot. It counts as used once it has an entry."""
+        used = len(self.entries)
         if used == len(self.slots):
             with torch.inference_mode(False):  # noqa: FBT003 (torch.compile refuses the keyword)
-                self.slots.append((self.buffer[0, used], self.buffer[1, used]))
+                lows, highs = self.buffer[used : 2 * used + 1].unbind(1)
+                self.slots += zip(lows.unbind(), highs.unbind(), strict=True)
         return self.slots[used]
 
 
-class Events(NamedTuple):
-    """What the log held."""
+class _HostCopy:
+    """A copy of a tensor on the host. From a CUDA device, making it does not wait."""
 
-    bad: list[Event]  # the first few, earliest first
-    # The last outputs before those with some -Inf among finite values, latest first. They may be
-    # masks, so they count only if they led to a bad event.
-    doubtful: list[Event]
+    def __init__(self, tensor: Tensor) -> None:
+        self._copy = tensor.to("cpu", non_blocking=tensor.is_cuda, copy=True)
+        self._arrival = None
+        if tensor.is_cuda:
+            self._arrival = torch.cuda.current_stream(tensor.device).record_event()
+
+    def read(self) -> Tensor:
+        if self._arrival is not None:
+            self._arrival.synchronize()
+        return self._copy
+
+
+class _Batch(NamedTuple):
+    """Results that have left the device."""
+
+    entries: list[_Entry]
+    extremes: list[_HostCopy]  # a row for each entry, pool after pool
+    cell_times: list[tuple[Moment, int]]
+    cells: _HostCopy | None  # a number for each of those times
 
 
 class EventLog:
-    """Records events, each at a time later than the last, and finds the first bad ones."""
+    """Records tensors, from any thread, and keeps the bad ones in `history`."""
 
-    def __init__(self, report: CompiledReport) -> None:
-        self.report = report
-        self._device = report.forward.device
+    def __init__(self, history: History, device: torch.device) -> None:
+        self.history = history
+        self.lock = threading.RLock()
+        self.captured = CapturedEvents()
+        self.captured.prepare(device)
+        self._may_capture = False
         self._now = 0
-        # By whether -Inf is always bad, dtype, and device index.
-        self._pools: dict[tuple[bool, torch.dtype, int], ResultPool] = {}
-        # Copies of the compiled report, each after the times for its forward and backward events.
-        self._report_copies: list[tuple[tuple[int, int], Tensor]] = []
-        self._next_report_time = 0  # if it has been reserved
-        # The keys of the bad and of the doubtful events that earlier compactions kept.
-        self._kept: tuple[Tensor, Tensor] | None = None
+        self._serials = itertools.count()
+        self._pools: dict[tuple[torch.dtype, int], ResultPool] = {}  # by dtype and device index
+        self._cell_times: list[tuple[Moment, int]] = []
+        self._cell_copies: list[Tensor] = []
+        self._in_transit: _Batch | None = None
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        renamed_since_0_1_0 = {
-            "mailbox": "report",
-            "_mail": "_report_copies",
-            "mail_tick": "_next_report_time",
-        }
-        for name, value in state.items():
-            setattr(self, renamed_since_0_1_0.get(name, name), value)
+    def begin_moment(self, step: int, call: int, *, is_counted: bool = True) -> Moment:
+        """Return a moment that is later than all so far."""
+        self._may_capture = can_capture()
+        return Moment(next(self._serials), self._now, step, call, is_counted)
 
     # Recording
 
-    def record(self, tensor: Tensor, codes: list[int], *, strict: bool) -> None:
-        """Reduce `tensor` once, as an event for each of `codes`. This is the hot path.
-
-        Unless `strict`, a -Inf among finite values may be a mask.
-        """
-        pool = self._pools.get((strict, tensor.dtype, tensor.get_device()))
-        if pool and type(tensor) is Tensor:
-            used = len(pool.events)
-            if used < len(pool.slots):
-                self._now = now = self._now + TICK
-                pool.events.append((now, codes))  # first, as other threads may run during the op
+    def record(self, tensor: Tensor, subjects: list[Subject], moment: Moment) -> None:
+        """Reduce `tensor` once, for all of `subjects`. This is the hot path."""
+        with self.lock:
+            if self._may_capture and is_capturing():
+                self.captured.record(tensor, subjects, moment)
+                return
+            pool = self._pools.get((tensor.dtype, tensor.get_device()))
+            if pool and type(tensor) is Tensor:
                 try:
-                    aminmax(tensor.data if tensor.requires_grad else tensor, out=pool.slots[used])
-                    return
+                    slot = pool.slots[len(pool.entries)]
+                    aminmax(tensor.data if tensor.requires_grad else tensor, out=slot)
                 except (RuntimeError, IndexError):
-                    # It is sparse, nested or empty. Asking first would slow all other tensors.
-                    pool.events.pop()
-                    self._now -= TICK
-        self._record_any_tensor(tensor, codes, strict=strict)
+                    # No slot is ready, or the tensor is sparse, nested or empty. Asking first
+                    # would slow all other tensors.
+                    pool = self._reduce_any_tensor(tensor)
+            else:
+                pool = self._reduce_any_tensor(tensor)
+            if pool:
+                self._now = now = self._now + TICK
+                pool.entries.append((moment, now, subjects))
 
-    def _record_any_tensor(self, tensor: Tensor, codes: list[int], *, strict: bool) -> None:
-        """Record a tensor that is not plain, or for which no slot is ready."""
+    def record_plain(self, items: list[Item], moment: Moment) -> list[Item]:
+        """Record those of many tensors that need no special care, and return the others.
+
+        This takes half the time of `record` for each, and a model has hundreds of weights.
+        """
+        others = []
+        with self.lock, torch.no_grad():
+            if self._may_capture and is_capturing():
+                return items
+            pools, now = self._pools, self._now
+            for item in items:
+                tensor, subjects = item
+                pool = pools.get((tensor.dtype, tensor.get_device()))
+                try:
+                    # FSDP frees the memory of weights between their uses.
+                    if (
+                        pool
+                        and type(tensor) in _PLAIN_CLASSES
+                        and tensor.untyped_storage().nbytes()
+                    ):
+                        aminmax(tensor, out=pool.slots[len(pool.entries)])
+                        now += TICK
+                        pool.entries.append((moment, now, subjects))
+                        continue
+                except (RuntimeError, IndexError):  # as in `record`
+                    pass
+                others.append(item)
+            self._now = now
+        return others
+
+    def _reduce_any_tensor(self, tensor: Tensor) -> ResultPool | None:
+        """Reduce into the next slot of a pool, and return the pool. None if there are no floats."""
         values = floats(tensor)
         if values is None:
-            return
+            return None
         values = widened(values)
-        key = strict, values.dtype, values.get_device()
+        key = values.dtype, values.get_device()
         if key not in self._pools:
             self._pools[key] = ResultPool(values.dtype, values.device)
+            self.captured.prepare(values.device)
         pool = self._pools[key]
-        if len(pool.events) == _SLOTS_PER_POOL:
-            self._compact()
+        if len(pool.entries) == _SLOTS_PER_POOL:
+            self._send()
         aminmax(values, out=pool.next_slot())
-        pool.events.append((self.reserve_time(), codes))
+        return pool
 
-    def next_step(self) -> None:
-        """Jump to a time that is the same on all ranks, however many modules each one ran."""
-        next_start = (self._now // STEP + 1) * STEP
-        self._now = min(next_start, _LATEST_STEP_START)
+    def collect(self, cell: Tensor, moment: Moment) -> None:
+        """Take what compiled code has written in a cell of its report, and empty the cell."""
+        with self.lock:
+            if self._may_capture and is_capturing():
+                return  # replays fill the cell, and it keeps its first value until the next check
+            self._cell_times.append((moment, self._now + 1))
+            self._cell_copies.append(cell.clone())
+            cell.data.zero_()  # through `data`, since the version tells that compiled code ran
+            if len(self._cell_copies) == _MOST_CELL_COPIES:
+                self._send()
 
-    def reserve_time(self) -> int:
-        """Return a time that is later than all events so far, and earlier than all to come."""
-        self._now += TICK
-        return self._now
-
-    def backdate_next_report(self) -> None:
-        """Have the next compiled report count as made now, unless it has an earlier time."""
-        if not self._next_report_time:
-            self._next_report_time = self.reserve_time()
-
-    def collect_report(self, forward_time: int = 0) -> None:
-        """Take what compiled code has reported as events, its forward one at `forward_time`."""
-        time = self._next_report_time or self.reserve_time()
-        self._next_report_time = 0
-        copy = torch.stack([self.report.forward, self.report.backward])
-        self._report_copies.append(((forward_time or time, time), copy))
-        if len(self._report_copies) == _MOST_REPORT_COPIES:
-            self._compact()
-
-    # Compacting
-
-    def _compact(self) -> tuple[Tensor, Tensor]:
-        """Keep only the keys of `Events`, and free all slots, without waiting for the device.
-
-        Choosing by a mask would wait. So other events become `_NEVER` among the bad keys and 0
-        among the doubtful ones, and `topk` leaves them out.
-        """
-        if self._kept is None:
-            bad = [self._on_device([_NEVER] * _KEPT_EVENTS)]
-            doubtful = [self._on_device([0] * _KEPT_EVENTS)]
-        else:
-            bad, doubtful = [self._kept[0]], [self._kept[1]]
-
-        for (strict, _, _), pool in list(self._pools.items()):
-            if pool.events:
-                bad_keys, doubtful_keys = self._drain_pool(pool, strict=strict)
-                bad.append(bad_keys)
-                doubtful.append(doubtful_keys)
-        if self._report_copies:
-            bad.append(self._drain_report_copies())
-
-        first_bad = torch.cat(bad).topk(_KEPT_EVENTS, largest=False).values
-        all_doubtful = torch.cat(doubtful)
-        earlier_doubtful = all_doubtful * (all_doubtful < first_bad[0])
-        self._kept = first_bad, earlier_doubtful.topk(_KEPT_EVENTS).values
-        return self._kept
-
-    def _drain_pool(self, pool: ResultPool, *, strict: bool) -> tuple[Tensor, Tensor]:
-        """Empty a pool. Return a bad key and a doubtful key for each of its events."""
-        host_keys, host_slots = [], []
-        for slot, (time, codes) in enumerate(list(pool.events)):
-            for code in codes:
-                host_keys.append(time + code)
-                host_slots.append(slot)
-        keys, slots = self._on_device(host_keys), self._on_device(host_slots)
-        low, high = pool.buffer.to(self._device).index_select(1, slots)
-        pool.events = []
-
-        has_minus_inf = low.isneginf()
-        is_bad = ~high.isfinite() | (has_minus_inf & strict)
-        # An additive mask holds nothing but 0 and -Inf, and is above suspicion.
-        is_doubtful = has_minus_inf & ~is_bad & (high != 0)
-
-        # A key's lowest bits hold the kind of value, and `isnan` gives just the kinds INF and NAN.
-        kinds = high.isnan()
-        # The events that do not qualify get the keys that `_compact` leaves out: `_NEVER` and 0.
-        bad_keys = torch.where(is_bad, keys + kinds, _NEVER)
-        doubtful_keys = (keys + MINUS_INF) * is_doubtful
-        return bad_keys, doubtful_keys
-
-    def _drain_report_copies(self) -> Tensor:
-        """Empty the copies of the compiled report. Return a bad key for each code in them."""
-        report_copies, self._report_copies = self._report_copies, []
-        times, copies = [], []
-        for (forward_time, backward_time), copy in report_copies:
-            times.append([forward_time] + [backward_time] * BACKWARD_CODES)
-            copies.append(copy)
-
-        forward_codes, packed = torch.stack(copies).unbind(1)
-        columns = [forward_codes]
-        for place in range(BACKWARD_CODES):
-            columns.append((packed >> (CODE_BITS * place)) & CODE_MASK)
-        codes = torch.stack(columns, 1)
-        return torch.where(codes != 0, self._on_device(times) + codes, _NEVER).flatten()
-
-    def _on_device(self, numbers: Any) -> Tensor:
-        host = torch.tensor(numbers, device="cpu")
-        return host.to(self._device, non_blocking=self._device.type == "cuda")
+    def collect_replays(self, step: int) -> None:
+        """Take what replays of CUDA graphs have found, after all else. This waits for them."""
+        with self.lock:
+            if self.captured.exist:
+                self.flush()
+                for event in self.captured.take(step, self._serials):
+                    self.history.add(event)
 
     # Reading
 
-    def any_bad(self) -> Tensor:
-        """Return a scalar on the device that is 0 if all is well. It takes few ops."""
-        signs = [self.report.forward, self.report.backward]
-        if self._kept:
-            bad_keys, _ = self._kept
-            signs.append(_NEVER - bad_keys[0])
-        for (strict, _, _), pool in self._pools.items():
-            if pool.events:
-                first_row = 0 if strict else 1  # only a strict pool's least values count
-                used = pool.buffer[first_row:, : len(pool.events)]
-                signs.append((used * 0).count_nonzero().to(self._device))  # 0 * Inf is NaN
-        return torch.stack(signs).max()
+    def flush(self) -> None:
+        """Wait for the devices, and bring the history up to date."""
+        with self.lock:
+            self._send()
+            self._receive()
 
-    def take_events(self) -> Events:
-        """Read the events from the device, and start afresh."""
-        self.collect_report()
-        self.report.reset()
-        bad_keys, doubtful_keys = self._compact()
-        bad = [decode(key) for key in bad_keys.tolist() if key != _NEVER]
-        doubtful = [decode(key) for key in doubtful_keys.tolist() if key]
-        self.clear()
-        # Of the events on one tensor, those of the innermost module that returned it come first.
-        bad.sort(key=lambda event: (event.tick, event.role, -event.module))
-        return Events(bad, doubtful)
-
-    def clear(self) -> None:
-        """Forget all events. The compiled report must be empty, as it is if none was bad."""
-        self._now = 0
-        self._next_report_time = 0
-        self._kept = None
-        self._report_copies = []
+    def _send(self) -> None:
+        """Start all results on their way to the host, which frees their slots."""
+        self._receive()
+        entries, extremes = [], []
         for pool in self._pools.values():
-            pool.events = []
+            if pool.entries:
+                extremes.append(_HostCopy(pool.buffer[: len(pool.entries)]))
+                entries += pool.entries
+                pool.entries = []
+        cells = _HostCopy(torch.stack(self._cell_copies)) if self._cell_copies else None
+        self._in_transit = _Batch(entries, extremes, self._cell_times, cells)
+        self._cell_times, self._cell_copies = [], []
+
+    def _receive(self) -> None:
+        batch, self._in_transit = self._in_transit, None
+        if batch is None:
+            return
+        events = _reported_events(batch) + _reduced_events(batch)
+        for event in sorted(events, key=lambda event: event.order):
+            self.history.add(event)
+
+
+def _reduced_events(batch: _Batch) -> list[Event]:
+    if not batch.entries:
+        return []
+    extremes = torch.cat([copy.read().double() for copy in batch.extremes])
+    is_bad = ~extremes.isfinite().all(1)
+    if not is_bad.any():
+        return []
+    events = []
+    rows = is_bad.nonzero().flatten()
+    for row, (low, high) in zip(rows.tolist(), extremes[rows].tolist(), strict=True):
+        moment, time, subjects = batch.entries[row]
+        for subject in subjects:
+            kind = kind_of(low, high, subject)
+            if kind is not None:
+                events.append(Event(subject, kind, moment, time))
+    return events
+
+
+def _reported_events(batch: _Batch) -> list[Event]:
+    if batch.cells is None:
+        return []
+    events = []
+    for (moment, time), packed in zip(batch.cell_times, batch.cells.read().tolist(), strict=True):
+        for subject, kind in decode(packed):
+            # Compiled code never sees the loss, so a code for the outside stands for an input.
+            if subject.module == OUTSIDE:
+                subject = Subject(OUTSIDE, MODEL_INPUT)
+            events.append(Event(subject, kind, moment, time))
+    return events

@@ -1,241 +1,434 @@
 """What a watch does in eager code: it follows each step, and records its tensors in order.
 
 There is no hook for "a step begins" or "a backward pass begins". Both are inferred, from the first
-module call after the last step, and from the first gradient with a new `backward_id`.
+module call after a weight got its gradient, and from the first gradient with a new `backward_id`.
 """
 
 import threading
+from collections import deque
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle, unserializable_hook
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim import Optimizer
 
 from .._core import self_checks, torch_private
-from .._core.nested import tensors, tensors_among
+from .._core.nested import tensors, tensors_among, tensors_by_path
 from .._core.stack import backward_calls
 from .._core.torch_private import NO_BACKWARD
-from .._core.values import is_distributed
 from .._health.sampler import Sampler
-from .codes import INPUT_GRAD, OUTPUT, OUTPUT_GRAD, OUTSIDE, WEIGHT_GRAD, code_of
+from .compiled import CompiledReport
+from .cuda_graphs import is_capturing
 from .event_log import EventLog
+from .events import INPUT_GRAD, MODEL_INPUT, OUTPUT, OUTPUT_GRAD, OUTSIDE, Moment, Subject
+from .gradient_hooks import WeightHook, expect_gradient
+from .model_state import ModelState, Owner, WeightPlace, Weights, stamp
 
-_LOSS_CODES = [code_of(OUTSIDE, OUTPUT)]
+_LOSS = [Subject(OUTSIDE, OUTPUT)]
+_MOST_CONCURRENT_PASSES = 64
+# For checks in the middle of a step. An Inf in this state stays, and so is found late but surely.
+_STEPS_PER_OPTIMIZER_STATE = 16
 
 
 class WatchedModule:
-    """A module's number, and its codes, worked out once and not at each call."""
+    """A module's number, and its subjects, worked out once and not at each call."""
 
-    __slots__ = ("input_grad_code", "is_root", "number", "output_codes", "output_grad_code")
+    __slots__ = ("as_consumer", "as_output", "as_producer", "number")
 
     def __init__(self, number: int) -> None:
         self.number = number
-        self.is_root = number == 0
-        self.output_codes = [code_of(number, OUTPUT)]
-        self.output_grad_code = code_of(number, OUTPUT_GRAD)
-        self.input_grad_code = code_of(number, INPUT_GRAD)
+        self.as_output = [Subject(number, OUTPUT, may_be_mask=True)]
+        self.as_producer = Subject(number, OUTPUT_GRAD)
+        self.as_consumer = Subject(number, INPUT_GRAD)
 
 
-@unserializable_hook
-class EagerGradientHook:
-    """The one hook on a tensor's gradient, with a code for each module that returns or takes it.
+class _ForwardPass:
+    """One call of the model, or a run of calls of its parts if the model itself is not called."""
 
-    One is made for most tensors of every step. An `__init__` would double the cost of that.
-    """
+    def __init__(self, moment: Moment, backward_passes: int, *, is_model_call: bool) -> None:
+        self.moment = moment
+        self.backward_passes = backward_passes  # how many had begun before it
+        self.is_model_call = is_model_call
+        self.first_module: WatchedModule | None = None  # to return
 
-    __slots__ = ("codes", "tracker", "version")
-    tracker: "StepTracker"
-    codes: list[int]
-    version: int  # of the tensor when it was last reduced
 
-    def __call__(self, gradient: Tensor | None) -> None:
-        if gradient is not None:
-            self.tracker.on_gradient(gradient, self.codes)
+class _ThreadState(threading.local):
+    forward: _ForwardPass | None = None  # that is running
+    calls_model = False  # which a device's backward thread does not
 
 
 class StepTracker:
     """The state that all hooks of one watch share. They call its `on_...` methods."""
 
-    def __init__(self, log: EventLog, sampler: Sampler, *, has_several_sites: bool) -> None:
+    def __init__(self, log: EventLog, report: CompiledReport, sampler: Sampler) -> None:
         self.log = log
+        self.report = report
         self.sampler = sampler
-        self._has_several_sites = has_several_sites
+        self.state = ModelState(log)
+        self.has_several_sites = False
+        # Hooks the modules and weights that have replaced others, and returns the new weights.
+        self.follow_model: Callable[[], Weights] = list
         self._closed = False
-        self._in_step = False  # whether the next module call belongs to the same forward pass
-        self._thread = threading.get_ident()  # that runs the steps
-        self._backward_id = NO_BACKWARD  # of the latest pass that we have seen
-        self._report_version = 0  # when we last looked; 0 as long as no compiled code has run
-        self._weight_ids: set[int] = set()
-        self._weight_handles: list[RemovableHandle] = []
+        self._local = _ThreadState()
+        self._training_thread = threading.get_ident()
+
+        self._step = 0
+        self._calls = 0
+        self._backward_passes = 0
+        self._is_counted = True  # False once a step has run with no Python that we could hook
+        self._forward = self._backward = log.begin_moment(step=-1, call=-1)  # the latest of each
+        self._awaits_backward = False  # whether a forward pass began after the last backward pass
+        self._step_has_gradients = False
+        self._weights_may_have_changed = True
+        self._gradients_are_news = False  # False once a check has raised for them
+        self._awaits_update = False  # whether no update and no check came after the backward pass
+        self._optimizer_state_step = 0  # when that was last recorded
+
+        self._backward_id = NO_BACKWARD  # of the latest hook
+        self._outer_backward_ids: deque[int] = deque(maxlen=_MOST_CONCURRENT_PASSES)
+        # The versions of the report's cells when we last looked; 0 until compiled code has run.
+        self._forward_version = 0
+        self._weights_version = 0
 
     def close(self) -> None:
         """Unhook the weights. Hooks in graphs that have yet to run backward do nothing from now."""
         self._closed = True
-        while self._weight_handles:
-            self._weight_handles.pop().remove()
+        self.follow_model = list
+        self.state.set_owners([])
 
     def saw_anything(self) -> bool:
-        """Tell whether any hook has run, in eager or in compiled code."""
-        saw_backward = self._backward_id != NO_BACKWARD
-        return bool(self.sampler.steps or self.log.report.version() or saw_backward)
-
-    def before_check(self) -> None:
-        """End the step. The check reads the compiled report, so that is no news afterwards."""
-        self._in_step = False
-        self._compiled_code_ran()
-
-    def _compiled_code_ran(self) -> bool:
-        """Tell whether compiled code has run since we last asked."""
-        seen = self._report_version
-        self._report_version = torch_private.version(self.log.report.forward)
-        return seen != self._report_version
+        """Tell whether any module's hook has run, in eager or in compiled code."""
+        compiled = torch_private.version(self.report.forward)
+        return bool(self.sampler.steps or compiled or self._backward_passes)
 
     # The forward pass
+
+    def on_model_call(self, args: Any, kwargs: Any) -> None:
+        """Begin a forward pass, and record the batch."""
+        if _is_first_run():
+            self._begin_forward(args, kwargs, is_model_call=True)
+
+    def on_model_return(self) -> None:
+        """End the forward pass."""
+        forward = self._local.forward
+        if forward and _is_first_run():
+            if self._compiled_code_ran():
+                self._collect_forward(forward.moment)
+            self._local.forward = None
 
     def on_call(self, module: WatchedModule, args: Any, kwargs: Any, output: Any) -> None:
         """Record a module's outputs, and hook their gradients and its inputs'. This is hot."""
         if torch_private.transforming() or torch_private.tracing():
             return
         # A checkpoint's recomputation is not recorded again, but its gradients are.
-        first_run = torch_private.backward_id() == NO_BACKWARD
-        if first_run:
-            if not self._in_step:
-                self._begin_step(module)
-            elif self._compiled_code_ran():
-                self.log.collect_report()
-            self._in_step = not module.is_root
+        moment = None
+        if torch_private.backward_id() == NO_BACKWARD:
+            forward = self._local.forward
+            if forward is None or not forward.is_model_call or forward.first_module is None:
+                forward = self._find_forward(module, args, kwargs)
+            moment = forward.moment
+            if torch_private.version(self.report.forward) != self._forward_version:
+                self._collect_forward(moment)
 
-        for tensor in (output,) if type(output) is Tensor else tensors(output):
-            if self.sampler.active:
-                self.sampler.on_output(module.number, tensor)
+        outputs = (output,) if type(output) is Tensor else tensors(output)
+        if self.sampler.active:
+            self.sampler.on_outputs(module.number, outputs)
+        for tensor in outputs:
             hook = None
             if tensor.requires_grad:
-                hook = self._expect_gradient(tensor, module.output_grad_code)
-
-            # A parent that returns its child's output unchanged needs no second reduction. The
-            # hook stays with the tensor, so it remembers which version was reduced. A leaf's
-            # hook is not trusted, since it may be left from an earlier step.
-            is_reduced = False
-            if hook is not None:
-                version = torch_private.version(tensor)
-                is_reduced = version == hook.version and not tensor.is_leaf
-                hook.version = version
-            if first_run and not is_reduced:
-                self.log.record(tensor, module.output_codes, strict=False)
+                hook = expect_gradient(tensor, module.as_producer, self)
+            if moment and (hook is None or hook.needs_reduction(tensor)):
+                self.log.record(tensor, module.as_output, moment)
 
         takes_one_tensor = not kwargs and len(args) == 1 and type(args[0]) is Tensor
         for tensor in args if takes_one_tensor else tensors_among((*args, *kwargs.values())):
             if tensor.requires_grad and tensor is not output:
-                self._expect_gradient(tensor, module.input_grad_code)
+                expect_gradient(tensor, module.as_consumer, self)
 
-    def _begin_step(self, first_module: WatchedModule) -> None:
-        self.log.next_step()
-        self._thread = threading.get_ident()
-        compiled = self._compiled_code_ran()
+    def _find_forward(self, module: WatchedModule, args: Any, kwargs: Any) -> _ForwardPass:
+        """Return the forward pass that a module's call belongs to, which it may begin.
+
+        Programs such as PEFT's `generate` call parts of the model, and never the model itself. A
+        new forward pass then shows in a backward pass, or in the first module's next call.
+        """
+        forward = self._local.forward
+        if forward and not forward.is_model_call:
+            follows_backward = forward.backward_passes != self._backward_passes
+            if follows_backward or module is forward.first_module:
+                forward = None
+        if forward is None:
+            forward = self._begin_forward(args, kwargs, is_model_call=False)
+        if forward.first_module is None:
+            forward.first_module = module
+            self._begin_sample(forward, module)
+        return forward
+
+    def _begin_forward(self, args: Any, kwargs: Any, *, is_model_call: bool) -> _ForwardPass:
+        with self.log.lock:
+            self._notice_compiled_autograd()
+            self.follow_model()
+            self._record_updated_state()
+            moment = self._next_forward_moment()
+            forward = _ForwardPass(moment, self._backward_passes, is_model_call=is_model_call)
+        self._local.forward = forward
+        self._local.calls_model = True
+        if torch.is_grad_enabled():
+            self._training_thread = threading.get_ident()
+
+        by_name = {f"args[{index}]": value for index, value in enumerate(args)} | kwargs
+        for (name, *keys), tensor in tensors_by_path(by_name).items():
+            if tensor.is_floating_point() or tensor.is_complex():
+                name += "".join(f"[{key!r}]" for key in keys)
+                subject = Subject(OUTSIDE, MODEL_INPUT, name, may_be_mask=True)
+                self.log.record(tensor, [subject], moment)
+        return forward
+
+    def _next_forward_moment(self) -> Moment:
+        if self._step_has_gradients:
+            self._step += 1
+            self._step_has_gradients = False
+        self._forward = self.log.begin_moment(self._step, self._calls, is_counted=self._is_counted)
+        self._calls += 1
+        self._awaits_backward = True
+        return self._forward
+
+    def _begin_sample(self, forward: _ForwardPass, first_module: WatchedModule) -> None:
+        compiled = torch_private.version(self.report.forward) != self._forward_version
         # The "eager" backend leaves no sign of having run, except that no layer's hook was called.
-        if not compiled and first_module.is_root and self._has_several_sites:
+        if not compiled and first_module.number == 0 and self.has_several_sites:
             compiled = torch_private.compiled_something()
         if compiled:
-            self.log.collect_report()
-        self.sampler.begin_step(self._weight_ids, possible=not compiled)
+            self._collect_forward(forward.moment)
 
-    def _expect_gradient(self, tensor: Tensor, code: int) -> EagerGradientHook | None:
-        """Have the tensor's gradient recorded under `code` too, and return the hook that will."""
-        if not tensor.is_leaf:
-            hooks = torch_private.gradient_hooks(tensor)
-        elif isinstance(tensor, nn.Parameter) or not torch.is_grad_enabled():
-            return None
-        else:
-            hooks = self._hooks_of_leaf(tensor)
-
-        hook: EagerGradientHook | None = hooks.get(self)
-        if hook is None:
-            hook = hooks[self] = EagerGradientHook()
-            hook.tracker, hook.codes, hook.version = self, [code], -1
-        elif code not in hook.codes:
-            hook.codes.append(code)
-        return hook
-
-    def _hooks_of_leaf(self, leaf: Tensor) -> dict[Any, Any]:
-        """Return a dict whose entry for this tracker will be called with the leaf's gradient.
-
-        A hook on the leaf itself would stay forever, but its node goes with the graph.
-        """
-        node: Any = torch.autograd.graph.get_gradient_edge(leaf).node
-        hooks: dict[Any, Any] = node.metadata
-        if self not in hooks:
-            node.register_prehook(lambda gradients: hooks[self](gradients[0]))
-        return hooks
+        possible = not compiled and not is_capturing()
+        with self.log.lock:
+            self.sampler.begin_call(self._step, possible=possible, is_whole=forward.is_model_call)
+            if self.sampler.sampled_step == self.sampler.steps:
+                self.state.sample_weights(self.sampler)
 
     # The backward pass
 
-    def on_gradient(self, gradient: Tensor, codes: list[int]) -> None:
+    def on_gradient(self, gradient: Tensor, subjects: list[Subject]) -> None:
         """Record the gradient of a module's input or output. This is hot."""
         if self._closed:
             return
         if torch_private.backward_id() != self._backward_id:
-            self._begin_backward()
-        if self._report_version:  # a compiled part of the model may have run just before
-            self.log.collect_report()
-        self.log.record(gradient, codes, strict=True)
+            self._enter_backward()
+        if self._forward_version:  # a compiled part of the model may have run just before
+            self.log.collect(self.report.backward, self._backward)
+        self.log.record(gradient, subjects, self._backward)
 
-    def add_weights(self, module: nn.Module, number: int) -> None:
-        """Hook the gradients of the module's own weights, unless they are hooked already."""
-        for weight in module.parameters(recurse=False):
-            if id(weight) in self._weight_ids or not _can_have_gradient(weight):
-                continue
-            self._weight_ids.add(id(weight))
-            hook = partial(self._on_weight_gradient, number, [code_of(number, WEIGHT_GRAD)])
-            # torch refuses a hook on a frozen weight, which may yet be thawed.
-            was_trained = weight.requires_grad
-            weight.requires_grad_()
-            self._weight_handles.append(weight.register_post_accumulate_grad_hook(hook))
-            weight.requires_grad_(was_trained)
-
-    def _on_weight_gradient(self, number: int, codes: list[int], weight: Tensor) -> None:
+    def on_weight_gradient(self, place: WeightPlace, weight: Tensor) -> None:
+        """Record a weight's gradient, before any other rank's is mixed in. This is hot."""
         if torch_private.backward_id() != self._backward_id:
-            self._begin_backward()
-        # A compiled graph hands over its weight gradients after all that happened inside it. Its
-        # report is collected later still, and must sort before them.
-        self.log.backdate_next_report()
-        self._in_step = False
+            self._enter_backward()
+        self._step_has_gradients = self.log.history.has_trained = True
         gradient = weight.grad
-        if gradient is None:
+        if gradient is None or not place.is_watched:
             return
-        self.log.record(gradient, codes, strict=True)
-        # Under FSDP2 the full weight is sampled, and so its shard is not.
-        if id(weight) in self.sampler.weights_left and not is_distributed(gradient):
-            self.sampler.on_weight_gradient(number, weight, gradient)
+        # FSDP2 calls the hook of a shard itself, once it has averaged the gradient.
+        if place.full_weight_id not in (None, id(weight)):
+            self.log.record(gradient, place.as_final_gradient, self._state_moment())
+            return
+        self.log.record(gradient, place.as_gradient, self._backward)
+        place.gradient_stamp = stamp(gradient)
+        if self.sampler.training_step == self._step:
+            self.sampler.on_weight_gradient(place.module, weight, gradient)
 
-    def _begin_backward(self) -> None:
-        """Record the loss, after what compiled code reported of the forward pass."""
-        self._backward_id = torch_private.backward_id()
-        if self._backward_id == NO_BACKWARD:  # FSDP2 calls the hooks of sharded weights itself
+    def _enter_backward(self) -> None:
+        """Tell a new backward pass from the inner pass of a checkpoint, or a return from one."""
+        self._backward_id = backward_id = torch_private.backward_id()
+        if backward_id == NO_BACKWARD or backward_id in self._outer_backward_ids:
             return
         # Not before now, since a process that has run a backward pass can no longer fork safely.
         self_checks.require("watch", self_checks.backward_passes)
 
-        calls = backward_calls(self._thread)
-        before_loss = self.log.reserve_time()
-        if calls:
-            for root in torch_private.backward_ends(calls[-1]).roots:
-                if root.numel() == 1:
-                    self.log.record(root, _LOSS_CODES, strict=True)
-        if self._compiled_code_ran() or torch_private.compiled_something():
-            self.log.collect_report(forward_time=before_loss)
+        thread = threading.get_ident()
+        calls = backward_calls(thread)
+        # On an accelerator, this is the device's thread, and the user's pass began in another.
+        if not self._local.calls_model and thread != self._training_thread:
+            calls += backward_calls(self._training_thread)
+        is_inner = len(calls) > 1
+        if not is_inner:
+            self._outer_backward_ids.append(backward_id)
+        # The first gradient of all may come from inside a checkpoint.
+        if not is_inner or self._awaits_backward:
+            roots = torch_private.backward_ends(calls[-1]).roots if calls else []
+            with self.log.lock:
+                self._begin_backward(roots)
+        if torch_private.compiled_something():
+            torch_private.after_backward(self._end_compiled_backward)
 
-        inside_checkpoint = len(calls) > 1  # whose pass ends before the user's does
-        if not inside_checkpoint:
-            torch_private.after_backward(self._end_backward)
+    def _begin_backward(self, roots: list[Tensor]) -> None:
+        """Record the loss, after what compiled code reported of the forward pass."""
+        # A lazy module has its weights only now, and traced hooks have not looked for new ones.
+        if not (self._backward_passes and self._awaits_backward):
+            self.follow_model()
+        if torch_private.compiled_something():
+            # If the model's own hooks were traced too, this is the first that we hear of the step.
+            has_run = self._compiled_code_ran() or not self.sampler.steps
+            if has_run and not self._awaits_backward:
+                self._record_updated_state()
+                self._next_forward_moment()
+            self._collect_forward(self._forward)
+        for root in roots:
+            if root.numel() == 1:
+                self.log.record(root, _LOSS, self._forward)
+        self._next_backward_moment()
 
-    def _end_backward(self) -> None:
-        self._compiled_code_ran()  # so that the next step does not take this one's code for its own
-        self.log.collect_report()
-        self.log.next_step()
+    def _next_backward_moment(self) -> None:
+        call = self._forward.call
+        self._backward = self.log.begin_moment(self._step, call, is_counted=self._is_counted)
+        self._backward_passes += 1
+        self._awaits_backward = False
+        self._weights_may_have_changed = self._gradients_are_news = True
+        self._awaits_update = True
+
+    def _end_compiled_backward(self) -> None:
+        self._compiled_code_ran()  # so that the next step does not take a recomputation for its own
+        self.log.collect(self.report.backward, self._backward)
+
+    # Compiled code
+
+    def _compiled_code_ran(self) -> bool:
+        """Tell whether a compiled forward pass has run since we last asked."""
+        seen = self._forward_version
+        self._forward_version = torch_private.version(self.report.forward)
+        return seen != self._forward_version
+
+    def _collect_forward(self, moment: Moment) -> None:
+        self._compiled_code_ran()
+        self.log.collect(self.report.inputs, moment)
+        self.log.collect(self.report.forward, moment)
+
+    def _notice_compiled_autograd(self) -> None:
+        """Catch up with a backward pass whose hooks were all traced, if one has run."""
+        version = torch_private.version(self.report.weights)
+        if version == self._weights_version:
+            return
+        self._weights_version = version
+        if not self._awaits_backward:
+            self._is_counted = False
+            self._next_forward_moment()
+        self._collect_forward(self._forward)
+        self._next_backward_moment()
+        self._step_has_gradients = self.log.history.has_trained = True
+        self.log.collect(self.report.backward, self._backward)
+        self.log.collect(self.report.weights, self._backward)
+
+    # Between the passes
+
+    def hook_new_weights(self, owners: list[Owner] | None = None) -> Weights:
+        """Hook the trained weights that have no hook yet, and return them."""
+        return self.state.hook_new_weights(partial(WeightHook, self), owners)
+
+    def on_full_weights(self, owner: Owner) -> None:
+        """Hook the weights that FSDP2 has gathered for a module's call."""
+        with self.log.lock:
+            self.hook_new_weights([owner])
+        for place, weight in self.state.weights([owner]):
+            place.full_weight_id = id(weight)
+
+    def on_update(self, optimizer: Optimizer) -> None:
+        """Record the gradients that an optimizer has used: they may have changed since backward."""
+        with self.log.lock:
+            self._notice_compiled_autograd()
+            weights = self.state.weights_of(optimizer)
+            if not weights:
+                return
+            self._weights_may_have_changed = True
+            self._awaits_update = False
+            # What replays found is read only at a check, and must not come after its effects.
+            if not self.log.captured.exist:
+                moment = self._state_moment()
+                self.state.record_final_gradients(weights, moment, if_changed=self._trusts_stamps())
+
+    def before_check(self, *, is_last: bool) -> None:
+        """Record all that compiled code has reported, and the state of the model."""
+        with self.log.lock:
+            self._notice_compiled_autograd()
+            self.log.collect_replays(self._step)
+            # Between backward and the optimizer's step, the state has just been recorded. Any other
+            # check may come before a checkpoint is saved, and takes nothing on trust.
+            is_mid_step = self._awaits_update and self.state.knows_optimizer() and not is_last
+            self._awaits_update = False
+            if is_mid_step and self._trusts_stamps():
+                self._record_changed_state()
+            else:
+                self._record_whole_state()
+
+    def _record_changed_state(self) -> None:
+        weights = self.state.weights()
+        if not self.state.are_as_recorded(weights):
+            self._record_whole_state()
+            return
+        self.state.record_final_gradients(weights, self._state_moment(), if_changed=True)
+        self._collect_uncounted_steps()
+        self.state.record_buffers(self._state_moment())
+        if self._step >= self._optimizer_state_step + _STEPS_PER_OPTIMIZER_STATE:
+            self._record_optimizer_state()
+
+    def _record_whole_state(self) -> None:
+        # Compiled code may have run with no Python around it. Weights that an update has ruined
+        # are the cause of what it found. Other bad weights are the effect.
+        if not self._weights_may_have_changed or self.log.captured.exist:
+            self._collect_uncounted_steps()
+
+        moment = self._state_moment()
+        for place, weight in self.follow_model():
+            if place.is_watched and weight.grad is not None:  # which no hook has seen
+                self.log.record(weight.grad, place.as_gradient, moment)
+
+        weights, moment = self.state.weights(), self._state_moment()
+        if self._gradients_are_news:
+            self.state.record_final_gradients(weights, moment, if_changed=False)
+        self.state.record_weights(weights, moment, frozen_too=True)
+        self._collect_uncounted_steps()
+        self.state.record_buffers(self._state_moment())
+        self._record_optimizer_state()
+
+    def _record_optimizer_state(self) -> None:
+        self._optimizer_state_step = self._step
+        # It is not read in every step, so the step in which it went bad is not known.
+        self.state.record_optimizer_state(self._state_moment()._replace(is_counted=False))
+
+    def _trusts_stamps(self) -> bool:
+        """Tell whether a write to a tensor changes its version. Collectives and replays do not."""
+        distributed = dist.is_available() and dist.is_initialized()
+        return not distributed and not self.log.captured.exist
+
+    def after_error(self) -> None:
+        """Let the next check pass over the gradients that this one has raised for."""
+        self._gradients_are_news = False
+
+    def _collect_uncounted_steps(self) -> None:
+        moment = self.log.begin_moment(self._step, self._calls, is_counted=False)
+        self._collect_forward(moment)
+        self.log.collect(self.report.backward, moment)
+
+    def _record_updated_state(self) -> None:
+        """Record the weights and buffers, if an update may have come since we last did.
+
+        Doing so before their next use covers any optimizer, and updates that are written by hand.
+        """
+        if not self._weights_may_have_changed:
+            return
+        self._weights_may_have_changed = False
+        moment = self._state_moment()
+        self.state.record_weights(self.state.weights(), moment, frozen_too=not self._calls)
+        self.state.record_buffers(moment)
+
+    def _state_moment(self) -> Moment:
+        """Return a moment for what the latest backward pass, and the update after it, have left."""
+        is_counted = self._is_counted and not self.log.captured.exist
+        return self.log.begin_moment(self._backward.step, self._calls, is_counted=is_counted)
 
 
-def _can_have_gradient(weight: Tensor) -> bool:
-    if nn.parameter.is_lazy(weight) or not weight.is_leaf:
+def _is_first_run() -> bool:
+    """Tell an ordinary call from a checkpoint's recomputation, a transform or a trace."""
+    if torch_private.transforming() or torch_private.tracing():
         return False
-    return (weight.is_floating_point() or weight.is_complex()) and not weight.is_inference()
+    return torch_private.backward_id() == NO_BACKWARD

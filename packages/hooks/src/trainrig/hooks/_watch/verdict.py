@@ -1,27 +1,29 @@
-"""From the first bad events to an error that names the module, the direction and the rank."""
+"""From one fault's events to the module and the phase to name, and to words."""
 
 from typing import NamedTuple
 
-import torch.distributed as dist
-
-from .._core.errors import NonFiniteError
 from .._core.patterns import label
 from .._core.stack import Phase
-from .codes import (
+from .events import (
+    BUFFER,
+    FINAL_GRAD,
     INF,
     INPUT_GRAD,
     MORE_CONSUMERS,
     NAN,
+    OPTIMIZER_STATE,
     OUTPUT,
     OUTPUT_GRAD,
     OUTSIDE,
+    TICK,
+    WEIGHT,
     WEIGHT_GRAD,
     Event,
 )
-from .event_log import EventLog, Events
+from .history import Fault
 
 
-class _Verdict(NamedTuple):
+class Verdict(NamedTuple):
     """The module to name, and what happened there in words."""
 
     module: str | None
@@ -29,80 +31,70 @@ class _Verdict(NamedTuple):
     text: str
 
 
-class _RankVerdict(NamedTuple):
-    """One rank's verdict. It goes by name, since ranks need not number their modules alike."""
+def judge(fault: Fault, names: list[str], *, has_peers: bool) -> tuple[Event, Verdict]:
+    """Return the event that began a fault, and the verdict. `names` has each module's, by number.
 
-    tick: int
-    verdict: _Verdict
-    rank: int | None
-
-
-def raise_if_bad(
-    log: EventLog, names: list[str], group: "dist.ProcessGroup | None", *, local: bool
-) -> None:
-    """Raise for the first bad event, and clear the log. `names` has each module's, by its number.
-
-    In a distributed run this is a collective, unless `local`, and all ranks raise for the earliest.
+    `has_peers` tells whether other ranks take part in the run.
     """
-    distributed = dist.is_available() and dist.is_initialized()
-    collective = distributed and not local
-    bad = log.any_bad()
-    if collective:
-        dist.all_reduce(bad, dist.ReduceOp.MAX, group)
-    if not bad:
-        log.clear()
-        return
+    # Of the events on one tensor, those of the innermost module that returned it come first.
+    events = sorted(fault.events, key=lambda e: (e.order, e.subject.role, -e.subject.module))
+    verdict = _judge_first_event(events, names, has_peers=has_peers)
 
-    events = log.take_events()
-    verdicts = []  # stays empty if only another rank saw something
-    if events.bad:
-        verdicts.append(_judge_rank(events, names, dist.get_rank() if distributed else None))
-    if collective:
-        verdicts = _gather(verdicts, group)
+    if fault.bad_input is not None:
+        what = _describe_input(fault.bad_input)
+        if not fault.input_is_usual:
+            return fault.bad_input, Verdict(None, "data", f"{what}, and then {verdict.text}")
+        note = f"after {what}, which did no harm in earlier calls"
+        verdict = verdict._replace(text=f"{verdict.text}, {note}")
 
-    _, (module, phase, text), rank = min(verdicts, key=lambda verdict: verdict.tick)
-    where = f"{phase} pass"
-    if rank is not None:
-        where += f", rank {rank}"
-    message = f"{text} ({where}); find_nan(model, step) names the op and its line"
-    raise NonFiniteError(message, module, phase, rank)
-
-
-def _gather(own: list[_RankVerdict], group: "dist.ProcessGroup | None") -> list[_RankVerdict]:
-    by_rank: list[list[_RankVerdict]] = [[]] * dist.get_world_size(group)
-    dist.all_gather_object(by_rank, own, group)
-    verdicts = []
-    for of_rank in by_rank:
-        verdicts += of_rank
-    return verdicts
-
-
-def _judge_rank(events: Events, names: list[str], rank: int | None) -> _RankVerdict:
-    verdict = _judge_first_event(events.bad, names)
-    cause = _minus_inf_behind(events)
+    cause = _minus_inf_behind(events, fault.doubtful)
     if cause is None:
-        return _RankVerdict(events.bad[0].tick, verdict, rank)
-    name = names[cause.module]
+        return events[0], verdict
+    name = names[cause.subject.module]
     text = f"-Inf in the output of {label(name)}, and then {verdict.text}"
-    return _RankVerdict(cause.tick, _Verdict(name, "forward", text), rank)
+    return cause, Verdict(name, "forward", text)
 
 
-def _judge_first_event(events: list[Event], names: list[str]) -> _Verdict:
+def _value(event: Event) -> str:
+    return {NAN: "NaN", INF: "Inf"}.get(event.kind, "-Inf")
+
+
+def _describe_input(event: Event) -> str:
+    name = event.subject.name
+    return f"{_value(event)} in the input {name}" if name else f"{_value(event)} in an input"
+
+
+def _judge_first_event(events: list[Event], names: list[str], *, has_peers: bool) -> Verdict:
     first = events[0]
-    if first.module == OUTSIDE:
-        value = "NaN" if first.kind == NAN else "Inf"
-        return _Verdict(None, "forward", f"{value} in the loss")
-    name = names[first.module]
-    if first.role == OUTPUT:
-        value = "Inf" if first.kind == INF else "NaN"
-        return _Verdict(name, "forward", f"{value} in the output of {label(name)}")
-    if first.role == WEIGHT_GRAD:
-        text = f"NaN or Inf in the gradient of a weight of {label(name)}"
-        return _Verdict(name, "backward", text)
+    module, role, tensor_name, _ = first.subject
+    if module == OUTSIDE:
+        return Verdict(None, "forward", f"{_value(first)} in the loss")
+    name = names[module]
+    of_module = f"of {label(name)}"
+
+    if role == OUTPUT:
+        return Verdict(name, "forward", f"{_value(first)} in the output {of_module}")
+    if role == WEIGHT_GRAD:
+        return Verdict(name, "backward", f"NaN or Inf in the gradient of a weight {of_module}")
+    if role == FINAL_GRAD:
+        text = f"NaN or Inf got into the gradient of a weight {of_module} after its backward pass"
+        if has_peers:
+            return Verdict(name, "communication", f"{text}, as when ranks add or compress theirs")
+        return Verdict(name, "optimizer", f"{text}, as in clipping or unscaling")
+    if role == WEIGHT:
+        text = f"{_value(first)} in the parameter {tensor_name!r} {of_module}"
+        if first.moment.step < 0:
+            return Verdict(name, "forward", f"{text}, before any training")
+        return Verdict(name, "optimizer", f"{text}, after the update")
+    if role == OPTIMIZER_STATE:
+        return Verdict(name, "optimizer", f"{_value(first)} in {tensor_name} {of_module}")
+    if role == BUFFER:
+        text = f"{_value(first)} in the buffer {tensor_name!r} {of_module}"
+        return Verdict(name, "forward", text)
     return _judge_activation_gradient(events, names)
 
 
-def _judge_activation_gradient(events: list[Event], names: list[str]) -> _Verdict:
+def _judge_activation_gradient(events: list[Event], names: list[str]) -> Verdict:
     """Name the code that made the first bad gradient.
 
     That is not the module that returned the tensor. In `b(a(x))`, the gradient of `a`'s output is
@@ -114,34 +106,34 @@ def _judge_activation_gradient(events: list[Event], names: list[str]) -> _Verdic
     suspects = _innermost(consumers)
     if suspects:
         listed = " or ".join(map(label, sorted(suspects)))
-        some_unlisted = any(e.kind == MORE_CONSUMERS and e.tick == first.tick for e in events)
+        some_unlisted = any(e.kind == MORE_CONSUMERS and e.time == first.time for e in events)
         if len(suspects) > 1 and some_unlisted:
             listed += " or another module with the same input"
         text = f"NaN or Inf in the gradient that {listed} passed back"
-        return _Verdict(_common_ancestor(suspects), "backward", text)
+        return Verdict(_common_ancestor(suspects), "backward", text)
 
-    text = f"NaN or Inf in the gradient of the output of {label(names[first.module])}"
+    text = f"NaN or Inf in the gradient of the output of {label(names[first.subject.module])}"
     _, *around_outermost = min(map(_lineage, producers), key=len)
     if not around_outermost:
-        return _Verdict(None, "backward", f"{text}, from code outside the model, such as the loss")
+        return Verdict(None, "backward", f"{text}, from code outside the model, such as the loss")
     parent = around_outermost[0]
-    return _Verdict(parent, "backward", f"{text}, from code in {label(parent)}")
+    return Verdict(parent, "backward", f"{text}, from code in {label(parent)}")
 
 
 def _producers_and_consumers(events: list[Event], names: list[str]) -> tuple[list[str], list[str]]:
     """Return the modules that returned, and those that took, the tensor with the bad gradient."""
     first = events[0]
-    first_lineage = _lineage(names[first.module])
+    first_lineage = _lineage(names[first.subject.module])
     producers: list[str] = []
     consumers: list[str] = []
     for event in events:
-        module = names[event.module]
-        # A parent's event may have a tick of its own, as where compiled and eager code meet.
-        same_tensor = event.tick == first.tick or module in first_lineage
+        module = names[event.subject.module]
+        # A parent's event may have a time of its own, as where compiled and eager code meet.
+        same_tensor = event.time == first.time or module in first_lineage
         inside_producer = not set(producers).isdisjoint(_lineage(module))
-        if event.role == OUTPUT_GRAD and same_tensor and not consumers:
+        if event.subject.role == OUTPUT_GRAD and same_tensor and not consumers:
             producers.append(module)
-        elif event.role == INPUT_GRAD and not inside_producer:
+        elif event.subject.role == INPUT_GRAD and not inside_producer:
             consumers.append(module)
         else:
             break  # the bad gradient has moved on
@@ -177,27 +169,24 @@ def _common_ancestor(names: list[str]) -> str:
     return max(common, key=len)
 
 
-def _minus_inf_behind(events: Events) -> Event | None:
+def _minus_inf_behind(events: list[Event], doubtful: list[Event]) -> Event | None:
     """Return the output whose -Inf led to the first bad event, and so was no harmless mask.
 
     Say `log` returns a -Inf for a 0. It is blamed if the very next tensor is bad, or if the first
     bad gradient of that step is one of `log`'s own. An unbroken run of such outputs is followed
     back to its start.
     """
-    first = events.bad[0]
+    first = events[0]
     # The modules that returned or took the tensor whose gradient is bad, or that own the weight.
     involved = set()
-    for event in events.bad:
-        if event.tick == first.tick and event.role != OUTPUT:
-            involved.add(event.module)
+    for event in events:
+        if event.time == first.time and event.subject.role != OUTPUT:
+            involved.add(event.subject.module)
 
     cause = None
-    for event in events.doubtful:
+    for event in doubtful:
         effect = cause or first
-        # One tick before the loss is kept for compiled code.
-        distance = 2 if effect.module == OUTSIDE else 1
-        comes_just_before = effect.tick - event.tick == distance
-        has_the_bad_gradient = event.module in involved and event.step == first.step
-        if comes_just_before or (cause is None and has_the_bad_gradient):
+        comes_just_before = effect.time - event.time == TICK
+        if comes_just_before or (cause is None and event.subject.module in involved):
             cause = event
     return cause

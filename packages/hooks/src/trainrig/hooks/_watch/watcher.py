@@ -1,6 +1,6 @@
 """`watch`, and the `Watch` that it returns: installing the hooks, and asking what they saw."""
 
-from functools import partial
+import itertools
 from typing import Any
 
 import torch
@@ -8,22 +8,27 @@ import torch.distributed as dist
 from torch import nn
 
 from .._core import self_checks, torch_private
-from .._core.attachment import Attachment, SharedSetting, Site, register
-from .._core.patterns import Pattern, named_modules, prefix_of, select
-from .._core.values import is_distributed
-from .._health.report import DTYPES, Health
+from .._core.attachment import Attachment, SharedSetting
+from .._core.errors import NonFiniteError
+from .._core.patterns import Pattern, named_modules, select
+from .._health.report import Health, check_format
 from .._health.sampler import Sampler
-from .codes import MOST_MODULES
+from .._health.scaling import Scaling
+from . import old_pickles
+from .alarm import raise_if_bad
 from .compiled import CompiledReport
 from .event_log import EventLog
-from .module_hooks import ModuleHook, UnshardHook
+from .history import History
+from .module_hooks import ModelHooks
 from .step_tracker import StepTracker
-from .verdict import raise_if_bad
 
 _CHECKS = (
     self_checks.backward_ids,
+    self_checks.buffers,
+    self_checks.weights,
     self_checks.views,
     self_checks.special_tensors,
+    self_checks.transforms,
     self_checks.gradient_hooks,
     self_checks.checkpoint_detection,
     self_checks.compiled_code,
@@ -33,112 +38,119 @@ _compiler_sees_hooks = SharedSetting(torch_private.guarding_on_hooks)
 
 
 class Watch(Attachment):
-    """Watches outputs and gradients until it is closed. See `watch`."""
+    """Watches a model's inputs, outputs, gradients and state until it is closed. See `watch`."""
 
     def __init__(self, model: nn.Module, pattern: Pattern, health_every: int) -> None:
-        sampler = Sampler(health_every)
+        self._sampler = Sampler(health_every)
         super().__init__(select(model, pattern, "watch"))
         self_checks.require("watch", *_CHECKS)
-        by_name = named_modules(model, "watch")
-        if len(by_name) > MOST_MODULES:
-            raise ValueError(f"cannot watch {len(by_name)} modules; pass a part of the model")
+        self._history = History()
+        self._device = _device_of(model)
+        self._saw_anything = False
 
-        # A module's number is its index in these two lists.
-        self._names = list(by_name)
-        modules = list(by_name.values())
-        log = EventLog(CompiledReport(modules, _device_of(model)))
-        self._tracker = StepTracker(log, sampler, has_several_sites=len(self._sites) > 1)
-        self._install(_compiler_sees_hooks, partial(self._add_hooks, modules))
+        report = CompiledReport(list(named_modules(model, "watch").values()), self._device)
+        tracker = StepTracker(EventLog(self._history, self._device), report, self._sampler)
+        hooks = ModelHooks(model, pattern, tracker)
+        self._numbers = hooks.numbers
+        # These two are None once the watch is closed.
+        self._tracker: StepTracker | None = tracker
+        self._hooks: ModelHooks | None = hooks
+        self._log: EventLog | None = tracker.log  # None once a closed watch has read all of it
+        self._install(_compiler_sees_hooks, hooks.add)
+
+    def __getstate__(self) -> dict[str, Any]:
+        if not self._removed:
+            raise TypeError("an open watch does not pickle; close it first")
+        self._read_log()
+        return vars(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if "_tracker" not in state:
-            # From release 0.1.0. Only a removed watch pickles, and it needs no more than these two.
-            self._tracker = StepTracker(state["_log"], state["_sampler"], has_several_sites=False)
-            self._tracker.close()
+        if "_history" not in state:  # from release 0.1.0
+            self._history = old_pickles.history_of(state["_log"])
+            self._numbers = {name: number for number, name in enumerate(state["_names"])}
+            self._device = vars(state["_log"])["_device"]
+            self._tracker = self._hooks = self._log = None
 
     def check(self, *, group: "dist.ProcessGroup | None" = None, local: bool = False) -> None:
-        """Raise `NonFiniteError` for the first NaN or Inf since the last check. One sync.
+        """Raise `NonFiniteError` for a NaN or Inf since the last check, or in the model's state.
+
+        This reads the weights, their gradients, the buffers and the optimizer's state, and waits
+        for the device.
 
         Once `torch.distributed` is initialised, every rank of `group` must call this, and all
         raise the same error. With `local=True`, a rank checks itself alone.
         """
-        self._tracker.before_check()
-        raise_if_bad(self._tracker.log, self._names, group, local=local)
+        if self._tracker:
+            self._record_state(self._tracker)
+        self._read_log()
+        try:
+            raise_if_bad(self._history, list(self._numbers), self._device, group, local=local)
+        except NonFiniteError:
+            if self._tracker:
+                self._tracker.after_error()
+            raise
 
-    def health(self, dtype: torch.dtype = torch.float16) -> Health:
-        """Tell how the values of the latest sampled step would fare in `dtype`."""
-        if dtype not in DTYPES:
-            raise ValueError(f"expected one of {', '.join(map(str, DTYPES))}, got {dtype!r}")
-        sampler = self._tracker.sampler
-        return Health(sampler.on_host(self._names), dtype, sampler.sampled_step)
+    def health(
+        self, dtype: torch.dtype = torch.float16, *, scaling: Scaling | None = None
+    ) -> Health:
+        """Tell how the values of the latest sampled step would fare in `dtype`.
 
-    def _add_hooks(self, modules: list[nn.Module], sites: list[Site]) -> None:
-        # Where the model itself is not being traced, a hook would become a graph of its own.
-        torch_private.never_compile_alone(ModuleHook.__call__.__code__)
-        torch_private.forget_compiled_code()
-        self._hook_calls(modules, sites)
-        self._hook_weights(modules)
+        An 8-bit `dtype` may have a `scaling`: one scale for each `"tensor"`, for each `"block"` of
+        128 values, or as in the `"mx"` formats, a power of two for every 32.
+        """
+        check_format(dtype, scaling)
+        counts = self._sampler.on_host(list(self._numbers), dtype, scaling)
+        return Health(counts, dtype, self._sampler.sampled_step, scaling)
 
-    def _hook_calls(self, modules: list[nn.Module], sites: list[Site]) -> None:
-        numbers: dict[int, int] = {}  # by id; a module with several names has that of the first
-        for number, module in enumerate(modules):
-            numbers.setdefault(id(module), number)
+    def _record_state(self, tracker: StepTracker) -> None:
+        tracker.before_check(is_last=self._tracker is None)
+        if tracker.state.owners and dist.is_available() and dist.is_initialized():
+            # The model may have moved, and the collective must follow it.
+            self._device = _device_of(tracker.state.owners[0].module)
 
-        enclosing: list[str] = []  # the name prefixes of the sites around the present one
-        for site in sites:
-            enclosing = [prefix for prefix in enclosing if site.name.startswith(prefix)]
-            hook = ModuleHook(self._tracker, numbers[id(site.module)], depth=len(enclosing))
-            self._handles.append(register(site.module, hook, before=False))
-            enclosing.append(prefix_of(site.name))
-
-    def _hook_weights(self, modules: list[nn.Module]) -> None:
-        """Hook the weights of the sites and of all modules inside them, matching or not."""
-        inside_sites: set[int] = set()
-        for site in self._sites:
-            inside_sites.update(map(id, site.module.modules()))
-
-        for number, module in enumerate(modules):
-            if id(module) not in inside_sites:
-                continue
-            self._tracker.add_weights(module, number)
-            if any(map(is_distributed, module.parameters(recurse=False))):
-                hook = UnshardHook(self._tracker, number)
-                self._handles.append(register(module, hook, before=True))
+    def _read_log(self) -> None:
+        if self._log:
+            self._log.flush()
+        if self._removed:
+            self._log = None
 
     def _detach(self) -> None:
+        tracker, hooks = self._tracker, self._hooks
+        self._tracker = self._hooks = None
         try:
-            self._tracker.close()
+            if tracker:
+                self._saw_anything = tracker.saw_anything()
+                self._record_state(tracker)  # for a check that comes after the `with` block
         finally:
+            if hooks:
+                hooks.remove()
             super()._detach()
 
     def _unfired(self) -> list[str]:
         """Name modules only if none ran: a quiet part is covered by the module around it."""
-        if self._tracker.saw_anything():
-            return []
-        return super()._unfired()
+        return [] if self._saw_anything else super()._unfired()
 
 
 def _device_of(model: nn.Module) -> torch.device:
-    """Return the device on which to keep the log."""
-    for tensor in (*model.parameters(), *model.buffers()):
+    """Return the device for the compiled report and for collectives."""
+    for tensor in itertools.chain(model.parameters(), model.buffers()):
         if not tensor.is_meta:
             return tensor.device
     return torch.device("cpu")
 
 
 def watch(model: nn.Module, pattern: Pattern = "*", *, health_every: int = 200) -> Watch:
-    """Watch the outputs and gradients of the matching modules for NaN and Inf.
+    """Watch the matching modules' outputs and gradients, and the model's state, for NaN and Inf.
 
-    Each tensor costs one reduction, which stays on the device until `check()`. The first step, and
-    then one in `health_every`, also takes the histograms for `health()`.
+    Each tensor costs one reduction, which the step does not wait for. The first step, and then one
+    in `health_every`, also takes the histograms for `health()`.
 
-    >>> model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    >>> model = nn.Sequential(nn.Linear(2, 2), nn.Threshold(9, torch.nan))
     >>> with watch(model) as watcher:
-    ...     _ = nn.init.constant_(model[1].bias, torch.nan)
     ...     model(torch.ones(2)).sum().backward()
     ...     watcher.check()
     Traceback (most recent call last):
-    trainrig.hooks.NonFiniteError: NaN in the output of 1 (forward pass); ...
+    trainrig.hooks.NonFiniteError: NaN in the output of 1 (forward pass, step 0); ...
     """
     return Watch(model, pattern, health_every)
