@@ -53,6 +53,7 @@ def cases(dtype):
     yield "3 channels last, by channel", STRIDED, channels_last(32, 3, 224, 224), channels
     yield "channels last", None, channels_last(32, 64, 56, 56), {}
     yield "channels last, by channel", None, channels_last(32, 64, 56, 56), channels
+    yield "7 x 7, channels last", None, channels_last(128, 512, 7, 7), {}
     yield "56 x 56 planes", None, empty(32, 64, 56, 56), channels
     yield "7 x 7 planes", None, empty(128, 512, 7, 7), channels
 

@@ -120,7 +120,9 @@ INLINE Words narrow_bfloat(Words a, Words b) {
     return (Words)_mm512_mask_add_epi16(kept, rounds_up, kept, one);
 }
 
-INLINE void store_past_caches(char *to, Words raw) { _mm512_stream_si512((void *)to, (__m512i)raw); }
+INLINE void store_past_caches(char *to, Words raw) {
+    _mm512_stream_si512((void *)to, (__m512i)raw);
+}
 
 static void flush_stores(void) { _mm_sfence(); }
 

@@ -51,8 +51,10 @@ template <class K> static bool run(const Launch &launch) {
     return true;
 }
 
-#define EXPORT(dtype, bits) \
-    extern "C" bool run_##dtype##_##bits(const Launch *launch) { return run<Kernels##bits<dtype>>(*launch); }
+#define EXPORT(dtype, bits)                                      \
+    extern "C" bool run_##dtype##_##bits(const Launch *launch) { \
+        return run<Kernels##bits<dtype>>(*launch);               \
+    }
 #define EXPORT_BOTH(dtype) EXPORT(dtype, 32) EXPORT(dtype, 64)
 
 EXPORT_BOTH(float16)

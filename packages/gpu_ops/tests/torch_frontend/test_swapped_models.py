@@ -63,6 +63,21 @@ class CallsAHelper(nn.Module):
         return drop_in_a_helper(x)
 
 
+class Inherits(CallsTheFunction):
+    def forward(self, x):
+        return super().forward(x)
+
+
+class CallsItInAClosure(nn.Module):
+    def forward(self, xs):
+        return map(lambda x: torch.dropout(x, 0.1, self.training), xs)  # noqa: C417
+
+
+class AttendsWithoutDropout(nn.Module):
+    def forward(self, x):
+        return F.scaled_dot_product_attention(x, x, x, is_causal=True)
+
+
 class LendsItsRate(nn.Module):
     def __init__(self, p):
         super().__init__()
@@ -90,6 +105,8 @@ class OnlyCallsItsModule(nn.Module):
         (nn.AlphaDropout, "AlphaDropout"),
         (CallsTheFunction, "CallsTheFunction"),
         (CallsAHelper, "CallsAHelper"),
+        (Inherits, "Inherits"),
+        (CallsItInAClosure, "CallsItInAClosure"),
         (lambda: LendsItsRate(0.1), "LendsItsRate"),
         (lambda: torch.fx.symbolic_trace(CallsTheFunction()), "CallsTheFunction"),
         pytest.param(lambda: torch.jit.script(mlp()), "ScriptModule ('0.1')", marks=needs_script),
@@ -106,6 +123,7 @@ def test_swap_names_what_it_did_not_reach(build, name):
     [
         mlp,
         OnlyCallsItsModule,
+        AttendsWithoutDropout,
         ours.DropPath,
         lambda: LendsItsRate(0.0),
         lambda: nn.LSTM(4, 4, 2),
@@ -270,6 +288,14 @@ def test_what_only_torch_serves_goes_to_torch_with_a_warning(kind):
     else:
         with pytest.warns(UserWarning, match=TORCHS_MASKS):
             assert set(run(ours.Dropout()).flatten().tolist()) == {0, 2}
+
+
+def test_compiled_code_falls_back_in_one_graph_and_says_so():
+    x = torch.nested.nested_tensor_from_jagged(torch.ones(8, 16), torch.tensor([0, 3, 8]))
+    module = ours.Dropout(inplace=True)
+    compiled = torch.compile(lambda x: module(x * 1), fullgraph=True, backend="eager")
+    with pytest.warns(UserWarning, match=f"{TORCHS_MASKS}.*in place"):
+        assert set(compiled(x).values().flatten().tolist()) == {0, 2}
 
 
 @pytest.mark.slow

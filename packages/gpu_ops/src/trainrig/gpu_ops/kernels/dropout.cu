@@ -27,8 +27,8 @@ typedef unsigned long long u64;
 // A byte times this is that byte eight times over.
 #define EVERY_BYTE 0x0101010101010101ull
 
-// What moves with a step along an axis: the four arrays, in elements; the number of the unit; and the
-// position along the axis that runs follow.
+// What moves with a step along an axis: the four arrays, in elements; the number of the unit; and
+// the position along the axis that runs follow.
 enum { OUT, X, BIAS, RESIDUAL, UNIT, POSITION, COORDINATES };
 
 enum Options {
@@ -39,7 +39,7 @@ enum Options {
     GATHER_RESIDUAL = 16,
     SHARED = 32,   // the elements of a pack, or of a run of single ones, are all in one unit
     STRADDLE = 64, // a task's units may lie in two blocks of Philox
-    TAIL = 128,    // elements are left after the last whole pack, and have a thread block of their own
+    TAIL = 128,    // the last thread block is for the elements after the last whole pack
 };
 
 // Python packs the fields of these two by position.
@@ -80,11 +80,12 @@ DEVICE void store(Words *to, Words words) {
 }
 
 // Given an `if`, the compiler branches around each store, and works out its address anew inside.
-#define STORE_IF(Type, ptx_type, constraint)                                                    \
-    DEVICE void store_if(bool wanted, Type *to, Type value) {                                   \
+#define STORE_IF(Type, ptx_type, constraint)                                                     \
+    DEVICE void store_if(bool wanted, Type *to, Type value) {                                    \
         asm volatile("{.reg .pred w; setp.ne.u32 w, %0, 0; @w st.global." ptx_type " [%1], %2;}" \
-                     :: "r"((unsigned)wanted), "l"(__cvta_generic_to_global(to)), constraint(value) \
-                     : "memory");                                                               \
+                     :: "r"((unsigned)wanted), "l"(__cvta_generic_to_global(to)),                \
+                        constraint(value)                                                        \
+                     : "memory");                                                                \
     }
 STORE_IF(unsigned short, "u16", "h")
 STORE_IF(float, "f32", "f")
@@ -266,13 +267,13 @@ template <class T, class Index, class Unsigned> struct Kernels {
         if (!has(STRADDLE)) {
             skipped &= -count; // changes nothing, but shows the compiler that 8 units need no shift
         } else if (skipped + count > UNITS_PER_BLOCK) {
-            // Eight units from unit 3 on, say, are the last five of one block and three of the next.
+            // Eight units from unit 3 on, say, are five of one block and three of the next.
             keep |= block_bits(index + UNITS_PER_BLOCK) << UNITS_PER_BLOCK;
         }
         return (keep >> skipped) & ((1u << count) - 1);
     }
 
-    // All ones if the unit is kept, and otherwise 0. To pick one field is cheaper than to test eight.
+    // All ones if the unit is kept, and otherwise 0. This tests one field, and not all eight.
     METHOD unsigned shared_bits(Index unit) const {
         u64 index = index_of(unit), block = index / UNITS_PER_BLOCK;
         unsigned w[4] = {(unsigned)block, (unsigned)(block >> 32), 0, 0};
@@ -284,8 +285,8 @@ template <class T, class Index, class Unsigned> struct Kernels {
 
     // ---- Reading, computing and writing ----
 
-    // Turns x into the result, short of its last rounding. The earlier steps each round to the dtype,
-    // so the result is that of three separate operations. `read` gives an array's values.
+    // Turns x into the result, short of its last rounding. The earlier steps each round to the
+    // dtype, so the result is that of three separate operations. `read` loads an addend.
     template <int COUNT, class Read>
     METHOD void compute(Values<T, COUNT> &x, unsigned keep, Read read) const {
         if (has(HAS_BIAS)) {
@@ -340,7 +341,8 @@ template <class T, class Index, class Unsigned> struct Kernels {
     METHOD Words load_pack(int array, Place place) const {
         if (!has(GATHER_X << (array - X))) return *(const Words *)address(array, place);
         Stored items[PACK];
-        UNROLL for (int i = 0; i < PACK; i++) items[i] = *address(array, place.moved(p.item_step, i));
+        UNROLL for (int i = 0; i < PACK; i++)
+            items[i] = *address(array, place.moved(p.item_step, i));
         Words words;
         memcpy(&words, items, sizeof words);
         return words;

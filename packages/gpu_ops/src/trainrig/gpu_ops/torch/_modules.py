@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from .. import _checks
-from . import _functions, _unreached
+from . import _functions, _private, _unreached
 from ._functions import Seed
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -33,8 +33,6 @@ class _Seeded(nn.Module):
     inplace: bool
     _drop: Callable[..., Tensor]
     _torch_forward: Callable[..., Tensor]
-
-    __jit_unused_properties__ = ["_torch_module"]  # noqa: RUF012
 
     def forward(self, input: Tensor, *, seed: Seed = None, offset: int = 0) -> Tensor:
         if isinstance(input, fx.Proxy) and (node := self._fx_node(input, seed, offset)) is not None:
@@ -55,9 +53,8 @@ class _Seeded(nn.Module):
             out = self._torch_forward(input)
         except Exception as error:
             raise refusal from error
-        # A warning would break torch.compile's graph.
-        if self.training and not torch.compiler.is_dynamo_compiling():
-            _warn_of_torchs_masks(f"on this {type(input).__name__} ({refusal})")
+        if self.training:
+            _warn_of_torchs_masks(f"on this {type(input).__name__}", *refusal.args[:1])
         return out
 
     def _fx_node(self, input: fx.Proxy, seed: Seed, offset: int) -> Tensor | None:
@@ -76,11 +73,6 @@ class _Seeded(nn.Module):
             _warn_of_torchs_masks("in a model prepared for quantization")
             path, options = f"{path}._torch_module", {}
         return cast(Tensor, tracer.create_proxy("call_module", path, (input,), options))
-
-    @property
-    def _torch_module(self) -> nn.Module:
-        """A new `nn.Dropout`, since quantization recognises that class and no subclass of it."""
-        return nn.Dropout(self.p, self.inplace).train(self.training)
 
     def __prepare_scriptable__(self) -> nn.Module:
         """Give `torch.jit.script` a `forward` that it can compile, and that is the same in Python.
@@ -125,9 +117,13 @@ def _is_quantizing(tracer: object) -> bool:
     return module is not None and isinstance(tracer, module.QuantizationTracer)
 
 
-def _warn_of_torchs_masks(where: str) -> None:
+@_private.runs_while_compiling
+def _warn_of_torchs_masks(where: str, reason: object = None) -> None:
+    message = f"trainrig's dropout modules run torch's own dropout {where}"
+    if reason is not None:
+        message += f" ({reason})"
     # Placed at this line, Python shows each text once, however many layers have it to say.
-    warnings.warn(f"trainrig's dropout modules run torch's own dropout {where}", stacklevel=1)
+    warnings.warn(message, stacklevel=1)
 
 
 def _with_deprecated_ranks(
@@ -162,6 +158,13 @@ class Dropout(_Seeded, nn.Dropout):
 
     def _torch_forward(self, input: Tensor) -> Tensor:
         return F.dropout(input, self.p, self.training, self.inplace)
+
+    __jit_unused_properties__ = ("_torch_module",)
+
+    @property
+    def _torch_module(self) -> nn.Module:
+        """A new `nn.Dropout`, since quantization recognises that class and no subclass of it."""
+        return nn.Dropout(self.p, self.inplace).train(self.training)
 
 
 class Dropout1d(_Seeded, nn.Dropout1d):

@@ -226,3 +226,13 @@ def compiler_saves_nothing() -> bool:
         return bool(torch._functorch.config.activation_memory_budget == 0)
     except AttributeError as error:
         raise moved_error(torch, _COMPILED_SEEDS, error) from error
+
+
+def runs_while_compiling(function: Callable[..., None]) -> Callable[..., None]:
+    """Have `torch.compile` call the function once as it traces, and leave it out of the graph.
+
+    `torch.compiler.assume_constant_result` sets this mark too, but takes seconds to import the
+    compiler. If the mark moves, a call breaks the graph instead.
+    """
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function

@@ -7,7 +7,7 @@ import dis
 import inspect
 from collections import defaultdict
 from collections.abc import Iterator
-from types import BuiltinFunctionType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 
 import torch
 import torch.nn.functional as F
@@ -23,13 +23,13 @@ def describe(model: nn.Module) -> str:
     >>> describe(nn.TransformerDecoderLayer(8, 2))
     "MultiheadAttention ('self_attn' and 1 more)"
     """
-    names_by_class = defaultdict(list)
+    modules_by_class = defaultdict(list)
     for name, module in model.named_modules():
         if not isinstance(module, _SWAPPED):
-            names_by_class[type(module)].append((name, module))
+            modules_by_class[type(module)].append((name, module))
 
     found = []
-    for kind, modules in names_by_class.items():
+    for kind, modules in modules_by_class.items():
         calls_dropout = _calls_dropout(kind)
         names = [name for name, module in modules if _drops(module, calls_dropout=calls_dropout)]
         if names:
@@ -72,8 +72,10 @@ def _calls_dropout(kind: type) -> bool:
         if not isinstance(function, FunctionType) or function in seen or _is_ours(function):
             continue
         seen.add(function)
-        for named in _named_objects(function, kind):
+        for named in _named_objects(function.__code__, function.__globals__, kind):
             if _is_torchs_dropout(named):
+                return True
+            if named is F.scaled_dot_product_attention and _passes_a_rate(function.__code__):
                 return True
             # Only helpers from the same file are followed, or the search would cover all of torch.
             if isinstance(named, FunctionType) and (
@@ -83,25 +85,32 @@ def _calls_dropout(kind: type) -> bool:
     return False
 
 
-def _named_objects(function: FunctionType, kind: type) -> Iterator[object]:
-    """Yield what the function names through its globals, or as a method of `kind`."""
+def _named_objects(code: CodeType, scope: dict[str, object], kind: type) -> Iterator[object]:
+    """Yield what the code names through its global scope, or as a method of `kind` or its bases."""
     owner: object = None
-    for instruction in dis.get_instructions(function):
-        name = instruction.argval
-        if instruction.opname == "LOAD_GLOBAL":
-            owner = function.__globals__.get(name)
-        elif instruction.opname not in ("LOAD_ATTR", "LOAD_METHOD"):
-            owner = None
-        elif isinstance(owner, ModuleType):
-            owner = vars(owner).get(name)  # `getattr` could set off a lazy import
-        else:
-            owner = inspect.getattr_static(kind, name, None)
+    for instruction in dis.get_instructions(code):
+        name, previous, owner = instruction.argval, owner, None
+        if isinstance(name, CodeType):  # an inner function
+            yield from _named_objects(name, scope, kind)
+        elif instruction.opname == "LOAD_GLOBAL":
+            owner = scope.get(name)
+        elif instruction.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"):
+            if isinstance(previous, ModuleType):
+                owner = vars(previous).get(name)  # `getattr` could set off a lazy import
+            else:
+                yield from (vars(base).get(name) for base in kind.__mro__)
         yield owner
 
 
 def _is_torchs_dropout(named: object) -> bool:
-    if named is F.scaled_dot_product_attention or named is F.multi_head_attention_forward:
+    if named is F.multi_head_attention_forward:
         return True
     if not isinstance(named, (FunctionType, BuiltinFunctionType)):
         return False
     return (named.__module__ or "").startswith("torch") and "dropout" in named.__name__
+
+
+def _passes_a_rate(code: CodeType) -> bool:
+    """Return whether the code has the keyword `dropout_p`, or reads a dropout module's `p`."""
+    keywords = [names for names in code.co_consts if isinstance(names, tuple)]
+    return "p" in code.co_names or any("dropout_p" in names for names in keywords)
