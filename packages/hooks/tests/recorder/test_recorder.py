@@ -354,6 +354,26 @@ def test_history_has_the_true_loss_and_norm():
     ]
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_the_norm_covers_gradients_of_each_size_and_layout(dtype):
+    torch.manual_seed(0)
+    values = [torch.randn(shape) for shape in [(), (0,), (7,), (20_000,), (5, 3), (400, 400)]]
+    values.append(torch.randn(8, 8, 64, 64).to(memory_format=torch.channels_last))
+    model = nn.ParameterList(value.to(dtype) for value in values)
+    recorder = FlightRecorder(model, torch.optim.SGD(model.parameters(), 0.1), None)
+
+    def half_squares(batch):
+        loss = sum(weight.float().square().sum() for weight in model) / 2
+        loss.backward()
+        return loss
+
+    with torch.autocast("cpu", torch.bfloat16):
+        recorder.run(half_squares, None)
+    expected = math.hypot(*(weight.grad.double().norm() for weight in model))
+    tolerance = 1e-2 if dtype is torch.bfloat16 else 1e-5
+    assert recorder.history[0]["grad_norm"] == pytest.approx(expected, rel=tolerance)
+
+
 def test_a_healthy_step_waits_for_the_device_once(monkeypatch):
     reads = []
 

@@ -13,8 +13,10 @@ from ..._core.values import floats, is_distributed, widened
 from ..ranks import Ranks
 from ..training import Training
 
-_NUMBERS_PER_RANK = 4
+# What a rank sends in place of a norm.
+_NO_GRADIENTS = -1.0
 _LONGEST_JOINED = 2**14
+_SHORTEST_DOTTED = 2**17
 
 
 class Vitals(NamedTuple):
@@ -63,47 +65,66 @@ def read_vitals(
     weights = training.trained_weights()
     device = weights[0].device
     gradients = _gradients_by_copies(weights, ranks)
-    squares = torch.zeros((), dtype=torch.float32, device=device)
-    for copies, group in gradients.items():
-        norm = _norm(group, device)
-        squares.addcmul_(norm, norm, value=1 / copies)
-
-    has_gradients = torch.full_like(squares, bool(gradients))
-    own = [loss.to(device, torch.float32), squares, has_gradients, training.loss_scale(device)]
+    own = [loss.to(device, torch.float32), _own_share_of_norm(gradients, device)]
+    if training.scaler:
+        own.append(training.loss_scale(device))
     message = ranks.concatenate(torch.stack(own))
     if extra is not None:
         message = torch.cat([message, extra.to(device)])
     numbers = message.tolist()
 
-    end = _NUMBERS_PER_RANK * ranks.count
-    losses, all_squares, all_have, scales = (
-        numbers[offset:end:_NUMBERS_PER_RANK] for offset in range(_NUMBERS_PER_RANK)
-    )
-    if not any(all_have):
-        return Vitals(losses, None, scales[0]), numbers[end:]
-    total = math.sqrt(sum(all_squares))
+    end = len(own) * ranks.count
+    losses = numbers[0 : end : len(own)]
+    shares = [share for share in numbers[1 : end : len(own)] if share != _NO_GRADIENTS]
+    scale = numbers[2] if training.scaler else 1.0
+    if not shares:
+        return Vitals(losses, None, scale), numbers[end:]
+    total = math.hypot(*shares)
     if math.isinf(total):  # finite gradients can overflow in their squares
         total = math.hypot(*ranks.gather(_norm_without_overflow(gradients)))
     if training.gradients_are_scaled():
-        total /= scales[0] or math.nan  # a scale can collapse to 0
-    return Vitals(losses, total, scales[0]), numbers[end:]
+        total /= scale or math.nan  # a scale can collapse to 0
+    return Vitals(losses, total, scale), numbers[end:]
+
+
+def _own_share_of_norm(gradients: dict[float, list[Tensor]], device: torch.device) -> Tensor:
+    """Return this rank's share. The root of the sum of all ranks' squares is the whole norm."""
+    share = None
+    for copies, group in gradients.items():
+        norm = _norm(group, device)
+        if copies != 1:
+            norm = norm / math.sqrt(copies)
+        share = norm if share is None else torch.hypot(share, norm)
+    if share is None:
+        return torch.full((), _NO_GRADIENTS, dtype=torch.float32, device=device)
+    return share
 
 
 def _norm(gradients: list[Tensor], device: torch.device) -> Tensor:
-    # Most gradients are those of biases and scales, for which the call costs more than the sum.
-    vectors, others = [], []
+    norms, vectors, others = [], [], []
     for gradient in gradients:
-        if gradient.ndim == 1 and gradient.numel() <= _LONGEST_JOINED and gradient.device == device:
+        size = gradient.numel()
+        if size <= _LONGEST_JOINED and gradient.ndim == 1 and gradient.device == device:
+            # Biases and scales are most gradients, and their calls cost more than their sums.
             vectors.append(gradient)
+        elif size >= _SHORTEST_DOTTED and _has_fast_dot(gradient):
+            flat = gradient.view(-1)
+            norms.append(flat.dot(flat).sqrt())
         else:
             others.append(gradient)
     if vectors:
         others.append(torch.cat(vectors))
+    if others:
+        norms += torch_private.norm_of_each(others)
 
-    norms = torch_private.norm_of_each(others)
     norms = [norm if norm.device == device else norm.to(device) for norm in norms]
     total: Tensor = torch.linalg.vector_norm(torch.stack(norms).float())
     return total
+
+
+def _has_fast_dot(gradient: Tensor) -> bool:
+    """On a CPU, torch's norm uses one thread, and BLAS's dot product uses all."""
+    return gradient.is_cpu and gradient.dtype is torch.float32 and gradient.is_contiguous()
 
 
 def _gradients_by_copies(weights: list[Tensor], ranks: Ranks) -> dict[float, list[Tensor]]:
