@@ -1,17 +1,21 @@
 """`summary` beside XProf's overview on a recorded trace of 1M events, and alone on ten times that.
 
-Each is a whole command in a fresh process. `python summary_speed.py FOLDER peer` or
-`... FOLDER scaling` runs one part, and keeps the traces in FOLDER.
+Each is a whole command in a fresh process. A last part checks that the time is linear in traces of
+awkward shapes. `python summary_speed.py FOLDER peer`, `... scaling` or `... shapes` runs one part,
+and keeps the recorded traces in FOLDER.
 """
 
+import json
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from benchlib import interleave, peak_memory, print_setup, print_table
+from trainrig import profiler
 
 RECORD = """
 import sys, jax, jax.numpy as jnp
@@ -100,8 +104,102 @@ def scaling(folder):
     print_table(["events", "time", "an event", "peak memory", "an event"], rows)
 
 
+def span(name, start, length, category="cpu_op", thread=1, **args):
+    ids = {"pid": 1, "tid": thread, "cat": category, "name": name}
+    return {"ph": "X", **ids, "ts": start, "dur": length, "args": args}
+
+
+def mark(name, start, length, thread=1, **args):
+    return span(name, start, length, "user_annotation", thread, **args)
+
+
+def step(i, name="train"):
+    return mark(name, i * 1000, 1000, step_num=i)
+
+
+def kernel(i, name="gemm", device=0, stream=7, thread=1, start=None):
+    start = i * 1000 + 700 if start is None else start
+    launch = span("cudaLaunchKernel", i * 1000 + 690, 5, "cuda_runtime", thread, correlation=i)
+    work = span(name, start, 200, "kernel", stream, correlation=i, device=device)
+    return [launch, {**work, "pid": 2 + device}]
+
+
+def compilation(i, function):
+    return [
+        span(f"PjitFunction({function})", i * 1000, 600),
+        span("backend_compile", i * 1000 + 9, 500),
+    ]
+
+
+def allocation(i):
+    sizes = {"Bytes": 8, "Total Allocated": 8 * i, "Addr": i}
+    return span("[memory]", i * 1000 + 5, 0, "cpu_instant_event", **sizes)
+
+
+def sync(i):
+    return span("cudaStreamSynchronize", i * 1000 + 696, 210, "cuda_runtime")
+
+
+# For each shape, the events of the i-th of n parts of a trace.
+SHAPES = {
+    "a plain loop": lambda i, n: [step(i), mark("load", i * 1000, 600), *kernel(i), sync(i)],
+    "a name for each step": lambda i, n: [step(i, f"loss {i * 7919:x}"), *kernel(i)],
+    "a name for each op and span": lambda i, n: [mark(f"a{i}", i * 1000, 900), *kernel(i, f"k{i}")],
+    "a thread and a stream for each op": lambda i, n: [
+        mark("task", i * 1000, 900, i),
+        span("trainrig.metadata#id=1#", i * 1000 + 1, 1, "user_annotation", i),
+        *kernel(i, stream=i, thread=i),
+    ],
+    "a device for each 100 steps": lambda i, n: [step(i), *kernel(i, "ncclKernel", i % (n // 100))],
+    "spans nested n deep": lambda i, n: [mark("f", i, 3000 * n - 2 * i), *kernel(i)],
+    "ops nested n deep": lambda i, n: [span(f"aten::op{i % 2}", i, 3 * n - 2 * i)],
+    "spans that all overlap": lambda i, n: [mark("task", i * 1000, 500 * n), *kernel(i)],
+    "the host n steps ahead": lambda i, n: [step(i), *kernel(i, start=i * 3000 + 700)],
+    "a recompile in each step": lambda i, n: [step(i), *compilation(i, "sin"), *kernel(i)],
+    "n functions that recompile": lambda i, n: [step(i), *compilation(i, f"f{i // 2}"), *kernel(i)],
+    "a leak in each step": lambda i, n: [step(i), allocation(i), *kernel(i)],
+}
+
+
+def seconds_to_report(folder):
+    times = []
+    for _ in range(2):
+        start = time.process_time()
+        summary = profiler.summarize(folder)
+        summary.to_text(), summary.to_html()
+        times.append(time.process_time() - start)
+    return min(times)
+
+
+def shapes(_):
+    """Linear time gives 8 for eight times the events, and quadratic time 64."""
+
+    def of_one_trace(part):
+        return lambda n: [{"traceEvents": [event for i in range(n) for event in part(i, n)]}]
+
+    def of_many_ranks(n):
+        events = [event for i in range(50) for event in (step(i), *kernel(i, "ncclKernel"))]
+        return [{"distributedInfo": {"rank": r}, "traceEvents": events} for r in range(n // 50)]
+
+    builders = {name: of_one_trace(part) for name, part in SHAPES.items()}
+    rows = []
+    for name, build in {**builders, "a rank for each 50 steps": of_many_ranks}.items():
+        times = []
+        for size in (2_000, 16_000):
+            with tempfile.TemporaryDirectory() as folder:
+                for number, trace in enumerate(build(size)):
+                    Path(folder, f"{number}.trace.json").write_text(json.dumps(trace))
+                times.append(seconds_to_report(folder))
+        growth = times[1] / times[0]
+        verdict = f"{growth:.1f}x, {'meets' if growth <= 12 else 'MISSES'} 12x"
+        rows.append([name, *(f"{seconds * 1e3:.0f} ms" for seconds in times), verdict])
+    print_table(["shape of trace", "n = 2,000", "n = 16,000", "growth"], rows)
+
+
+PARTS = {"peer": peer, "scaling": scaling, "shapes": shapes}
+
 if __name__ == "__main__":
     print_setup("Summary of a large trace", "jax", "numpy", "protobuf")
     with tempfile.TemporaryDirectory() as scratch:
-        for part in sys.argv[2:] or ("peer", "scaling"):
-            {"peer": peer, "scaling": scaling}[part](Path(sys.argv[1] if sys.argv[1:] else scratch))
+        for part in sys.argv[2:] or PARTS:
+            PARTS[part](Path(sys.argv[1] if sys.argv[1:] else scratch))

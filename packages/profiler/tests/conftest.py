@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 
@@ -15,6 +16,13 @@ def pytest_configure(config):
         "ignore:.*torch.jit.script.*deprecated:DeprecationWarning",
     ):
         config.addinivalue_line("filterwarnings", rule)
+
+
+@pytest.fixture(autouse=True)
+def nothing_compiled():
+    """Once torch has compiled anything, a recording names no modules."""
+    if dynamo := sys.modules.get("torch._dynamo.utils"):
+        dynamo.clear_compilation_metrics()
 
 
 @pytest.fixture

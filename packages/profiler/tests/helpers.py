@@ -56,6 +56,18 @@ def only(summary, kind):
     return finding
 
 
+def budget(summary):
+    return {entry["cause"]: entry["us"] for entry in summary.budget}
+
+
+def what_if(summary):
+    return {entry["cause"]: entry["step_us"] for entry in summary.what_if}
+
+
+def notes(summary):
+    return " ".join(summary.warnings)
+
+
 def row(table, name):
     (found,) = (entry for entry in table if entry["name"] == name)
     return found
@@ -129,17 +141,21 @@ class Kineto:
     def step(self, number, ts, dur):
         self.host(f"ProfilerStep#{number}", ts, dur)
 
-    def kernel(self, name, ts, dur, stream=7, cat="kernel", launched=None, tid=1):
+    def kernel(self, name, ts, dur, stream=7, cat="kernel", launched=None, tid=1, **args):
         correlation = len(self.events)
         if launched is not None:
             self.host("cudaLaunchKernel", launched, 2, "cuda_runtime", tid, correlation=correlation)
         self.events.append(
             {"ph": "X", "cat": cat, "name": name, "pid": 0, "tid": stream, "ts": ts, "dur": dur}
-            | {"args": {"device": 0, "stream": stream, "correlation": correlation}}
+            | {"args": {"device": 0, "stream": stream, "correlation": correlation, **args}}
         )
 
     def text(self):
         return json.dumps({**self.header, "traceEvents": self.events}, indent=1, ensure_ascii=False)
+
+    def trace(self):
+        text = json.dumps({**self.header, "traceEvents": self.events})
+        return parse_trace(text.encode(), "built")
 
     def save(self, path):
         path.write_text(self.text(), encoding="utf-8")

@@ -159,7 +159,16 @@ def test_one_long_pause_is_neither_a_regression_nor_passed(tmp_path, capsys):
     status, out, _ = command(capsys, "diff", before, after, *limit, "--strict", "--json")
     assert (status, json.loads(out)["verdict"]) == (3, "inconclusive")
     assert command(capsys, "diff", before, before, *limit, "--strict")[0] == 0
-    assert command(capsys, "diff", before, before, "--strict")[0] == 2
+    assert command(capsys, "diff", before, after, "--strict")[0] == 3
+
+
+@pytest.mark.parametrize(("after_us", "verdict"), [(10_500, "ok"), (12_000, "regression")])
+def test_with_no_limit_the_verdict_is_about_a_tenth(tmp_path, capsys, after_us, verdict):
+    files = [steady([us] * 8).save(tmp_path / f"{us}") for us in (10_000, after_us)]
+    result = diff(*files)
+    assert (result.verdict, result.regression) == (verdict, False)
+    assert command(capsys, "diff", *files)[0] == 0
+    assert command(capsys, "diff", *files, "--strict")[0] == (verdict == "regression")
 
 
 def test_counted_work_shows_through_any_noise(tmp_path):

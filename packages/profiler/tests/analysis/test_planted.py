@@ -199,7 +199,9 @@ def test_input_stall_names_the_innermost_annotation(framework, marked):
             profiler.wait(work())
 
     summary = summarize(retimed(run(framework, step, marked=marked), "decode", 40_000))
-    assert [step["inferred"] for step in summary.steps] == [not marked] * 8
+    # The last compiled call has no loading after it, so it begins only a fragment of a step.
+    count = 8 if marked or framework == "torch" else 7
+    assert [step["inferred"] for step in summary.steps] == [not marked] * count
     assert kinds(summary) == ["input_stall"]
     assert summary.findings[0].evidence["annotation"] == "decode"
     assert summary.findings[0].cost_us >= 7 * 40_000

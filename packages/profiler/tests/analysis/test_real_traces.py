@@ -10,7 +10,7 @@ import pytest
 from trainrig.profiler import diff, load, summarize
 from trainrig.profiler._formats.from_kineto import from_kineto
 
-from ..helpers import command, kinds, row
+from ..helpers import budget, command, kinds, notes, only, row, what_if
 
 FOLDER = Path(__file__).resolve().parents[5] / "shared" / "traces"
 pytestmark = [
@@ -79,3 +79,61 @@ def test_a_gpu_trace_from_torch_survives_conversion_to_an_xspace(tmp_path):
     converted.write_bytes(from_kineto(gzip.decompress(source.read_bytes()), []))
     got, want = summarize(converted), summarize(source)
     assert (got.ops, got.scopes, got.findings) == (want.ops, want.scopes, want.findings)
+
+
+@functools.cache
+def summary_of(name):
+    (path,) = FOLDER.glob(f"{name}.*")
+    return summarize(path)
+
+
+def test_python_frames_filed_under_process_0_are_not_kernels():
+    summary = summary_of("h100_bert")
+    assert summary.devices[0]["busy_us"] == close(309.4)
+    assert kinds(summary) == ["launch_bound"]
+
+
+def test_hardware_counters_with_no_kernels():
+    summary = summary_of("a100_counters")
+    assert (summary.devices, summary.steps) == ([], [])
+    assert "launched 77 kernels, but the trace has no kernel events" in notes(summary)
+
+
+def test_an_accelerator_of_an_unknown_kind():
+    summary = summary_of("mtia_inference")
+    assert [device["name"] for device in summary.devices] == ["/device:MTIA:17"]
+    assert "`mtia_ccp_events`" in notes(summary)
+
+
+def test_collectives_and_copies_whatever_their_names():
+    assert summary_of("b200_vllm").devices[0]["communication_us"] == close(2141.5)
+    assert row(summary_of("mi300_jax_copies").devices, "/device:GPU:0")["compute_us"] == 0
+
+
+def test_a_loader_with_no_workers():
+    summary = summary_of("v100_resnet_no_workers")
+    assert "DataLoader" in only(summary, "input_stall").message
+    assert sum(budget(summary).values()) == close(152_955)
+    assert summary.what_if[0]["cause"] == "input"
+    # The same program with four workers takes about 125 ms a step.
+    assert what_if(summary)["input"] == pytest.approx(125_000, rel=0.1)
+
+
+def test_five_slow_batches_within_one_step():
+    assert "DataLoader" in only(summary_of("mi300_owlv2"), "input_stall").message
+
+
+def test_a_host_that_runs_ahead_of_its_gpu():
+    summary = summary_of("mi300_resnet_ddp")
+    assert summary.steps[1]["period_us"] == pytest.approx(19_000, rel=0.01)
+    assert sum(budget(summary).values()) == pytest.approx(19_000, rel=0.01)
+
+
+def test_gpu_time_and_flops_by_torch_op():
+    addmm = row(summary_of("mi300_bert").framework_ops, "aten::addmm")
+    assert (addmm["count"], addmm["flops"]) == (26, 8_029_194_240)
+    assert (addmm["self_us"], addmm["flops_per_second"]) == close((174.13, 46.11e12))
+
+
+def test_peak_memory():
+    assert summary_of("v100_compiled_memory").memory[0]["peak_bytes"] == 6_629_508_096

@@ -233,7 +233,7 @@ def test_the_demo(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["digits.py", "--out", str(tmp_path)])
     runpy.run_path(str(Path(__file__).parents[2] / "examples" / "digits.py"), run_name="__main__")
     lines = capsys.readouterr().out.splitlines()
-    assert lines[0] == "Findings"
+    assert lines[0].startswith("Budget of the mean step")
     assert max(map(len, lines)) <= 100
     finding = only(profiler.summarize(tmp_path / "digits.xplane.pb"), "recompile")
     assert finding.evidence["steps"] == [14]

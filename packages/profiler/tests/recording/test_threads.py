@@ -8,6 +8,7 @@ import torch
 
 from trainrig.profiler import TraceContext, record, summarize
 
+from ..helpers import python
 from . import soak
 
 
@@ -84,3 +85,44 @@ def test_a_span_that_outlives_its_recording_ends_with_it():
 @pytest.mark.slow
 def test_a_busy_program_survives_recordings_and_captures():
     assert (soak.deaths_in_recordings(30), soak.deaths_in_captures(5)) == (0, 0)
+
+
+@pytest.mark.slow
+def test_a_recording_gives_way_to_the_programs_own_profiler(tmp_path):
+    """In a process of its own, since a profiler that torch has cancelled kills it."""
+    output = python(
+        """
+        import concurrent.futures, torch
+        from trainrig.profiler import load, record
+
+        def ops(trace):
+            return [op for op in ("erf", "cos", "tan") if list(trace.events(f"aten::{op}"))]
+
+        with record() as recording:
+            torch.ones(2).erf()
+            with torch.profiler.profile() as own:
+                torch.ones(2).cos()
+            torch.ones(2).tan()
+        own.export_chrome_trace("own.json")
+        print(ops(recording.trace), ops(load("own.json")), *recording.trace.warnings)
+
+        schedule = torch.profiler.schedule(wait=0, warmup=1, active=1, repeat=1)
+        with torch.profiler.profile(schedule=schedule) as own:
+            try:
+                record().__enter__()
+            except RuntimeError as error:
+                own.step()
+                torch.ones(2).cos()
+                refusal = error
+        own.export_chrome_trace("own.json")
+        print(ops(load("own.json")), refusal)
+
+        with record(), concurrent.futures.ThreadPoolExecutor() as pool:
+            print(pool.submit(torch.profiler.profile().start).exception())
+        """,
+        cwd=tmp_path,
+    )
+    nested, warming_up, elsewhere = output.splitlines()
+    assert nested.startswith("['erf'] ['cos'] the trace lacks torch's events from when")
+    assert warming_up.startswith("['cos'] torch's profiler is already running")
+    assert "only one profiler at a time" in elsewhere

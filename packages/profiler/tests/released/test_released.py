@@ -65,8 +65,11 @@ def test_a_summary_and_its_finding():
 def test_a_diff():
     result = unpickled("diff")
     assert type(result) is profiler.Diff
-    assert_holds(profiler.diff(*RUNS, fail_above=10).to_dict(), result.to_dict())
+    stored = {key: value for key, value in result.to_dict().items() if key != "doubts"}
+    assert_holds(profiler.diff(*RUNS, fail_above=10).to_dict(), stored)
+    assert "an earlier release" in result.doubts[0]
     assert "egression above 10%" in result.to_text()
+    assert (result.verdict, result.regression) == ("inconclusive", False)
 
 
 def test_an_event():

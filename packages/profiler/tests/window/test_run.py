@@ -210,6 +210,7 @@ def test_modules_flops_and_memory_are_recorded(run):
     assert any(module["name"].endswith("blocks.1") for module in summary["modules"])
     assert summary["flops"]
     assert summary["memory"][0]["peak_bytes"] >= 2 * 99 * 4 * 8 * 4
+    assert summary["memory"][0]["counted_from_start"]  # the weights are not in it
 
 
 def test_jaxs_memory_is_sampled_between_steps(run):
@@ -277,6 +278,20 @@ def test_a_short_loop_gives_its_whole_steps_and_says_so(run):
     summary = summary_of(run, TORCH, "o = sgd()\nfor _ in range(4): backward(); o.step()")
     assert numbers(summary) == [2, 3]
     assert any("lacks 1 of the 3 steps" in note for note in summary["warnings"])
+
+
+def test_the_scripts_own_profiler_ends_the_window(run):
+    body = """
+        o = sgd()
+        for _ in range(4): backward(); o.step()
+        with torch.profiler.profile() as own:
+            for _ in range(3): backward(); o.step()
+        calls = {event.key: event.count for event in own.key_averages()}
+        assert calls["aten::addmm"] == 6 and "train" not in calls
+    """
+    summary = summary_of(run, TORCH, body)
+    assert numbers(summary) == [2, 3]
+    assert "a profiler of its own" in " ".join(summary["warnings"])
 
 
 def test_a_long_evaluation_ends_the_window(run):

@@ -20,6 +20,7 @@ WAIT = "trainrig.wait"  # a deliberate wait for the device
 # How a recording's notes begin. They quote the program's own names, and are no sign of damage.
 LACKS = "the trace lacks "
 STEPS_ARE = "a step here is "
+GAVE_WAY = f"{LACKS}torch's events from when the program started a profiler of its own"
 
 # torch's RECOMPILE events are added after the run, on a line of this name.
 DYNAMO_LINE = "Dynamo"

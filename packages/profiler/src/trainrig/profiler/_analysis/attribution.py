@@ -141,7 +141,11 @@ def _from_metadata(
         own_program = program(program_key(metadata.get("hlo_module"), metadata.get("program_id")))
         site, framework_op = _site_of(table.name_of(rows[index]), metadata, own_program)
         codes.append(sites[site])
-        instructions.append(Instruction(framework_op, _cost_of(metadata, own_program)))
+        cost = _cost_of(metadata, own_program)
+        # XLA folds the transpose of a weight's gradient into its product, and keeps that name.
+        if cost.flops and framework_op == "transpose":
+            framework_op = "dot_general"
+        instructions.append(Instruction(framework_op, cost))
     return groups.spread(codes), groups.group + first_instruction
 
 

@@ -98,7 +98,7 @@ def compare_work(old: Counts, new: Counts) -> WorkChange:
     """Return the growth of the work: that of the ops weighted by their times, or of the FLOPs."""
     shared = [name for name in old.by_op if name in new.by_op]
     speed = _speed(old, new, shared)
-    rows = []
+    rows: list[Row] = []
     for name in old.by_op | new.by_op:
         before, after = (run.by_op.get(name, np.zeros(4)) for run in (old, new))
         row = {
@@ -118,17 +118,18 @@ def compare_work(old: Counts, new: Counts) -> WorkChange:
     if growth > -_ROUNDING and old.totals[1] and new.totals[1]:
         growth = max(growth, float(new.totals[1] / old.totals[1] - 1))
     doubt = max(old.outside_steps, new.outside_steps) + _due_to_data(old, new) + _ROUNDING
+    return WorkChange(growth, float(doubt), _totals(old, new), rows)
 
-    totals = []
-    for name, before, after in zip(
-        _MEASURES, old.totals.tolist(), new.totals.tolist(), strict=True
-    ):
+
+def _totals(old: Counts, new: Counts) -> list[Row]:
+    """Compare each measure that both runs have."""
+    rows = []
+    for index, name in enumerate(_MEASURES):
+        before, after = float(old.totals[index]), float(new.totals[index])
         if before and after:
             change = 100 * (after / before - 1)
-            totals.append(
-                {"name": name, "before": before, "after": after, "change_percent": change}
-            )
-    return WorkChange(growth, float(doubt), totals, rows)
+            rows.append({"name": name, "before": before, "after": after, "change_percent": change})
+    return rows
 
 
 def _changes(before: Array, after: Array) -> dict[str, float]:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
 from typing import Any, Literal
 
 from .._files import TraceError
@@ -15,7 +14,9 @@ from .measures import Run, Spread
 from .tables import JSON_VERSION, Row
 from .timing_change import compare_means
 
-_DEFAULT_PERCENT = 10
+Verdict = Literal["regression", "ok", "inconclusive"]
+
+DEFAULT_PERCENT = 10
 _ABSENT = Spread()
 # From this factor up, drift is worth a note.
 _NOTABLE_DRIFT = 1.05
@@ -25,8 +26,13 @@ _EPSILON_US = 1e-6
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Diff:
-    """What changed per step. The rows are those of `diff --json`, largest change first."""
+    """What changed per step. The rows are those of `diff --json`, largest change first.
 
+    `verdict` says whether a slowdown above the limit was shown, was ruled out, or neither, and
+    `doubts` why neither. `regression` is true if one was shown and `fail_above` was given.
+    """
+
+    verdict: Verdict
     regression: bool
     fail_above: float | None
     same_work: bool | None
@@ -36,27 +42,26 @@ class Diff:
     scopes: list[dict[str, Any]]
     annotations: list[dict[str, Any]]
     warnings: list[str]
-    # The defaults are for the pickles of release 0.1.0.
-    mean_step: dict[str, Any] | None = None
-    work: dict[str, Any] | None = None
-    hardware: dict[str, list[str]] | None = None
-    doubts: Sequence[str] = ("an earlier release made this diff, which compared only medians",)
+    mean_step: dict[str, Any]
+    work: dict[str, Any]
+    hardware: dict[str, list[str]]
+    doubts: list[str]
 
-    @property
-    def verdict(self) -> Literal["regression", "ok", "inconclusive"]:
-        """Whether a slowdown above the limit was shown, was ruled out, or neither: see `doubts`."""
-        if self.regression:
-            return "regression"
-        return "inconclusive" if self.doubts else "ok"
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "verdict" not in state:  # a pickle of release 0.1.0
+            vars(self).update(verdict="regression", mean_step={}, work={}, hardware={}, doubts=[])
+            if not state["regression"]:
+                doubt = "an earlier release made this diff, which compared only medians"
+                vars(self).update(verdict="inconclusive", doubts=[doubt])
+        vars(self).update(state)
 
     def to_dict(self) -> dict[str, Any]:
         """Return what `diff --json` prints."""
-        return {"version": JSON_VERSION, "verdict": self.verdict, **vars(self)}
+        return {"version": JSON_VERSION, **vars(self)}
 
     def to_text(self, *, top: int = 10) -> str:
         """Return what `diff` prints, with at most `top` rows in each table."""
-        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return diff_text(fields, top)
+        return diff_text(self.to_dict(), top)
 
     def __repr__(self) -> str:
         return self.to_text()
@@ -68,7 +73,7 @@ def diff(before: Source, after: Source, *, fail_above: float | None = None) -> D
     The `verdict` is "regression" if the median or the mean step is slower by more than `fail_above`
     percent beyond noise, or if the counted work has grown that much and the times cannot clear it.
     It is "ok" if such a slowdown is ruled out, and otherwise "inconclusive". With no `fail_above`
-    nothing is a regression, and "ok" rules out 10%.
+    the verdict is about 10%, and `regression` stays false, since nothing was asked to fail.
     """
     if fail_above is not None and not 0 <= fail_above < math.inf:
         raise ValueError(f"fail_above must be a percentage of 0 or more, got {fail_above}")
@@ -80,34 +85,39 @@ def diff(before: Source, after: Source, *, fail_above: float | None = None) -> D
         )
     machine = compare(old.speed, new.speed)
     drift = _with_contention(machine, new)
-    limit = (_DEFAULT_PERCENT if fail_above is None else fail_above) / 100
-    judgement = _Judgement(old, new, drift, limit)
+    percent = DEFAULT_PERCENT if fail_above is None else fail_above
+    judgement = _Judgement(old, new, drift, percent / 100)
 
     has_limit = fail_above is not None
     totals = _rows("totals", old, new, drift)
     for row in totals:
-        row["regression"] = has_limit and _has_regressed(row, old, new, 100 * limit)
+        row["regression"] = _has_regressed(row, old, new, percent)
     mean_step = {
         "before_us": judgement.mean.before_us,
         "after_us": judgement.mean.after_us,
-        "regression": has_limit and judgement.mean_has_regressed(),
+        "regression": judgement.mean_has_regressed(),
     }
     work = {
         "change_percent": 100 * judgement.work.growth,
-        "regression": has_limit and judgement.work_has_regressed(),
+        "regression": judgement.work_has_regressed(),
         "totals": judgement.work.totals,
         "ops": judgement.work.ops,
     }
-    regression = any(row["regression"] for row in (*totals, mean_step, work))
+    judged = (*totals, mean_step, work)
+    is_shown = any(row["regression"] for row in judged)
+    for row in judged:
+        row["regression"] &= has_limit
 
     hardware = {"before": _hardware(old), "after": _hardware(new)}
     unlike = _unlike(old, new)
     warnings = [*old.warnings, *new.warnings, *unlike, *_notes(machine, old, new)]
     doubts = [*old.doubts, *new.doubts] or judgement.doubts()
-    if has_limit and doubts and not (regression or old.doubts or new.doubts):
+    if has_limit and doubts and not (is_shown or old.doubts or new.doubts):
         warnings.append(f"inconclusive: {'; '.join(doubts)}")
+    doubts = [] if is_shown else list(dict.fromkeys([*unlike, *doubts]))
     return Diff(
-        regression=regression,
+        verdict=_verdict(doubts, is_shown=is_shown),
+        regression=is_shown and has_limit,
         fail_above=fail_above,
         same_work=machine.same_work,
         drift_percent=100 * (machine.factor - 1),
@@ -119,8 +129,14 @@ def diff(before: Source, after: Source, *, fail_above: float | None = None) -> D
         mean_step=mean_step,
         work=work,
         hardware=hardware,
-        doubts=[] if regression else list(dict.fromkeys([*unlike, *doubts])),
+        doubts=doubts,
     )
+
+
+def _verdict(doubts: list[str], *, is_shown: bool) -> Verdict:
+    if is_shown:
+        return "regression"
+    return "inconclusive" if doubts else "ok"
 
 
 def _with_contention(drift: Drift, new: Run) -> Drift:

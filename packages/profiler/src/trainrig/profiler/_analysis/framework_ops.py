@@ -17,8 +17,11 @@ Row = dict[str, Any]
 
 NO_OP = "(no op)"
 
-# An op with such a name has FLOPs worth counting, whether or not there is a formula for it.
-_HEAVY = r"(?i).*(attention|attn|gemm|matmul|grouped_mm|conv(\dd|olution)|rnn|lstm|triton_tem)"
+# An op with such a name has FLOPs worth counting, whether or not there is a formula for it. The
+# word must come after any namespace, or every op of "fbgemm::" would be one.
+_HEAVY = (
+    r"(?i).*(attention|attn|gemm|matmul|grouped_mm|conv(\dd|olution)|rnn|lstm|triton_tem)(?!\w*::)"
+)
 _US_PER_S = 1e6
 _TERA = 1e12
 

@@ -123,7 +123,12 @@ class Host:
 
     @cached_property
     def dispatching(self) -> Intervals:
-        """The time in calls of compiled functions, in launches, and in the ops that launch."""
+        """The time in `calls`."""
+        return self.table.cover(self.calls)
+
+    @cached_property
+    def calls(self) -> Array:
+        """The calls of compiled functions, the launches, and the ops that launch."""
         table = self.table
         calls = table.of_kind(Kind.CALL) | table.named(event_names.TENSORFLOW_EAGER_CALL)
         launches = table.named(event_names.KERNEL_LAUNCH)
@@ -134,7 +139,8 @@ class Host:
         if launches.any():
             ops = table.enclosing(table.named(event_names.TORCH_OP), among=launches)[launches]
             calls[ops[ops >= 0]] = True
-        return table.cover(calls | launches)
+        calls |= launches
+        return calls
 
 
 def _drop_reads_of_host_tensors(table: EventTable, syncs: Array) -> None:

@@ -39,7 +39,7 @@ class Pool(NamedTuple):
     change: Array  # in bytes; negative for a release, and 0 for a request that failed
     level: Array  # after the event
     address: Array  # a code, or -1
-    from_start: bool  # the trace states no totals, so the level counts only what it saw
+    from_start: bool  # the level counts only the blocks that the trace saw
 
 
 def memory_rows(host: Host) -> list[Row]:
@@ -102,6 +102,8 @@ def _split(
             levels -= min(levels.min(), 0)  # what is released must have been there
         else:
             changes = np.where(np.isnan(changes), np.diff(levels, prepend=levels[0]), changes)
+        # On a CPU, torch's total leaves out what is older than the profiler, such as the weights.
+        from_start |= bool(names[own[0]] == HOST and (address[own] >= 0).any())
         events = rows[own], table.start[rows[own]], changes, levels, address[own]
         pools.append(Pool(str(names[own[0]]), *events, from_start))
     return pools

@@ -70,7 +70,7 @@ def _by_repetition(table: EventTable, steps: Steps) -> tuple[Array, Array] | Non
 
     Say that the last op of all ran 30 times in 10 steps. Then every third one ends a step.
     """
-    if table.busy.end[-1] <= steps.until[-1]:
+    if table.busy.end[-1] - steps.until[-1] <= _GROWTH_SHARE * steps.period.mean():
         return None
     calls = table.of_kind(Kind.CALL) & ~table.where_name(event_names.is_eager_call)
     if not calls.any() or table.start[calls].max() >= steps.until[-1]:

@@ -175,12 +175,15 @@ def find_steps(table: EventTable) -> Steps:
         return _inferred(table, _repeated(table))
     start, end = table.start[rows], table.end[rows]
     next_start = np.append(start[1:], end[-1:])
-    names = [event_names.function_name(table.name_of(row)) for row in rows]
 
     stated_numbers = table.attribute("step_num", rows)
-    numbers = []
-    for index, name in enumerate(names):
-        names[index], number = _name_and_number(name, stated_numbers.at(index))
+    names, numbers = [], []
+    for index, (code, stated) in enumerate(
+        zip(table.name[rows].tolist(), stated_numbers.codes.tolist(), strict=True)
+    ):
+        name = event_names.function_name(table.names[code])
+        name, number = _name_and_number(name, stated_numbers.values[stated])
+        names.append(name)
         numbers.append(index if number is None else number)
     names = _without_own_numbers(names, numbers)
     return Steps(rows, names, numbers, start, end, np.maximum(next_start, end), inferred=False)

@@ -104,7 +104,6 @@ def summarize(*traces: Source, peak_tflops: float | None = None) -> Summary:
     summary.framework_ops.sort(key=lambda row: -row["self_us"])
     for row in summary.framework_ops:
         row.update(rate(row["flops"], row["total_us"], peak_tflops))
-    summary.findings.extend(find_exposed_communication(summary.devices))
     summary.findings.extend(find_memory_faults(summary.memory))
     if any(table_of(trace).devices and not table_of(trace).on_cpu for trace in loaded):
         summary.warnings.extend(limits.unexplained(summary.budget, summary.findings))
@@ -176,16 +175,23 @@ def _add_ops(summary: Summary, ranks: list[Rank], prefix: str, peak_tflops: floa
 def _add_jobs(summary: Summary, jobs: list[list[Rank]]) -> None:
     """Compare the ranks within each job. The budget is that of the last."""
     jobs = [job for job in jobs if job]
+    prefixed = len(summary.traces) > 1
+
+    def name_of(trace: str, device: str) -> str:
+        return f"{trace}: {device}" if prefixed else device
+
+    waiting_us = {}
     for job in jobs:
         summary.findings.extend(find_stragglers({rank.trace: rank.host for rank in job}))
         budget = job_budget(job)
-        prefixed = len(summary.traces) > 1
         for row in budget.ranks:
-            name = f"{row['trace']}: {row['name']}" if prefixed else row["name"]
-            summary.rank_budgets.append({**row, "name": name})
+            summary.rank_budgets.append({**row, "name": name_of(row["trace"], row["name"])})
+        for rank in job:
+            waiting_us[name_of(rank.trace, rank.device)] = (rank.waiting - rank.compute).total
         summary.step_budgets.extend(budget.steps)
         summary.budget[:], summary.what_if[:] = budget.causes, budget.what_if
         summary.warnings.extend([*budget.warnings, *limits.of_job(job)])
+    summary.findings.extend(find_exposed_communication(summary.devices, waiting_us))
     if len(jobs) > 1:
         last = list(dict.fromkeys(rank.trace for rank in jobs[-1]))
         summary.warnings.append(

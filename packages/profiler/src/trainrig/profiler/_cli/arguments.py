@@ -46,7 +46,9 @@ def parser() -> argparse.ArgumentParser:
         "--fail-above", type=_percent, metavar="PERCENT", help="exit 1 if this much slower"
     )
     diff.add_argument(
-        "--strict", action="store_true", help="exit 3 if that can be neither shown nor ruled out"
+        "--strict",
+        action="store_true",
+        help="exit 3 if that can be neither shown nor ruled out; alone, it means --fail-above 10",
     )
     _add_display_options(diff)
 

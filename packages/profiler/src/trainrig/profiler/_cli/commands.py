@@ -5,7 +5,7 @@ import json
 import os
 from typing import TYPE_CHECKING
 
-from .._files import TraceError, replacing
+from .._files import replacing
 from .._render.wording import printable
 from . import status
 
@@ -24,11 +24,12 @@ def summary(args: argparse.Namespace) -> int:
 
 def diff(args: argparse.Namespace) -> int:
     """print what changed per step between two runs, allowing for noise"""
-    from .._analysis.diff import diff
+    from .._analysis.diff import DEFAULT_PERCENT, diff
 
-    if args.strict and args.fail_above is None:
-        raise TraceError("--strict needs a limit to judge by; add --fail-above PERCENT")
-    result = diff(args.before, args.after, fail_above=args.fail_above)
+    limit = args.fail_above
+    if args.strict and limit is None:
+        limit = DEFAULT_PERCENT
+    result = diff(args.before, args.after, fail_above=limit)
     show(result, args)
     if result.regression:
         return status.REGRESSION

@@ -4,6 +4,8 @@ A program, or HLO module, is a list of *computations*, each a list of *instructi
 trace is one instruction. A *fusion* is an instruction that runs a whole computation as one kernel.
 """
 
+import collections
+import functools
 import math
 import re
 from collections.abc import Iterator
@@ -21,6 +23,7 @@ _ELEMENT_TYPES = (
     *("f8e4m3b11fnuz", "f8e5m2fnuz", "f8e4m3fnuz"),
 )
 _HEAVY_OPCODES = (b"dot", b"convolution")
+_HEAVY_ORIGIN = re.compile(rb"/(dot_general|conv_general_dilated)[^/]*\Z")
 # On a GPU, XLA hands these to a library, and the program keeps their dimensions in its own format.
 _HEAVY_LIBRARY_CALL = re.compile(rb".*(gemm|matmul|conv|fmha)", re.I)
 
@@ -137,10 +140,24 @@ class Program:
         fused = self._fused_into(op)
         # A fusion is named after its last op, but a matrix product in it is what takes the time.
         heavy = [instruction for instruction in fused if instruction.opcode in _HEAVY_OPCODES]
-        for candidate in (*heavy, op, *fused):
+        for candidate in (*heavy, op, *fused, *self._stand_ins(op)):
             if candidate.metadata.op_name:
                 return Origin(text(candidate.metadata.op_name), self._source(candidate.metadata))
         return Origin()
+
+    def _stand_ins(self, op: Any) -> list[Any]:
+        """XLA can rewrite a convolution, and leave its origin on the transpose of the result."""
+        if op.opcode not in _HEAVY_OPCODES or op.metadata.op_name:
+            return []
+        return [user for user in self._users[op.id] if _HEAVY_ORIGIN.search(user.metadata.op_name)]
+
+    @functools.cached_property
+    def _users(self) -> dict[int, list[Any]]:
+        users = collections.defaultdict(list)
+        for instruction in self._by_id.values():
+            for operand in instruction.operands:
+                users[operand].append(instruction)
+        return users
 
     def cost(self, name: str) -> Cost:
         """Return the work of the op of this name. Only products and convolutions have FLOPs."""

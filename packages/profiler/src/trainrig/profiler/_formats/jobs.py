@@ -29,11 +29,11 @@ class Job:
 
 
 def _extent_ns(trace: Trace) -> tuple[int, int]:
+    """A rank may be idle for most of a capture, so the profiler's own times count too."""
     table = table_of(trace)
-    if not len(table):
-        return trace.origin_ns, trace.origin_ns
-    start_us, end_us = table.start.min(), table.end.max()
-    return trace.origin_ns + int(start_us * 1000), trace.origin_ns + int(end_us * 1000)
+    offsets_us = (table.start.min(), table.end.max()) if len(table) else (0,)
+    times = [*table.columns.profiled_ns, *(trace.origin_ns + int(us * 1000) for us in offsets_us)]
+    return min(times), max(times)
 
 
 def split_into_jobs(traces: list[Trace]) -> list[list[int]]:

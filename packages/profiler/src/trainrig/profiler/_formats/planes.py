@@ -14,6 +14,7 @@ from .schema import encode, text
 PROGRAMS = "/host:metadata"
 ENVIRONMENT = "Task Environment"
 START_TIME = "profile_start_time"
+STOP_TIME = "profile_stop_time"
 
 
 class PlaneReader:

@@ -12,7 +12,7 @@ from .. import _labels
 from .._files import TraceError
 from .._model.columns import ATTRIBUTES, HOST, Array, Attribute, Codes, Columns, Track
 from . import schema
-from .planes import ENVIRONMENT, PROGRAMS, PlaneReader, start_time_ns
+from .planes import ENVIRONMENT, PROGRAMS, START_TIME, STOP_TIME, PlaneReader, start_time_ns
 from .schema import text
 from .xplane_events import Chunk
 
@@ -274,6 +274,8 @@ def _add_facts(columns: Columns, plane: PlaneReader) -> None:
             columns.rank = stats["rank"]
         if isinstance(stats.get("world_size"), int):
             columns.world_size = stats["world_size"]
+        times = stats.get(START_TIME), stats.get(STOP_TIME)
+        columns.profiled_ns = tuple(time for time in times if isinstance(time, int) and time)
         if isinstance(stats.get("cpu_wait"), float):
             columns.cpu_wait = stats["cpu_wait"]
     columns.hardware = sorted({*columns.hardware, *_hardware(plane, stats)})

@@ -34,6 +34,8 @@ _ONLY_WHEN_EXPLAINING = re.compile(r"CACHE MISS|persistent (compilation )?cache|
 class JaxAdapter(Adapter):
     """JAX has a profiler that any thread can write to, and a current trace for each thread."""
 
+    _bytes_in_use: dict[Any, int]  # by device, at the last sample
+
     def prepare_annotations(self) -> IdleChecks:
         tool = "annotations"
         self._find_annotation(tool)
@@ -165,7 +167,7 @@ class JaxAdapter(Adapter):
         settings = self._options()
         settings.python_tracer_level = int(options.python_tracer)
         settings.raise_error_on_start_failure = True
-        self._bytes_in_use: dict[Any, int] = {}
+        self._bytes_in_use = {}
         if options.memory:
             notes.append(
                 f"{_labels.LACKS}the memory that a JAX program uses while it runs: the figures "

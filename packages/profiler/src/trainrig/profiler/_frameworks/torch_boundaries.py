@@ -42,7 +42,7 @@ def watching(listener: Callable[..., None]) -> Iterator[None]:
 
 
 def outermost_modules(
-    before: Callable[[Any], None], after: Callable[[Any], None] | None, tool: str
+    before: Callable[[Any], object], after: Callable[[Any], None] | None, tool: str
 ) -> contextlib.AbstractContextManager[None]:
     """Give each module that no other module calls to `before`, and once it returns to `after`."""
     this_thread = threading.local()

@@ -1,6 +1,7 @@
 """torch's profiler, with every private torch name that recording and annotating use."""
 
 import contextlib
+import gc
 import os
 import sys
 import tempfile
@@ -18,6 +19,10 @@ from .adapter import Adapter, IdleChecks, Options
 # torch sets this variable while any of its profilers is on.
 _SWITCH_MODULE = "torch.autograd.profiler"
 _SWITCH = "_is_profiler_enabled"
+
+# Each of torch's own profilers makes one of these, and prepares it before any steps of warm-up.
+_PROFILE = "torch.autograd.profiler:profile"
+_PREPARE = f"{_PROFILE}._prepare_trace"
 
 COMPILED_MODULES = "torch._dynamo.eval_frame"  # where the class of compiled modules is
 
@@ -49,6 +54,7 @@ class TorchAdapter(Adapter):
         self._config = lookup.find("torch._C._profiler:_ExperimentalConfig", tool)
         self._draw_arrows = lookup.find("torch._C._profiler:_set_fwd_bwd_enabled_val", tool)
         self._enable_spans = lookup.find("torch._C._autograd:_enable_record_function", tool)
+        lookup.find(_PREPARE, tool)
 
     def _find_annotation(self, tool: str) -> None:
         self._annotation = lookup.find("torch.profiler:record_function", tool)
@@ -96,6 +102,7 @@ class TorchAdapter(Adapter):
     def start(self, options: Options, notes: list[str]) -> "TorchRecorder":
         import torch
 
+        _refuse_during_a_warm_up()
         # With `profile_all_threads`, torch frees what other threads are still writing to as it
         # stops, and the process dies.
         profile = torch.profiler.profile(
@@ -118,6 +125,7 @@ class TorchAdapter(Adapter):
                 profile.start()
             self._recorder = recorder
             undo.callback(setattr, self, "_recorder", None)
+            undo.enter_context(_giving_way(recorder, notes))
             recorder.after_stop = undo.pop_all()
         return recorder
 
@@ -151,7 +159,8 @@ class TorchRecorder:
         self.after_stop = contextlib.ExitStack()
         self._profile = profile
         self._started_ns = time.time_ns()
-        self._running = True
+        self.running = True
+        self._json: bytes | None = None
         self._other_threads: list[tuple[int, str, str, str, int, int]] = []
 
     @contextlib.contextmanager
@@ -166,28 +175,73 @@ class TorchRecorder:
 
     def halt(self) -> None:
         """Stop the profiler, on the thread that started it. Any thread can then call `stop`."""
-        if self._running:
-            self._running = False
+        if self.running:
+            self.running = False
             with self.after_stop:
                 self.before_stop.close()
                 self._profile.stop()
+
+    def export(self) -> bytes:
+        """Stop the profiler, and return Kineto's JSON."""
+        self.halt()
+        if self._json is None:
+            with tempfile.TemporaryDirectory() as folder:
+                path = Path(folder, "trace.json")
+                self._profile.export_chrome_trace(str(path))
+                self._json = path.read_bytes()
+        return self._json
 
     def stop(self) -> bytes:
         """Return what was recorded, as a serialised XSpace."""
         from .._formats.from_kineto import Extra, from_kineto  # annotating must not load NumPy
 
-        self.halt()
-        extras = []
+        data, extras = self.export(), []
         for middle_ns, metadata in _recompiles(self._started_ns):
             extras.append(Extra(0, _labels.DYNAMO_LINE, _labels.RECOMPILE, metadata, middle_ns, 0))
         for thread_id, thread, name, suffix, start_ns, end_ns in self._other_threads.copy():
             metadata = _labels.parse_suffix(suffix) if suffix else {}
             line = f"thread {thread_id} ({thread})"
             extras.append(Extra(thread_id, line, name, metadata, start_ns, end_ns - start_ns))
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "trace.json")
-            self._profile.export_chrome_trace(str(path))
-            return from_kineto(path.read_bytes(), extras)
+        return from_kineto(data, extras)
+
+
+def _refuse_during_a_warm_up() -> None:
+    """A scheduled profiler that is warming up sets no switch, and ours would cancel it.
+
+    torch keeps no list of them, but every instance refers to its class.
+    """
+    kind = lookup.find(_PROFILE, "recording")
+    for other in gc.get_referrers(kind):
+        state = vars(other) if type(other) is kind else {}
+        if state.get("entered") and not state["profiling_start_time_ns"]:
+            raise RuntimeError(
+                "torch's profiler is already running, in the warm-up of its schedule; stop it first"
+            )
+
+
+def _giving_way(
+    recorder: TorchRecorder, notes: list[str]
+) -> contextlib.AbstractContextManager[None]:
+    """End a recording before the program starts a torch profiler of its own.
+
+    torch would let the second cancel the first, whose export then kills the process.
+    """
+
+    def wrap(prepare: patching.Function) -> patching.Function:
+        def wrapper(profile: Any) -> None:
+            if recorder.running:
+                if recorder.thread != threading.get_ident():
+                    raise RuntimeError(
+                        "trainrig.profiler is recording torch on another thread, and torch can "
+                        "run only one profiler at a time; start this one after that recording"
+                    )
+                recorder.export()
+                notes.append(_labels.GAVE_WAY)
+            prepare(profile)
+
+        return wrapper
+
+    return patching.wrapped(_PREPARE, "recording", wrap)
 
 
 @contextlib.contextmanager

@@ -109,6 +109,7 @@ class Columns:
     attributes: dict[str, Attribute]  # those of ATTRIBUTES that occur
     contents: Contents
     origin_ns: int = 0  # Unix time, if the file states one
+    profiled_ns: tuple[int, ...] = ()  # when the profiler started and stopped, if the file says
     rank: int | None = None  # in a distributed job
     escaped: bool = True  # whether annotations still carry their percent-escapes
     programs: dict[str, bytes] = field(default_factory=dict)  # HLO by "module(program id)"

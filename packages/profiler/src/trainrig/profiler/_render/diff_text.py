@@ -42,6 +42,8 @@ def _verdict(diff: dict[str, Any]) -> str:
         return f"Regression above {limit:g}% in {' and '.join(culprits)}: the {change}."
 
     if limit is None:
+        if diff["verdict"] == "regression":
+            return f"The {change}. That is a regression, which --fail-above would fail."
         return f"The {change}." + ("" if step["significant"] else " The medians are within noise.")
     if diff["doubts"]:
         doubts = "; ".join(diff["doubts"])

@@ -139,6 +139,8 @@ class Window:
                 self._start(loop)
             elif self._loop is not None and self._is_over(self._loop):
                 self._finish()
+        if self._session is not None and _labels.GAVE_WAY in self._session.notes:
+            self._finish()
         if loop is self._loop and self._session is not None:
             self._end_step()
             if loop.done - self._first >= self._steps:
@@ -184,7 +186,7 @@ class Window:
         self._end_step()
         if not keep_last:  # after an error, the work under way may never end
             session.drain()
-        session.notes += self._notes(loop, count)
+        session.notes += self._notes(loop, count, is_cut_short=_labels.GAVE_WAY in session.notes)
         self._session = None
         self._cleanup.close()
         space = session.stop(without_last=unfinished)
@@ -193,14 +195,14 @@ class Window:
             if count >= self._steps and self._on_complete and self._written:
                 self._on_complete(self._written, loop)
 
-    def _notes(self, loop: Loop, count: int) -> list[str]:
+    def _notes(self, loop: Loop, count: int, *, is_cut_short: bool) -> list[str]:
         notes = []
         if loop.evidence < Evidence.TRAINER:
             notes.append(
                 f"{_labels.STEPS_ARE}{loop.description}, with all that comes before it; "
                 "to choose another, put each step in a StepTraceContext"
             )
-        if count < self._steps:
+        if count < self._steps and not is_cut_short:
             notes.append(
                 f"{_labels.LACKS}{self._steps - count} of the {self._steps} steps that were asked "
                 "for, since the loop ended; what ran after its last step may be among the ops"

@@ -24,7 +24,8 @@ class Rank:
     """One device's time by what it does. With no device in the trace, the host stands for it.
 
     `compute`, `communication` and `copies` may overlap. `waiting` is the part of `communication`
-    before the last rank has joined, which `waiting.find_waits` fills in.
+    before the last rank has joined, and `unhindered` is where the transfers would lie if no rank
+    were late. `waiting.find_waits` fills in those two.
     """
 
     trace: str
@@ -36,6 +37,10 @@ class Rank:
     communication: Intervals
     copies: Intervals
     waiting: Intervals = dataclasses.field(default_factory=Intervals.empty)
+    unhindered: Intervals = dataclasses.field(init=False)
+
+    def __post_init__(self) -> None:
+        self.unhindered = self.communication
 
     @cached_property
     def gaps(self) -> Intervals:
@@ -142,7 +147,9 @@ def ranks_of(trace: str, host: Host) -> list[Rank]:
             copies=table.cover(ops[kinds == Kind.MEMORY]),
         )
         ranks.append(rank)
-    work = [host.steps.covered_by(rank.compute).sum() for rank in ranks]
-    return [
-        rank for rank, us in zip(ranks, work, strict=True) if us >= _LEAST_SHARE_OF_WORK * max(work)
-    ]
+    if len(ranks) == 1:
+        return ranks
+    window = host.steps.window
+    work = [window.within(rank.compute.start, rank.compute.end).sum() for rank in ranks]
+    least = _LEAST_SHARE_OF_WORK * max(work)
+    return [rank for rank, us in zip(ranks, work, strict=True) if us >= least]

@@ -27,21 +27,25 @@ _INLINE_SHARE = 0.5
 # A loader's workers set the pace if the loop waits for them this often, for this share of its time.
 _WAITS_FOR_WORKERS = 3
 _WAITING_FOR_WORKERS_SHARE = 0.1
+_BEYOND_WORKERS = ("input", "compile", "waiting_for_ranks")
 
 
 def gains(rank: Rank) -> dict[str, float]:
-    """Return the time that all the steps together would save without each cause."""
+    """Return the time that all the steps together would save without each cause.
+
+    That of `waiting_for_ranks` is for a rank that no other holds up. The rest come on top of it.
+    """
     host = rank.host
     shares = {cause: float(rank.per_step[cause].sum()) for cause in CAUSES}
     if _is_bound_by_workers(rank):  # a faster step would only wait longer for its batch
-        return {cause: us if cause in ("input", "compile") else 0.0 for cause, us in shares.items()}
+        return {cause: us * (cause in _BEYOND_WORKERS) for cause, us in shares.items()}
     if _is_asynchronous(rank):
-        replayed = shares | _Replay(rank).gains()
+        replayed = _Replay(rank).gains()
         # Work must still be launched. It can only be done so fast that the device never waits.
         replayed["launch"] = min(replayed["launch"], shares["launch"] + shares["host_sync"])
         return replayed
     # One thing follows another, except for collectives on threads of their own.
-    shares["compute"] -= float(host.steps.covered_by(rank.communication & rank.compute).sum())
+    shares["compute"] -= float(host.steps.covered_by(rank.unhindered & rank.compute).sum())
     return shares
 
 
@@ -84,7 +88,11 @@ class _Replay:
         blocked = (host.syncing | unseen_waits) - self._starved
         self._host_work = host.spans.window - blocked
         # The device's own pauses between queued ops count as its work.
-        self._device_work = host.steps.window - self._starved
+        self._recorded_work = host.steps.window - self._starved
+        # From here on the rank runs alone. Its waits are the other ranks' work, which changes too.
+        self._transfers = rank.unhindered & host.steps.window
+        only_communicating = rank.communication - rank.compute - rank.copies
+        self._device_work = (self._recorded_work - only_communicating) | self._transfers
 
         self._unseen_drains = self._starved.start[unseen_waits.holding(self._starved.start) >= 0]
         self._drains = np.union1d(rank.waking.start, self._unseen_drains)
@@ -96,37 +104,47 @@ class _Replay:
         with no events is a wait if it ends as the queue empties, or if the trace records no waits.
         """
         host, table, launches = self._host, self._host.table, self._launches
-        calls = host.dispatching.select(host.dispatching.lengths >= LONG_GAP_US) - host.compiling
+        calls = np.flatnonzero(host.calls)
+        long_calls = table.cover(calls[table.duration(calls) >= LONG_GAP_US]) - host.compiling
         annotations = np.flatnonzero(table.of_kind(Kind.ANNOTATION) & host.loop)
         launching = host.dispatching.within(table.start[annotations], table.end[annotations]) > 0
         blank = self._own_code - table.cover(annotations[~launching])
         if table.of_kind(Kind.WAIT, Kind.READ).any():
             emptied = np.append(-np.inf, launches.done)[np.searchsorted(launches.at, blank.end)]
             blank = blank.select(np.abs(blank.end - emptied) < _WAKING_US)
-        return (calls | blank) - host.loading
+        return (long_calls | blank) - host.loading
 
     def gains(self) -> dict[str, float]:
-        """Return the gain of each cause but `waiting_for_ranks`, which takes all ranks to tell."""
+        """Return the gain of each cause."""
         rank, host = self._rank, self._host
         on_host, on_device, drains = self._host_work, self._device_work, self._drains
         not_launching = host.compiling | host.loading | host.copying | rank.waking | self._own_code
         stalls = self._own_code | rank.parts["other_host"]
-        pauses = rank.gaps - self._starved
-        without_compute = (rank.communication | rank.copies) & on_device
+        only_transferring = self._transfers - rank.compute - rank.copies
         without = {
-            "compute": (on_host, without_compute | (pauses & on_device)),
-            "communication": (on_host, on_device - rank.parts["communication"]),
-            "copies": (on_host - host.copying, on_device - rank.parts["copies"]),
+            "compute": (on_host, on_device - (rank.busy - self._transfers - rank.copies)),
+            "communication": (on_host, on_device - only_transferring),
+            "copies": (
+                on_host - host.copying,
+                on_device - (rank.parts["copies"] - self._transfers),
+            ),
             "input": (on_host - host.loading, on_device),
-            "launch": (on_host & not_launching, on_device - pauses),
+            "launch": (on_host & not_launching, (rank.busy | self._transfers) & on_device),
             "compile": (on_host - host.compiling, on_device),
             "other_host": (on_host - stalls, on_device),
         }
         # What the model misses, such as a launch's latency, is in both terms and cancels.
-        recorded = self._length(on_host, on_device, drains)
-        gains = {cause: recorded - self._length(*work, drains) for cause, work in without.items()}
+        alone = self._length(on_host, on_device, drains)
+        gains = dict.fromkeys(without, 0.0)
+        for cause, (host_work, device_work) in without.items():
+            if host_work is not on_host or device_work is not on_device:
+                gains[cause] = alone - self._length(host_work, device_work, drains)
         has_syncs = len(drains) > len(self._unseen_drains)
-        gains["host_sync"] = recorded - self._length_without_syncs() if has_syncs else 0.0
+        gains["host_sync"] = alone - self._length_without_syncs() if has_syncs else 0.0
+        for_other_devices = rank.parts["waiting_for_ranks"] & self._starved
+        gains["waiting_for_ranks"] = float(host.steps.covered_by(for_other_devices).sum())
+        if rank.waiting:
+            gains["waiting_for_ranks"] += self._length(on_host, self._recorded_work, drains) - alone
         return gains
 
     def _length_without_syncs(self) -> float:
@@ -159,7 +177,10 @@ def _starved_gaps_and_launches(rank: Rank) -> tuple[Intervals, _Launches]:
     calls = table.launches(rank.ops)
     if not (calls >= 0).any():
         # With no links, work counts as launched when it starts, if the device had run out.
-        is_starved[gaps.holding((gaps & host.dispatching).start)] = True
+        # A short gap means that only if it is the first that a call meets.
+        first = np.searchsorted(gaps.end, host.dispatching.start, "right")
+        meets = np.append(gaps.start, np.inf)[first] < host.dispatching.end
+        is_starved[first[meets]] = True
         starved = gaps.select(is_starved)
         done = np.append(starved.start[1:], rank.busy.end[-1:])[: len(starved.end)]
         return starved, _Launches(starved.end, starved.end, done)

@@ -1,6 +1,7 @@
 """The budget of a job and its what-ifs, as the rows of `--json`."""
 
 import collections
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,8 @@ _IN_THE_PROGRAM = ("input", "host_sync", "other_host")
 _NAMED_SHARE = 0.4
 # Collectives that match none on another rank are noted from this share of their time.
 _UNMATCHED_SHARE = 0.05
+# Each device is set against all of the host's events, so this keeps the time linear.
+_MOST_DEVICES = 32
 
 
 class Budget(NamedTuple):
@@ -34,7 +37,7 @@ class Budget(NamedTuple):
 
 def job_budget(ranks: list[Rank]) -> Budget:
     """Return the budget of the mean step, over all steps and ranks."""
-    warnings = []
+    ranks, warnings = _sample(ranks)
     if len(ranks) > 1 and (unmatched := find_waits(ranks)) >= _UNMATCHED_SHARE:
         warnings.append(
             f"{share_text(unmatched, 1)} of the collectives' time matches none in the same "
@@ -53,6 +56,26 @@ def job_budget(ranks: list[Rank]) -> Budget:
     return Budget(causes, what_if, _step_rows(ranks), rank_rows, warnings)
 
 
+def _by_trace(ranks: list[Rank]) -> dict[str, list[Rank]]:
+    by_trace = collections.defaultdict(list)
+    for rank in ranks:
+        by_trace[rank.trace].append(rank)
+    return by_trace
+
+
+def _sample(ranks: list[Rank]) -> tuple[list[Rank], list[str]]:
+    """Return at most `_MOST_DEVICES` of each trace's devices, evenly spread, and notes of that."""
+    kept, warnings = [], []
+    for trace, devices in _by_trace(ranks).items():
+        sample = devices[:: math.ceil(len(devices) / _MOST_DEVICES)]
+        kept += sample
+        if len(sample) < len(devices):
+            warnings.append(
+                f"the budget covers {len(sample)} of the {len(devices)} devices in {trace}"
+            )
+    return kept, warnings
+
+
 def _rank_row(rank: Rank) -> Row:
     steps = rank.host.steps
     return {
@@ -67,11 +90,8 @@ def _rank_row(rank: Rank) -> Row:
 
 def _step_rows(ranks: list[Rank]) -> list[Row]:
     """Return a row for each step of each trace, with the mean over that trace's devices."""
-    by_trace = collections.defaultdict(list)
-    for rank in ranks:
-        by_trace[rank.trace].append(rank)
     rows = []
-    for trace, devices in by_trace.items():
+    for trace, devices in _by_trace(ranks).items():
         steps = devices[0].host.steps
         columns: dict[str, list[Any]] = {
             "trace": [trace] * len(steps),
@@ -112,31 +132,38 @@ def _what_if(ranks: list[Rank], step_us: float) -> list[Row]:
     """A job goes at the pace of its slowest rank, so only that rank's gain in a step counts."""
     shared = common_steps([rank.host.steps for rank in ranks])
 
+    gains = list(map(replay.gains, ranks))
+
     def by_rank_and_step(values: list[Array]) -> Array:
         if shared is None:
             return np.array([[steps.mean()] for steps in values])
         return np.array([steps[kept] for steps, kept in zip(values, shared, strict=True)])
 
-    waiting = by_rank_and_step([rank.per_step["waiting_for_ranks"] for rank in ranks])
-    own = by_rank_and_step([rank.host.steps.period for rank in ranks]) - waiting
-    gains = list(map(replay.gains, ranks))
+    def saved(cause: str) -> Array:
+        pairs = zip(ranks, gains, strict=True)
+        return by_rank_and_step(
+            [_spread(gain[cause], rank.per_step[cause]) for rank, gain in pairs]
+        )
+
+    alone = by_rank_and_step([rank.host.steps.period for rank in ranks]) - saved(
+        "waiting_for_ranks"
+    )
     rows = []
     for cause in CAUSES:
         if cause == "waiting_for_ranks":  # as if every rank were as quick as the typical one
-            gain = np.quantile(waiting, 0.5, axis=0, method="higher")
+            gain = np.quantile(saved(cause), 0.5, axis=0, method="higher")
         else:
-            saved = [
-                _spread(gain[cause], like=rank.per_step[cause])
-                for rank, gain in zip(ranks, gains, strict=True)
-            ]
-            gain = own.max(axis=0) - (own - by_rank_and_step(saved)).max(axis=0)
+            gain = alone.max(axis=0) - (alone - saved(cause)).max(axis=0)
         gain_us = min(max(float(gain.mean()), 0.0), step_us)
         rows.append({"cause": cause, "step_us": step_us - gain_us, "gain_us": gain_us})
     return sorted(rows, key=lambda row: -row["gain_us"])
 
 
-def _spread(total: float, *, like: Array) -> Array:
-    """Share out a total over the steps, in proportion to some amounts, or else evenly."""
-    weights = like if like.sum() else np.ones(len(like))
-    shares: Array = total * weights / weights.sum()
+def _spread(gain: float, cause: Array) -> Array:
+    """Share out a gain over the steps, given the cause's time in each.
+
+    Each step gains its own time of the cause, and an even part of whatever overlap adds or takes.
+    """
+    weights = np.maximum(cause + (gain - cause.sum()) / len(cause), 0)
+    shares: Array = weights * gain / weights.sum() if gain > 0 else np.zeros(len(cause))
     return shares

@@ -14,7 +14,7 @@ from .causes import Rank
 
 
 def find_waits(ranks: list[Rank]) -> float:
-    """Set each rank's `waiting`. Return the share of collectives' time that matched no other's."""
+    """Fill in each rank's waits. Return the share of collectives' time that matched no other's."""
     names: Codes[str] = Codes()
     found = [_collectives(rank, names) for rank in ranks]
     durations = np.concatenate(
@@ -36,6 +36,8 @@ def find_waits(ranks: list[Rank]) -> float:
         # Time in which another collective transfers is not lost to waiting.
         transferring = Intervals.union(joined, table.end[rows])
         rank.waiting = Intervals.union(table.start[rows], joined) - transferring
+        moved = Intervals.union(table.start[rows], table.end[rows] - waited)
+        rank.unhindered = (rank.communication - table.cover(rows)) | moved
     return float(durations[members[collective] == 1].sum() / durations.sum())
 
 

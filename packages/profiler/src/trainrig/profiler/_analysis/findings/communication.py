@@ -24,6 +24,8 @@ _FASTER_QUANTILE = 0.25
 _SLOWER_QUANTILE = 0.75
 # A rank that is slow only in some steps must lose this many times as much as the typical rank does.
 _TIMES_OTHERS_EXCESS = 3
+# Of its slow steps, those that lose under this share of their mean are only noise.
+_SHARE_OF_MEAN_EXCESS = 0.1
 
 _EXPOSED_ADVICE = (
     "Overlap it with compute (gradient buckets, prefetched gathers), or send less (gradient "
@@ -35,18 +37,24 @@ _STRAGGLER_ADVICE = (
 )
 
 
-def _exposed_us(device: dict[str, Any]) -> float:
-    return float(device["communication_us"] - device["overlap_us"])
+def find_exposed_communication(
+    devices: list[dict[str, Any]], waiting_us: Mapping[str, float]
+) -> list[Finding]:
+    """Return one finding for all the rows of the devices table, which names the worst.
 
+    `waiting_us` is each device's wait for slower ranks, which no faster network would shorten.
+    """
 
-def find_exposed_communication(devices: list[dict[str, Any]]) -> list[Finding]:
-    """Return one finding for all the rows of the devices table, which names the worst."""
-    affected = [row for row in devices if _exposed_us(row) > _EXPOSED_SHARE * row["span_us"]]
+    def exposed_us(device: dict[str, Any]) -> float:
+        alone_us = device["communication_us"] - device["overlap_us"]
+        return float(alone_us - waiting_us.get(device["name"], 0))
+
+    affected = [row for row in devices if exposed_us(row) > _EXPOSED_SHARE * row["span_us"]]
     if not affected:
         return []
-    worst = max(affected, key=_exposed_us)
-    share = _exposed_us(worst) / worst["span_us"]
-    hidden = worst["overlap_us"] / worst["communication_us"]
+    worst = max(affected, key=exposed_us)
+    share = exposed_us(worst) / worst["span_us"]
+    hidden = worst["overlap_us"] / (worst["overlap_us"] + exposed_us(worst))
     message = (
         f"{worst['name']} spends {share:.0%} of its time communicating with no compute under way; "
         f"compute hides {hidden:.0%} of its communication"
@@ -54,9 +62,7 @@ def find_exposed_communication(devices: list[dict[str, Any]]) -> list[Finding]:
     if len(affected) > 1:
         message += f" ({len(affected)} devices are affected)"
     evidence = {"devices": [device["name"] for device in affected], "share": share}
-    return [
-        Finding("exposed_communication", message, _EXPOSED_ADVICE, _exposed_us(worst), evidence)
-    ]
+    return [Finding("exposed_communication", message, _EXPOSED_ADVICE, exposed_us(worst), evidence)]
 
 
 def find_stragglers(ranks: Mapping[str, Host]) -> list[Finding]:
@@ -106,8 +112,10 @@ def _slow_at_times(labels: list[str], own: Array) -> list[Finding]:
     usual_excess = np.quantile(excess.sum(axis=1), 0.5, method="lower")
 
     findings = []
-    for label, times, slow, lost in zip(labels, own, is_slow, excess, strict=True):
-        if recurs(lost[slow], loop_us) and lost.sum() > _TIMES_OTHERS_EXCESS * usual_excess:
+    for label, times, lost in zip(labels, own, excess, strict=True):
+        losses = lost[lost > 0]
+        if recurs(losses, loop_us) and lost.sum() > _TIMES_OTHERS_EXCESS * usual_excess:
+            slow = lost > _SHARE_OF_MEAN_EXCESS * losses.mean()
             when = f"in {slow.sum()} of {len(slow)} steps"
             own_us, others_us = float(times[slow].mean()), float(typical[slow].mean())
             findings.append(_straggler(label, own_us, others_us, int(slow.sum()), when))

@@ -141,7 +141,7 @@ def _measure(
     # Where the host goes on to stall, that is the news, and what the sync costs is unknown.
     cost[explained.within(gap_start, gap_end) > 0] = 0
 
-    at = table.start[first_syncs]
+    at = np.maximum(table.start[first_syncs], gap_start)  # the host may be steps ahead
     has_read = np.bincount(gap_of_sync, is_read) > 0
     lost = steps.totals(at, cost)
     return _PerStep(

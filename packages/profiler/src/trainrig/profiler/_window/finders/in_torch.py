@@ -65,7 +65,8 @@ class TorchFinder:
     def _wrap_compiled(self, compiled: Function) -> Function:
         """A compiled function may hold the optimiser's step. The step then ends with the call."""
         is_compiling = lookup.find("torch.compiler:is_compiling", TOOL)
-        enter, leave = map(torch_private.not_compiled, (self._enter_compiled, self._leave_compiled))
+        enter = torch_private.not_compiled(self._enter_compiled)
+        leave = torch_private.not_compiled(self._leave_compiled)
         name = name_of(compiled)
 
         @functools.wraps(compiled)
@@ -120,7 +121,8 @@ class TorchFinder:
         self._loop_of_optimizer(optimizer)
 
     def _wrap_step(self, step: Function) -> Function:
-        enter, leave = map(torch_private.not_compiled, (self._enter_step, self._leave_step))
+        enter = torch_private.not_compiled(self._enter_step)
+        leave = torch_private.not_compiled(self._leave_step)
 
         def wrapper(optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
             loop, done = enter(optimizer), 0

@@ -21,7 +21,7 @@ def finding_loops(window: Window) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         loops = Loops(window, undo)
         torch = TorchFinder(loops)
-        finders = {
+        finders: dict[str, Callable[[], None]] = {
             "jax": JaxFinder(loops).watch,
             "keras": functools.partial(watch_keras, loops),
             "tensorflow": TensorFlowFinder(loops).watch,

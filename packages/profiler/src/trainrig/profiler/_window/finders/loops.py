@@ -5,7 +5,7 @@ import functools
 import inspect
 import re
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,14 +22,14 @@ class Loops:
     def __init__(self, window: Window, undo: contextlib.ExitStack) -> None:
         self.window = window
         self.undo = undo
-        self._loops: dict[Hashable, Loop] = {}
+        self._loops: dict[object, Loop] = {}
         self._this_thread = threading.local()
 
     def wrap(self, path: str, wrap: patching.Wrap) -> None:
         """Wrap a framework's function for as long as loops are looked for."""
         self.undo.enter_context(patching.wrapped(path, TOOL, wrap))
 
-    def get(self, key: Hashable, *fields: Any) -> Loop:
+    def get(self, key: object, *fields: Any) -> Loop:
         """Return the loop of a key. If it is new, make it from `fields`: its first step begins."""
         if key not in self._loops:
             self._loops[key] = Loop(*fields)
