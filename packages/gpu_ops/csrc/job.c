@@ -9,6 +9,7 @@
 
 #define KIB ((int64_t)1024)
 #define MIB (1024 * KIB)
+#define PAGE (4 * KIB)
 #define HUGE_PAGE (2 * MIB)
 
 /* The size of a buffer for one span. Two of these stay in the first-level cache. */
@@ -152,6 +153,14 @@ static void plan_layouts(Plan *plan) {
     array_init(&plan->residual, job, order, &job->residual);
 }
 
+/* A CPU matches a load against earlier stores by the address within the page. If `out` lies just
+ * after `x` in those terms, each load waits for the store before it, and a store past the caches
+ * takes long. That halves the speed, and it is how malloc places two arrays in a row. */
+static bool loads_wait_for_stores(const Plan *plan) {
+    const uintptr_t distance = ((uintptr_t)plan->out.data - (uintptr_t)plan->x.data) % PAGE;
+    return plan->direct && distance > 0 && distance < 2 * CACHE_LINE;
+}
+
 /* Decides how the output is written. */
 static void plan_writes(Plan *plan, int64_t bytes) {
     const Array *out = &plan->out;
@@ -166,7 +175,8 @@ static void plan_writes(Plan *plan, int64_t bytes) {
 
     /* In place, each line has just been read into the cache, so there is nothing to bypass. */
     const bool in_place = out->data == plan->x.data || out->data == plan->residual.data;
-    plan->uncached = out->dense && bytes >= UNCACHED_FROM && !in_place;
+    plan->uncached =
+        out->dense && bytes >= UNCACHED_FROM && !in_place && !loads_wait_for_stores(plan);
 }
 
 /* Returns as many threads as the job allows and has work for, and at least one. */
