@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from trainrig.gpu_ops import _cpu
+
 from .. import sanitized
 
 pytestmark = pytest.mark.slow
@@ -21,6 +23,12 @@ X86_FLAGS = {
     "avx512": AVX512,
     "avx512_bf16": [*AVX512, "-mavx512bf16"],
 }
+
+# Where the CPU has AVX-512 without its bfloat16 instructions, plain C stands in for those two.
+EMULATE_BF16 = "avx512" in _cpu.attention_kernels and "avx512_bf16" not in _cpu.attention_kernels
+if EMULATE_BF16:
+    X86_FLAGS["avx512_bf16"] = [*AVX512, "-include", Path(__file__).with_name("emulated_bf16.h")]
+    X86_FLAGS["attention"] = ["-include", Path(__file__).with_name("pretended_bf16.h")]
 
 
 @pytest.fixture(scope="module")
@@ -46,5 +54,6 @@ def library(tmp_path_factory):
 def test_dropout_and_attention(library):
     result = sanitized.run("tests.sanitizers.under_sanitizers", library)
     # The last check overruns an array on purpose, to show that the sanitizer was watching.
-    assert result.stdout == "clean\n", result.stderr
+    kernels = ["avx512_bf16"] * EMULATE_BF16 + list(_cpu.attention_kernels)
+    assert result.stdout == f"clean on {kernels}\n", result.stderr
     assert "heap-buffer-overflow" in result.stderr

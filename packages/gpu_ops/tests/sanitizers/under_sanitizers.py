@@ -45,5 +45,5 @@ if __name__ == "__main__":
     for name in _cpu.attention_kernels:
         _cpu.select(name)
         check_attention([torch.bfloat16] if "bf16" in name else cases.FUSED_DTYPES)
-    print("clean", flush=True)
+    print(f"clean on {list(_cpu.attention_kernels)}", flush=True)
     overrun()
