@@ -1,7 +1,8 @@
 """What `enable()` does to a whole training step on the CPU, in time and in peak tensor memory.
 
 A step is the forward pass, the backward pass and AdamW, on Hugging Face's models as they are, with
-random weights. Name cases to run only those. With --avx2, both torch and we use nothing newer.
+random weights. torch's step with no dropout at all shows how much there is to gain. Name cases to
+run only those. With --avx2, both torch and we use nothing newer.
 """
 
 from _avx2 import ONLY_AVX2  # isort: skip
@@ -68,12 +69,21 @@ def make_steps(case, *, compiled):
         optimizer.step()
         optimizer.zero_grad()
 
+    def step_without_dropout():
+        model.eval()
+        step(model, contextlib.nullcontext)
+        model.train()
+
     steps = {
         "ours": partial(step, model, enable),
         "torch": partial(step, model, contextlib.nullcontext),
     }
     if compiled:
+        # First, because `enable` discards what was compiled before it had met the compiler.
+        steps["both"] = partial(step, torch.compile(model), enable)
         steps["compile"] = partial(step, torch.compile(model), contextlib.nullcontext)
+    else:
+        steps["no dropout"] = step_without_dropout
     return steps
 
 
@@ -97,14 +107,15 @@ def measure(name, *, compiled, rounds):
         speed.at_least(target) if target else speed,
     ]
     if compiled:
-        return [*row, (times["compile"] / times["ours"]).at_least(1)]
+        against_compile = (times["compile"] / times["ours"]).at_least(1)
+        return [*row, against_compile, times["torch"] / times["both"]]
 
     before, after = peak_bytes(steps["torch"]), peak_bytes(steps["ours"])
     memory = f"{after / before:.2f} ({before / 1e6:.0f} MB to {after / 1e6:.0f} MB)"
     if case.memory_target:
         verdict = "meets" if after / before <= case.memory_target else "MISSES"
         memory += f", {verdict} {case.memory_target}"
-    return [*row, memory]
+    return [*row, times["torch"] / times["no dropout"], memory]
 
 
 def main():
@@ -123,8 +134,12 @@ def main():
         measure(name, compiled=options.compile, rounds=options.rounds)
         for name in options.cases or CASES
     ]
-    last = "speed against torch.compile" if options.compile else "peak memory of the step"
-    print_table(["case", "torch's step", "speed with enable()", last], rows)
+    header = ["case", "torch's step", "speed with enable()"]
+    if options.compile:
+        header += ["its speed against torch.compile", "speed with both"]
+    else:
+        header += ["speed with no dropout at all", "peak memory of the step"]
+    print_table(header, rows)
 
 
 if __name__ == "__main__":

@@ -48,7 +48,8 @@ void mask_draw(const Isa *isa, uint64_t *bits, uint64_t seed, uint32_t threshold
                int64_t count) {
     const int first = draw_blocks(isa, bits, seed, threshold, unit, count);
     if (first == 0) return;
-    for (int64_t at = 0; at < count; at += WORD_BITS) bits[WORD_OF(at)] = read_bits(bits, first + at);
+    for (int64_t at = 0; at < count; at += WORD_BITS)
+        bits[WORD_OF(at)] = read_bits(bits, first + at);
 }
 
 /* The bits of consecutive units are the answer as they are, once shifted into place. */

@@ -166,7 +166,7 @@ static void write_matrix(Rows rows, Matrix matrix, int64_t count, int64_t width,
 /* ---- Layouts for products ---- */
 
 /* Zipping each row of the top half with its row of the bottom half rotates the bits of an element's
- * position by one. After log2(LANES) rounds, the row's bits and the column's have changed places. */
+ * position by one. After log2(LANES) rounds, the row's bits and the column's have swapped. */
 INLINE void transpose_square(Floats square[LANES]) {
 #pragma GCC unroll 4
     for (int done = 1; done < LANES; done *= 2) {

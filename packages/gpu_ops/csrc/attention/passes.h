@@ -114,7 +114,8 @@ static Matrix read_values(const Attention *call, const Scratch *scratch, Attenti
 static Matrix product_with_keys(float *buffer, const Scratch *scratch, const Strip *strip,
                                 Matrix rows, Matrix columns) {
     const Matrix left = left_factor(scratch->strip_pairs, rows);
-    const Matrix out = product(buffer, left, first_columns(columns, round_up(strip->keys, PADDING)));
+    const Matrix right = first_columns(columns, round_up(strip->keys, PADDING));
+    const Matrix out = product(buffer, left, right);
     /* A row of padding holds zero times the keys, which an infinite key would make NaN. */
     if (out.rows > strip->queries) zeros_in(row_of(out, strip->queries), /*rows=*/1, out.columns);
     return out;

@@ -84,6 +84,20 @@ def test_keys_and_values_in_different_groups():
     torch.testing.assert_close(got, by_hand(query, *repeated, seed=3))
 
 
+@pytest.mark.parametrize("p", [0.0, 0.25])
+@pytest.mark.parametrize(
+    ("name", "diagonal"), [("causal_upper_left", 0), ("causal_lower_right", 2)]
+)
+def test_torchs_causal_masks_that_hold_no_values(name, diagonal, p):
+    from torch.nn.attention import bias
+
+    inputs = tensors((2, 2, 5, 8), (2, 2, 7, 8), (2, 2, 7, 8))
+    got = attention(*inputs, getattr(bias, name)(5, 7), p, seed=3)
+    spelled_out = torch.ones(5, 7, dtype=torch.bool).tril(diagonal)
+    assert type(got) is torch.Tensor
+    torch.testing.assert_close(got, attention(*inputs, spelled_out, p, seed=3))
+
+
 def test_shards_of_a_batch_make_the_whole():
     inputs = tensors()
     second = attention(*(t[1:] for t in inputs), dropout_p=0.25, seed=3, offset=3 * 9 * 9)

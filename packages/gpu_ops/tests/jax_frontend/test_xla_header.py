@@ -39,7 +39,7 @@ def test_our_structs_match_the_header_that_jaxlib_ships():
     folders = (
         jax.ffi.include_dir(),
         Path(__file__).parents[2] / "csrc",
-        gpu_ops.__path__[0] + "/kernels",
+        Path(gpu_ops.__file__).parent / "kernels",
     )
     command = ["c++", "-std=c++17", "-fsyntax-only", "-xc++", "-", *(f"-I{f}" for f in folders)]
     result = subprocess.run(command, input=source, text=True, capture_output=True)

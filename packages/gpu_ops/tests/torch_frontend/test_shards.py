@@ -4,12 +4,14 @@ import itertools
 import os
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from torch.nn import functional
 
 from trainrig.gpu_ops import torch as ours
 
@@ -131,6 +133,44 @@ def check_the_unusual():
         ours.dropout(misplaced)
 
 
+def check_attention_and_the_switch():
+    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+    def attend(function, x, **options):
+        return function(x, x, x, dropout_p=0.5, **options)
+
+    def assert_close_to_the_whole(function, shard):
+        results = []
+        for x, seed in ((shard, dist.get_rank()), (whole, 0)):
+            x = x.detach().requires_grad_()
+            torch.manual_seed(seed)
+            out = function(x)
+            results.append([out, *torch.autograd.grad(out.square().sum(), x)])
+        got, want = results
+        torch.testing.assert_close(
+            [tensor.full_tensor() for tensor in got], want, rtol=0, atol=1e-3
+        )
+
+    whole, line = randn(4, 4, 8, 8).detach(), init_device_mesh("cpu", (4,))
+    padding = torch.arange(8) < 6
+    fused, torchs = ours.scaled_dot_product_attention, functional.scaled_dot_product_attention
+    for axis in range(3):
+        shard = distribute_tensor(whole, line, [Shard(axis)])
+        assert_close_to_the_whole(lambda x: attend(fused, x, is_causal=True), shard)
+        assert_close_to_the_whole(lambda x: attend(fused, x, attn_mask=padding), shard)
+        with ours.enable() as handle:
+            assert_equals_the_whole(functional.dropout, whole, shard)
+            assert_equals_the_whole(
+                lambda x: functional.dropout2d(x * 1, inplace=True), whole, shard
+            )
+            assert handle.declined == {}
+            assert_close_to_the_whole(lambda x: attend(torchs, x), shard)
+
+    with ours.enable() as handle, warnings.catch_warnings(action="ignore"):
+        torch.compile(lambda x: functional.dropout(x), fullgraph=True, backend="aot_eager")(shard)
+    assert list(handle.declined) == ["dropout: a DTensor under torch.compile or torch.export"]
+
+
 if __name__ == "__main__":
     # Otherwise gloo listens wherever the machine's host name resolves.
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
@@ -139,4 +179,5 @@ if __name__ == "__main__":
     )
     check_every_placement()
     check_the_unusual()
+    check_attention_and_the_switch()
     dist.destroy_process_group()

@@ -291,11 +291,10 @@ def test_what_only_torch_serves_goes_to_torch_with_a_warning(kind):
 
 
 def test_compiled_code_falls_back_in_one_graph_and_says_so():
-    x = torch.nested.nested_tensor_from_jagged(torch.ones(8, 16), torch.tensor([0, 3, 8]))
-    module = ours.Dropout(inplace=True)
-    compiled = torch.compile(lambda x: module(x * 1), fullgraph=True, backend="eager")
-    with pytest.warns(UserWarning, match=f"{TORCHS_MASKS}.*in place"):
-        assert set(compiled(x).values().flatten().tolist()) == {0, 2}
+    compiled = torch.compile(ours.Dropout(), fullgraph=True, backend="eager")
+    with pytest.warns(UserWarning, match=f"{TORCHS_MASKS}.*OnlyTorchsFunction"):
+        out = compiled(OnlyTorchsFunction(torch.ones(9, 9)))
+    assert set(out.flatten().tolist()) == {0, 2}
 
 
 @pytest.mark.slow

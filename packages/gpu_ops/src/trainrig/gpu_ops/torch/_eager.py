@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from . import _traced
 from ._launch import Mask, launch, launch_fused, readable_seed
@@ -33,7 +33,7 @@ def apply(
 
     There is a bias only where there is a residual.
     """
-    direct = not is_compiling() and can_bypass_dispatcher(x)
+    direct = not is_dynamo_compiling() and can_bypass_dispatcher(x)
     is_usual = residual is None and not inplace
     if not direct or not (is_usual or _kernel_suffices(x, bias, residual, inplace=inplace)):
         if inplace and x.is_nested:  # torch cannot differentiate a copy into one

@@ -1,9 +1,11 @@
 """Hands plain tensors to the CPU or CUDA kernel, with no copy."""
 
-import torch
-from torch import Tensor
+import functools
 
-from .. import _cpu, _cuda, _job, _rule
+import torch
+from torch import Tensor, empty_like, get_num_threads  # a lookup in `torch` is slow for a module
+
+from .. import _checks, _cpu, _cuda, _job, _rule
 from . import _private
 
 # Each dtype that the kernels take, and the number by which they know it.
@@ -22,10 +24,10 @@ def launch(x: Tensor, mask: Mask) -> Tensor:
     """
     p, seed, offset, axes = mask
     job = _job.describe(DTYPES[x.dtype], x.shape, axes, p)
-    out = torch.empty_like(x)
+    out = empty_like(x)
     operands = (out.data_ptr(), out.stride()), (x.data_ptr(), x.stride()), None, None
     if x.is_cpu:
-        threads = torch.get_num_threads()
+        threads = get_num_threads()
         _cpu.run(job, seed, offset, operands, threads=threads, is_torch=True, new_output=True)
     else:
         _run_on_cuda(x, job, seed, offset, operands)
@@ -39,7 +41,7 @@ def launch_fused(
     p, seed, offset, axes = mask
     shape = x.shape
     job = _job.describe(DTYPES[x.dtype], shape, axes, p)
-    out = x if inplace else torch.empty_like(x)
+    out = x if inplace else empty_like(x)
     operands = operand(out), operand(x), _broadcast(bias, shape), _broadcast(residual, shape)
     run(x, job, seed, offset, operands, new_output=not inplace)
     return out
@@ -52,7 +54,21 @@ def operand(tensor: Tensor) -> _job.Operand:
 def _broadcast(addend: Tensor | None, shape: torch.Size) -> _job.Operand | None:
     if addend is None:
         return None
-    return operand(addend if addend.shape == shape else addend.expand(shape))
+    return addend.data_ptr(), _broadcast_strides(addend.shape, addend.stride(), shape)
+
+
+@functools.lru_cache(maxsize=1024)
+def _broadcast_strides(
+    own_shape: torch.Size, strides: _job.Strides, shape: torch.Size
+) -> _job.Strides:
+    """Return the strides that `expand` would give, in a fraction of its time.
+
+    >>> _broadcast_strides((1, 5), (5, 1), shape=(2, 3, 5))
+    (0, 0, 1)
+    """
+    _checks.broadcasts("a bias or residual", own_shape, shape)
+    own = [0 if size == 1 else stride for size, stride in zip(own_shape, strides, strict=True)]
+    return (0,) * (len(shape) - len(own)) + tuple(own)
 
 
 def run(
@@ -66,7 +82,7 @@ def run(
 ) -> None:
     """Run a job on the device of `x`."""
     if x.is_cpu:
-        threads = torch.get_num_threads()
+        threads = get_num_threads()
         _cpu.run(job, seed, offset, operands, threads=threads, is_torch=True, new_output=new_output)
     else:
         _run_on_cuda(x, job, seed, offset, operands)

@@ -39,8 +39,9 @@ _PLAIN_TENSOR_KEYS = (
 )
 _PLAIN_THREAD_KEYS = ("ADInplaceOrView", "BackendSelect")
 
-# The bits of all other keys, as (a tensor's, a thread's). The first eager call works them out.
-_unusual_keys: tuple[int, int] | None = None
+# For a tensor and then for a thread: the function that gets its keys, and the bits of all other
+# keys. The first eager call works them out.
+_unusual_keys: tuple[Any, int, Any, int] | None = None
 
 # The entry of an FX node's `meta` from which torch.compile's partitioner reads a policy.
 _POLICY_ENTRY = "recompute"
@@ -51,11 +52,16 @@ def can_bypass_dispatcher(tensor: torch.Tensor) -> bool:
     global _unusual_keys
     try:
         if _unusual_keys is None:
-            _unusual_keys = _all_keys_but(_PLAIN_TENSOR_KEYS), _all_keys_but(_PLAIN_THREAD_KEYS)
-        unusual_for_tensor, unusual_for_thread = _unusual_keys
+            _unusual_keys = (
+                _C._dispatch_keys,
+                _all_keys_but(_PLAIN_TENSOR_KEYS),
+                _C._dispatch_tls_local_include_set,
+                _all_keys_but(_PLAIN_THREAD_KEYS),
+            )
+        keys_of_tensor, unusual_for_tensor, keys_of_thread, unusual_for_thread = _unusual_keys
         return not (
-            _C._dispatch_keys(tensor).raw_repr() & unusual_for_tensor
-            or _C._dispatch_tls_local_include_set().raw_repr() & unusual_for_thread
+            keys_of_tensor(tensor).raw_repr() & unusual_for_tensor
+            or keys_of_thread().raw_repr() & unusual_for_thread
             # Forward mode has no key. This is `in_forward_mode()`, without the cost of a call.
             or forward_ad._current_level >= 0
         )
@@ -71,7 +77,7 @@ def _all_keys_but(names: tuple[str, ...]) -> int:
         except RuntimeError as error:
             raise moved_error(torch, _EAGER, f"there is no dispatch key {name}") from error
         bits |= _C.DispatchKeySet(key).raw_repr()
-    return ~bits
+    return ~bits % 2**64  # Python is slower on a negative number's bits
 
 
 def in_forward_mode() -> bool:

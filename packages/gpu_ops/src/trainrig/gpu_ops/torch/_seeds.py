@@ -28,12 +28,12 @@ _BOUND = 2**63 - 1
 
 
 class _Scratch(threading.local):
-    """A tensor to draw into, and its memory, to read the number from. Each thread has its own.
+    """The `random_` of a tensor, and its memory, to read the number from. Each thread has its own.
 
     To make a tensor and call `item` would take three times as long.
     """
 
-    pair: "tuple[Tensor, array.array[int]] | None" = None
+    pair: "tuple[Callable[[int], Tensor], array.array[int]] | None" = None
 
 
 _scratch = _Scratch()
@@ -93,9 +93,9 @@ def draw_eagerly(x: Tensor) -> int | Tensor:
         memory = array.array("q", [0])
         # A tensor made in inference mode could not be written to outside it.
         with torch.inference_mode(mode=False):
-            pair = _scratch.pair = torch.frombuffer(memory, dtype=torch.int64), memory
-    tensor, memory = pair
-    tensor.random_(_BOUND)
+            pair = _scratch.pair = torch.frombuffer(memory, dtype=torch.int64).random_, memory
+    draw_below, memory = pair
+    draw_below(_BOUND)
     return memory[0]
 
 

@@ -20,6 +20,15 @@ def is_dtensor(x: Tensor) -> bool:
     return module is not None and isinstance(x, module.DTensor)
 
 
+def alongside(tensor: Tensor, other: Any) -> Tensor:
+    """Return a tensor that every rank has, in a form that can be combined with `other`."""
+    if is_dtensor(tensor) or not is_dtensor(other):
+        return tensor
+    from torch.distributed.tensor import DTensor
+
+    return DTensor.from_local(tensor, other.device_mesh)  # which replicates it
+
+
 def draw_seed(x: Any) -> Tensor:
     """Draw a seed on every rank, and return that of the first rank in x's mesh.
 

@@ -1,5 +1,7 @@
 """`scaled_dot_product_attention`, and the choice between the kernel and plain operations."""
 
+import sys
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -39,6 +41,8 @@ def scaled_dot_product_attention(
     >>> 8 * scaled_dot_product_attention(query, key, value, dropout_p=0.5, seed=0)
     tensor([[2., 0., 2., 2., 2., 2., 2., 2.]])
     """
+    if attn_mask is not None:
+        attn_mask = _with_values(attn_mask, query)
     tensors = (query, key, value, attn_mask)
     if has_torch_function(tensors):
         options = (dropout_p, is_causal, scale, enable_gqa)
@@ -135,6 +139,18 @@ def attend(
     if query.dim() == 4 and query.shape == out.shape and len(shape) == 4:
         return out
     return out.contiguous().view(*shape[:-1], value.shape[-1])
+
+
+def _with_values(mask: Tensor, query: Tensor) -> Tensor:
+    """Spell out a `CausalBias`, whose memory is uninitialised. Return any other mask as it is."""
+    if type(mask) is Tensor:
+        return mask
+    module = sys.modules.get("torch.nn.attention.bias")  # which is slow to import
+    if module is None or not isinstance(mask, module.CausalBias):
+        return mask
+    queries, keys = mask.seq_len_q, mask.seq_len_kv
+    diagonal = keys - queries if mask.variant == module.CausalVariant.LOWER_RIGHT else 0
+    return torch.ones(queries, keys, dtype=torch.bool, device=query.device).tril(diagonal)
 
 
 def _autocast(tensor: Tensor) -> Tensor:

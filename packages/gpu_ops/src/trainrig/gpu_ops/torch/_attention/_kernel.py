@@ -157,7 +157,7 @@ def _run(
 
 
 def _operand(tensor: Tensor | None) -> tuple[int, int, tuple[int, ...]] | None:
-    """Return the address, the dtype's number, and five strides, of which the first is the parts'."""
+    """Return the address, the dtype's number, and five strides, the parts' first."""
     if tensor is None:
         return None
     strides = tensor.stride()

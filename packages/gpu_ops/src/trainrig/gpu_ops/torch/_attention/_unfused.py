@@ -8,6 +8,7 @@ import math
 import torch
 from torch import Tensor
 
+from .. import _shards
 from .._functions import Seed, dropout
 from ._shapes import repeat_heads
 
@@ -37,13 +38,13 @@ def attend(
     # Autocast would narrow the products again. It does not know the meta device.
     with torch.autocast("cuda" if query.is_cuda else "cpu", enabled=False):
         scores = (query @ key.mT * scale).expand(shape)
-        if bias is not None and bias.dtype == torch.bool:
-            scores = scores + torch.where(bias, 0.0, -math.inf).to(wide)
-        elif bias is not None:
-            scores = scores + bias
+        if bias is not None:
+            if bias.dtype == torch.bool:
+                bias = torch.where(bias, 0.0, -math.inf).to(wide)
+            scores = scores + _shards.alongside(bias, scores)
         if causal:
             seen = torch.ones(shape[-2:], dtype=torch.bool, device=query.device).tril()
-            scores = scores.masked_fill(~seen, -math.inf)
+            scores = scores.masked_fill(_shards.alongside(~seen, scores), -math.inf)
 
         # The softmax of a row of -inf is NaN, in its gradient too.
         sees_nothing = scores.isneginf().all(dim=-1, keepdim=True)

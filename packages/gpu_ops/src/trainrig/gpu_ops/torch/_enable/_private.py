@@ -147,17 +147,24 @@ def saved_tensors_are_hooked() -> bool:
 
 def is_being_compiled(tensor: Tensor) -> bool:
     """Return whether `torch.compile`, on this thread, has put this in place of a plain tensor."""
-    if is_plain(tensor) or torch.compiler.is_exporting():
+    if type(tensor) is Tensor or torch.compiler.is_exporting():
         return False
     try:
-        from torch._guards import CompileContext
         from torch._subclasses.fake_tensor import FakeTensor
         from torch._subclasses.functional_tensor import FunctionalTensor
+    except ImportError as error:
+        raise moved_error(torch, _COMPILED, error) from error
+    return isinstance(tensor, FakeTensor | FunctionalTensor) and in_compiler()
 
-        compiling = CompileContext.try_get() is not None
+
+def in_compiler() -> bool:
+    """Return whether `torch.compile` is at work on this thread."""
+    try:
+        from torch._guards import CompileContext
+
+        return CompileContext.try_get() is not None
     except (AttributeError, ImportError) as error:
         raise moved_error(torch, _COMPILED, error) from error
-    return compiling and isinstance(tensor, FakeTensor | FunctionalTensor)
 
 
 def has_compiled_code() -> bool:

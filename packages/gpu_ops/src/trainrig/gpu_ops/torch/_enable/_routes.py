@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from ... import _cpu, _memory
-from .. import _attention, _functions
+from .. import _attention, _functions, _shards
 from .._launch import DTYPES
-from .._private import in_transform
+from .._private import in_forward_mode, in_transform
 from . import _private
 
 _INVALID = "the arguments are not valid"
@@ -36,7 +36,8 @@ def _route_dropout(
 ) -> Call | None:
     if not train or p == 0:
         return None
-    if reason := _why_not_ordinary(x) or _why_not_dropout(x, inplace=inplace):
+    why_not_this_kind = _why_not_sharded if _shards.is_dtensor(x) else _why_not_ordinary
+    if reason := why_not_this_kind(x) or _why_not_dropout(x, inplace=inplace):
         return Call(x, reason)
     if not 0 < p <= 1 or (by_channel and x.dim() < 2):
         return Call(x, _INVALID)
@@ -90,6 +91,15 @@ def _why_not_ordinary(tensor: Tensor) -> str | None:
     if torch.compiler.is_exporting():
         return "an exported program keeps torch's operators"
     return f"the tensor is a {type(tensor).__name__} with dispatch rules of its own"
+
+
+def _why_not_sharded(x: Tensor) -> str | None:
+    """The same for a `DTensor`, whose dropout is ours in plain eager code."""
+    if in_transform() or in_forward_mode():
+        return "a DTensor under torch.func or forward-mode differentiation"
+    if _private.in_compiler() or torch.compiler.is_exporting():
+        return "a DTensor under torch.compile or torch.export"
+    return None
 
 
 def _why_not_dropout(x: Tensor, *, inplace: bool) -> str | None:
