@@ -8,7 +8,7 @@ import contextlib
 import sys
 
 import torch
-from _models import distilgpt2, tiny_gpt
+from _models import distilgpt2, narrow_encoder, narrow_llama, tiny_gpt
 from torch import nn
 
 from benchlib import interleave, print_setup, print_table
@@ -83,23 +83,21 @@ def captures():
 
 
 def trainer(build, *, watched, compiled=False):
-    """Return a function that does a training step, and one that leaves out the optimizer."""
+    """Return the kinds of training step, by name."""
     model, tokens = build()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
-    watcher = watch(model) if watched else None
+    check = watch(model).check if watched else lambda: None
     run = torch.compile(model, fullgraph=True, isolate_recompiles=True) if compiled else model
 
     def passes():
         optimizer.zero_grad()
         run(tokens, labels=tokens).loss.backward()
-        if watcher:
-            watcher.check()
 
-    def step():
-        passes()
-        optimizer.step()
-
-    return step, passes
+    return {
+        "check, then AdamW": lambda: (passes(), check(), optimizer.step()),
+        "AdamW, then check": lambda: (passes(), optimizer.step(), check()),
+        "check, no optimizer": lambda: (passes(), check()),
+    }
 
 
 def time_watch(build, target, rounds, *, compiled=False):
@@ -108,21 +106,24 @@ def time_watch(build, target, rounds, *, compiled=False):
     watched = trainer(build, watched=True, compiled=compiled)
     # The baseline must not pay for the guards that a watch turns on.
     with torch._dynamo.config.patch(skip_nnmodule_hook_guards=True):
-        plain[0]()
-    (first,) = interleave({"first": watched[0]}, rounds=1, warmup=0).values()
+        plain["check, then AdamW"]()
+    (first,) = interleave({"first": watched["check, then AdamW"]}, rounds=1, warmup=0).values()
     # The first eager step takes histograms. Every step is charged its share of that whole step.
     extra = 0 if compiled else first.median / SAMPLE_EVERY
-    times = interleave(dict(enumerate([*plain, *watched])), rounds=rounds, warmup=0)
-    for ours in times[2], times[3]:
+    # One kind at a time, since what a watch reads at the start of a step depends on the last.
+    for kind in plain:
+        theirs, ours = interleave({0: plain[kind], 1: watched[kind]}, rounds=rounds).values()
         ours.seconds = [seconds + extra for seconds in ours.seconds]
-    yield f"{name}: AdamW step", times[0], times[2], (times[2] / times[0]).at_most(target)
-    yield f"{name}: no optimizer", times[1], times[3], times[3] / times[1]
+        ratio = ours / theirs
+        yield f"{name}: {kind}", theirs, ours, ratio.at_most(target) if "AdamW" in kind else ratio
 
 
 SECTIONS = {
     "manager": manager,
     "capture": captures,
     "tiny": lambda: time_watch(tiny_gpt, 1.35, 41),
+    "llama": lambda: time_watch(narrow_llama, 1.35, 41),
+    "encoder": lambda: time_watch(narrow_encoder, 1.35, 41),
     "distilgpt2": lambda: time_watch(distilgpt2, 1.05, 9),
     "tiny-compiled": lambda: time_watch(tiny_gpt, 1.05, 41, compiled=True),
     "distilgpt2-compiled": lambda: time_watch(distilgpt2, 1.05, 9, compiled=True),

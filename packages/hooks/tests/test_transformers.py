@@ -183,6 +183,15 @@ def lora_config():
     return peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["c_attn"], fan_in_fan_out=True)
 
 
+def test_compare_says_that_peft_has_changed_the_base_in_place():
+    config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=9)
+    base = transformers.GPT2LMHeadModel(config)
+    adapters = peft.LoraConfig(fan_in_fan_out=True, init_lora_weights=False)
+    tuned = peft.get_peft_model(base, adapters).eval()
+    with pytest.warns(RuntimeWarning, match="very same layers"):
+        compare(base, tuned, torch.arange(4)[None])
+
+
 def test_compare_a_lora_model_with_its_base_and_its_merged_form():
     base, batch, _ = gpt2()
     adapted = peft.get_peft_model(copy.deepcopy(base), lora_config()).eval()

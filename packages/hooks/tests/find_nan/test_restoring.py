@@ -5,6 +5,7 @@ import errno
 import random
 import tempfile
 import threading
+import weakref
 
 import pytest
 import torch
@@ -93,6 +94,19 @@ def test_random_writes_through_overlapping_views(dtype):
     assert_identical(table, before)
 
 
+def test_weights_that_the_step_replaces():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    originals = list(model.parameters())
+
+    def step():
+        model(torch.ones(2)).sum().backward()
+        ruined = {name: w - w.grad / 0 for name, w in model.named_parameters()}
+        model.load_state_dict(ruined, assign=True)
+
+    assert find_nan(model, step).phase == "optimizer"
+    assert all(a is b for a, b in zip(model.parameters(), originals, strict=True))
+
+
 def test_gradients_that_the_step_frees():
     model = nn.Conv2d(2, 3, 2).to(memory_format=torch.channels_last)
     model(torch.randn(1, 2, 4, 4)).sum().backward()
@@ -178,3 +192,26 @@ def test_a_full_disk_is_reported_before_anything_changes(monkeypatch):
     with pytest.raises(OSError, match=r"No space left .* set TMPDIR"):
         find_nan(model, lambda: pytest.fail("the step ran"))
     assert model.bias.grad is gradient
+
+
+def test_what_an_optimizer_has_let_go_of_is_freed_at_once():
+    updates = []
+
+    class Plain(torch.optim.Optimizer):
+        @torch.no_grad()
+        def step(self):
+            for weight in self.param_groups[0]["params"]:
+                update = weight.grad / 0
+                weight -= update
+                updates.append(weakref.ref(update))
+
+    model = nn.Linear(2, 2)
+
+    def step():
+        model(torch.ones(2)).sum().backward()
+        Plain(model.parameters(), {}).step()
+        return [update() is None for update in updates]
+
+    freed = []
+    assert find_nan(model, lambda: freed.extend(step())).phase == "optimizer"
+    assert freed == [True, True]

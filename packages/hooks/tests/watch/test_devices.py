@@ -11,7 +11,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from trainrig.hooks import watch
+from trainrig.hooks import UnfiredHookWarning, watch
 
 from ..helpers import Wired, assert_identical, gradients, mlp, sequential
 from ..stand_in_device import run_on_device
@@ -87,6 +87,20 @@ def test_first_fault_in_many_replays_of_a_graph(fault, module, update_in_graph):
         model.act.set(None)
         replay(3)
         assert caught_at(watcher) == (module, fault, None)
+
+
+def test_graph_that_was_captured_before_the_watch_shows_in_the_gradients():
+    model, x, graph = mlp(), torch.ones(4), Graph()
+    with graph.capture():
+        model(x).sum().backward()
+    watcher = watch(model)
+    graph.replay()
+    watcher.check()
+    x[0] = nan
+    graph.replay()
+    assert error_of(watcher).phase == "backward"
+    with pytest.warns(UnfiredHookWarning):
+        watcher.close()
 
 
 def test_replayed_fault_that_passes_is_reported_once():

@@ -60,6 +60,14 @@ def test_no_check_passes_while_a_weight_is_bad():
         watcher.check()
 
 
+def test_weights_whose_norm_overflows_are_still_finite():
+    model = mlp()
+    model.spare = nn.Parameter(torch.tensor([3e38, -3e38]))
+    with watch(model) as watcher:
+        model(torch.ones(4)).sum().backward()
+    assert watcher.check() is None
+
+
 def test_weight_that_was_loaded_bad():
     model = mlp()
     nn.init.constant_(model.fc2.bias, nan)
@@ -90,6 +98,50 @@ def test_infinities_that_a_model_starts_with_are_on_purpose():
         watcher.check()
         model.act.transitions.data[0] = nan
         assert caught(watcher) == ("act", "optimizer")
+
+
+@pytest.mark.parametrize("value", [nan, inf])
+def test_running_statistics_that_were_loaded_bad(value):
+    model = sequential(norm=nn.BatchNorm1d(2))
+    model.norm.running_var[0] = value
+    with watch(model) as watcher:
+        model(torch.eye(2)).sum().backward()
+    assert "in the buffer 'running_var' of norm" in str(error_of(watcher))
+
+
+def test_a_buffer_that_starts_as_nan_is_left_out_with_a_warning():
+    model = mlp()
+    model.act.register_buffer("best", torch.tensor(nan))
+    with pytest.warns(RuntimeWarning, match="'best' of a Tanh holds NaN already"):
+        watcher = watch(model)
+    with watcher:
+        model(torch.ones(4))
+    assert watcher.check() is None
+
+
+def test_first_moment_that_hides_behind_its_sign():
+    class Lion(torch.optim.Optimizer):
+        def step(self):
+            for weight in self.param_groups[0]["params"]:
+                self.state[weight]["exp_avg"] = weight.grad * 1e30
+                weight.data -= self.state[weight]["exp_avg"].sign()
+
+    model = sequential(fc=nn.Linear(2, 1))
+    with watch(model) as watcher:
+        optimizer = Lion(model.parameters(), {})
+        train(model, optimizer, torch.tensor([1e22, 1]))
+        assert "the optimizer's exp_avg for" in str(error_of(watcher))
+
+
+def test_weight_that_goes_bad_between_a_check_and_the_next_step():
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with watch(model) as watcher:
+        train(model, optimizer, torch.ones(4))
+        watcher.check()
+        nn.init.constant_(model.fc2.bias, nan)
+        train(model, optimizer, torch.ones(4))
+        assert caught_at(watcher) == ("fc2", "optimizer", 0)
 
 
 def test_second_moment_that_overflows_and_stops_a_weight():
@@ -128,7 +180,7 @@ def test_gradient_that_goes_bad_after_backward(updates):
             train(model, optimizer, torch.ones(4))
         error = error_of(watcher)
     assert (error.module, error.phase, error.step) == ("fc2", "optimizer", 1)
-    assert "after its backward pass" in str(error)
+    assert ("after the update" if updates else "after its backward pass") in str(error)
 
 
 def test_check_between_backward_and_the_update():

@@ -83,17 +83,19 @@ def test_a_step_that_the_scaler_skipped_does_not_hide_a_later_fault(healthy_step
     assert "(backward pass, step 0)" in str(error)
 
 
+# In float64 every tensor takes a slot of the log, as on an accelerator.
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("backend", [None, "aot_eager"])
-def test_generated_runs_against_a_plain_account(backend, monkeypatch):
+def test_generated_runs_against_a_plain_account(backend, dtype, monkeypatch):
     monkeypatch.setattr(event_log, "_SLOTS_PER_POOL", 23)  # so that the log fills at any point
     layers = {name: sequential(fc=nn.Linear(4, 4), switch=Switch()) for name in "abc"}
-    model, generator = sequential(**layers), random.Random(0)
+    model, generator = sequential(**layers).to(dtype), random.Random(0)
     healthy = {name: value.clone() for name, value in model.state_dict().items()}
     optimizer = torch.optim.SGD(model.parameters(), 1e-3)
     kinds = [None] * 12 + ["skipped"] * 4 + ["data", "forward", "backward", "optimizer"]
 
     def take_step(kind, layer):
-        x = torch.full((4,), nan if kind == "data" else 1.0)
+        x = torch.full((4,), nan if kind == "data" else 1.0, dtype=dtype)
         faults = {"skipped": "backward", "backward": "backward", "forward": "forward"}
         layer.switch.set(faults.get(kind))
         optimizer.zero_grad()
@@ -198,15 +200,16 @@ def in_threads(*functions):
     assert errors == []
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("trains", [False, True])
-def test_threads_lose_no_fault_and_invent_none(trains, monkeypatch):
+def test_threads_lose_no_fault_and_invent_none(trains, dtype, monkeypatch):
     monkeypatch.setattr(event_log, "_SLOTS_PER_POOL", 16)
-    model, alarms = mlp(), []
+    model, alarms = mlp().to(dtype), []
 
     def serve(bad_call):
         for call in range(150):
             with torch.set_grad_enabled(trains and call != bad_call):
-                output = model(torch.full((4,), nan if call == bad_call else 1.0))
+                output = model(torch.full((4,), nan if call == bad_call else 1.0, dtype=dtype))
             if output.requires_grad:
                 output.sum().backward()
 

@@ -277,6 +277,20 @@ def test_function_transforms_still_work():
         assert_identical(torch.vmap(torch.func.jacrev(model))(x), want)
 
 
+@pytest.mark.parametrize("transform", [torch.func.jacrev, torch.func.jacfwd, lambda f: f])
+@pytest.mark.parametrize("is_inside_model", [False, True])
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is")  # from forward mode, watched or not
+def test_outputs_under_a_function_transform(transform, is_inside_model):
+    net = mlp(Fn(lambda x: (x + 9).log()))
+    model = Wired(lambda self, x: torch.vmap(transform(self.net))(x), net=net)
+    run = model if is_inside_model else torch.vmap(transform(net))
+    with watch(model) as watcher:
+        run(torch.ones(3, 4))
+        watcher.check()
+        run(torch.tensor([[0.0], [1e6], [-1e6]]).repeat(1, 4))
+        assert caught(watcher) == ("net.act", "forward")
+
+
 def test_batched_gradients_still_work():
     model, x = mlp(), torch.randn(4, requires_grad=True)
     want = torch.autograd.functional.jacobian(model, x)
@@ -303,10 +317,10 @@ def test_nothing_reads_the_device_before_check():
             syncs.extend(syncing & set(func.tags))
             return func(*args, **(kwargs or {}))
 
-    model, syncs = mlp(), []
+    model, syncs = mlp().double(), []  # which takes the path of an accelerator
     with watch(model) as watcher, Ops():
         for _ in range(20):
-            model(torch.ones(4)).sum().backward()
+            model(torch.ones(4).double()).sum().backward()
         assert syncs == []
         watcher.check()
     assert len(syncs) == 1
@@ -315,7 +329,7 @@ def test_nothing_reads_the_device_before_check():
 @pytest.mark.slow
 def test_first_fault_outlasts_many_steps_in_fixed_memory(monkeypatch):
     monkeypatch.setattr(event_log, "_SLOTS_PER_POOL", 64)
-    model, x = mlp(), torch.ones(4, requires_grad=True)
+    model, x = mlp().double(), torch.ones(4).double().requires_grad_()
 
     def live_objects(steps):
         for _ in range(steps):

@@ -13,7 +13,7 @@ from .._core.patterns import Pattern, can_run, label, named_modules, select
 from .._core.values import floats, widened
 from .compiled import compiled_error
 from .measuring import Measurements, measure
-from .pairing import pair_modules, unpaired_names, with_inputs, with_reference_names
+from .pairing import Pair, pair_modules, unpaired_names, with_inputs, with_reference_names
 from .tolerances import rounding_tolerances, whole_model_tolerance
 
 _CHECKS = (
@@ -26,6 +26,10 @@ _CHECKS = (
 _MOST_ROWS = 10
 _MOST_SKIPPED_SHOWN = 3
 _SMALLEST_DIVISOR = 1e-300  # lets layers be ranked under a tolerance of 0
+_SAME_LAYERS = (
+    "both models hold the very same layers; get_peft_model and the like change a model in place, "
+    "so take a copy.deepcopy of it first"
+)
 
 
 class Layer(NamedTuple):
@@ -124,6 +128,9 @@ def compare(
         own_error = measured.own_errors.get(name, 0)
         layers.append(Layer(name, own_error, measured.total_errors[name], tolerances[name]))
 
+    if type(reference) is not type(candidate) and _share_all_layers(pairs, measured):
+        unseen.append(_SAME_LAYERS)
+
     notes = []
     runs = [
         ("reference", reference_call, measured.record),
@@ -173,6 +180,15 @@ def _unseen(measured: Measurements) -> list[str]:
             "values could not be compared; find_nan names their op"
         )
     return unseen
+
+
+def _share_all_layers(pairs: list[Pair], measured: Measurements) -> bool:
+    """Tell whether the two models have the very same layers, and get the same results of them."""
+    layers = [pair for pair in pairs if pair.name]
+    if not layers or any(pair.reference.module is not pair.candidate.module for pair in layers):
+        return False
+    ran_compiled_code = measured.record.ran_compiled_code or measured.ordinary.ran_compiled_code
+    return not ran_compiled_code and not any(measured.total_errors.values())
 
 
 def _is_spoiled(tensor: torch.Tensor) -> bool:

@@ -103,8 +103,12 @@ def tensors_among(values: Iterable[Any]) -> list[Tensor]:
     """Return the tensors in all `values`, in few calls: a watch does this for every module."""
     found = []
     for value in values:
+        if value is None or type(value) is bool:
+            continue
         if isinstance(value, Tensor):
             found.append(value)
-        elif value is not None and type(value) is not bool:
+        elif type(value) is tuple:
+            found += tensors_among(value)
+        else:
             found += tensors(value)
     return found

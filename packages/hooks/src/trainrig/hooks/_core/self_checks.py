@@ -215,6 +215,25 @@ def transforms() -> bool:
     return not (torch_private.transforming() or torch_private.tracing())
 
 
+def pausing_transforms() -> bool:
+    """Code inside `vmap` can step out of it, and read the whole batch."""
+    shapes = []
+
+    def look(row: Tensor) -> Tensor:
+        with torch_private.outside_transforms():
+            shapes.append(torch.func.debug_unwrap(row).neg().shape)
+        return row
+
+    torch.vmap(look)(torch.ones(2, 1, device="cpu"))
+    return shapes == [(2, 1)]
+
+
+def fused_norms() -> bool:
+    """One call gives the norm of each of several tensors."""
+    tensors = [torch.ones(size, device="cpu") for size in (1, 4)]
+    return list(map(float, torch_private.norm_of_each(tensors))) == [1, 2]
+
+
 def gradient_hooks() -> bool:
     """The hooks that we fill in by hand are those that `register_hook` uses."""
     tensor = _leaf() * 2

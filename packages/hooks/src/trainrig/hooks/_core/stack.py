@@ -31,9 +31,13 @@ def first_argument(frame: FrameType) -> object:
 
 
 def running_object(frame: FrameType) -> object:
-    """Return `self` if the frame runs a method, and otherwise None."""
+    """Return `self` if the frame runs a method from outside this package, and otherwise None."""
     # Reading a frame's locals is slow, so the name of the argument is tested first.
     if frame.f_code.co_varnames[:1] != ("self",):
+        return None
+    # A frame keeps the locals that were read. Those of a method that walks the stack include its
+    # own frame, and that cycle would keep the tensors of all its callers alive.
+    if frame.f_globals.get("__name__", "").startswith("trainrig.hooks."):
         return None
     return frame.f_locals.get("self")
 

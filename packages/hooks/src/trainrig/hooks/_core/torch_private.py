@@ -124,6 +124,12 @@ tracing: Callable[[], bool] = _builtin("_is_tracing")
 transforming: Callable[[], bool] = _builtin("_are_functorch_transforms_active")
 
 
+def outside_transforms() -> AbstractContextManager[object]:
+    """Return a context whose ops `vmap` and `torch.func.grad` leave alone."""
+    context: AbstractContextManager[object] = torch._C._DisableFuncTorch()
+    return context
+
+
 def view_base(tensor: Tensor) -> Tensor | None:
     """Return the tensor that `tensor` is a view of, if any."""
     return tensor._base

@@ -34,6 +34,7 @@ from .training_state import TrainingState
 
 _CHECKS = (
     self_checks.buffers,
+    self_checks.weights,
     self_checks.views,
     self_checks.special_tensors,
     self_checks.transforms,

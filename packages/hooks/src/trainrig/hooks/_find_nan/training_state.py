@@ -48,6 +48,9 @@ class TrainingState(contextlib.ExitStack):
             self._keep_data(weight)
             if weight.requires_grad:
                 self._save(weight)
+        for module in model.modules():
+            table = torch_private.weight_table(module)
+            self.callback(_rebind_weights, module, dict(table.items()))
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
         """Save all that `optimizer` may write, which a fused one does out of our sight."""
@@ -163,6 +166,16 @@ class TrainingState(contextlib.ExitStack):
         for tensor, data in list(self._data.items()):
             if tensor.untyped_storage() is not data.untyped_storage():
                 tensor.data = data
+
+
+def _rebind_weights(module: nn.Module, originals: dict[str, Tensor | None]) -> None:
+    """Undo `module.weight = ...` and `load_state_dict(assign=True)`."""
+    present = dict(torch_private.weight_table(module).items())
+    for name, original in originals.items():
+        replacement = present.get(name)
+        # FSDP2 swaps shards, which are of another class, for full weights, and keeps track of it.
+        if replacement is not original and type(replacement) is type(original):
+            setattr(module, name, original)
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -3,15 +3,21 @@
 Recording a tensor costs one `aminmax`, which writes into a ready-made slot on the device. The host
 notes only whose slot that is. When the slots run out, their results start on their way to the host.
 They are looked at when the slots run out the next time, by which time they have long arrived.
+
+A result on the CPU can be read at once. So a float32 tensor there takes a slot only if it is bad.
 """
 
 import itertools
+import operator
 import threading
+from array import array
+from math import inf
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, aminmax, nn
+from torch import Tensor, aminmax, float32, nn
 
+from .._core import torch_private
 from .._core.values import floats, widened
 from .codes import decode
 from .cuda_graphs import CapturedEvents, can_capture, is_capturing
@@ -20,9 +26,10 @@ from .history import History
 
 _SLOTS_PER_POOL = 2048
 _MOST_CELL_COPIES = 256
-_PLAIN_CLASSES = (Tensor, nn.Parameter)
 
-Item = tuple[Tensor, list[Subject]]
+_traits = operator.attrgetter("__class__", "dtype", "is_cpu")
+_ORDINARY_TRAITS = frozenset({(Tensor, float32, True), (nn.Parameter, float32, True)})
+
 # When a tensor was reduced, and what it is to each module that it belongs to.
 _Entry = tuple[Moment, int, list[Subject]]
 
@@ -83,6 +90,9 @@ class EventLog:
         self._now = 0
         self._serials = itertools.count()
         self._pools: dict[tuple[torch.dtype, int], ResultPool] = {}  # by dtype and device index
+        self._cpu_extremes = array("f", [0, 0])  # which Python reads far more quickly than a tensor
+        with torch.inference_mode(mode=False):
+            self._cpu_slot = torch.frombuffer(self._cpu_extremes, dtype=float32).unbind()
         self._cell_times: list[tuple[Moment, int]] = []
         self._cell_copies: list[Tensor] = []
         self._in_transit: _Batch | None = None
@@ -95,61 +105,55 @@ class EventLog:
     # Recording
 
     def record(self, tensor: Tensor, subjects: list[Subject], moment: Moment) -> None:
-        """Reduce `tensor` once, for all of `subjects`. This is the hot path."""
+        """Reduce `tensor` once, for all of `subjects`. This is hot, and so calls no helper."""
         with self.lock:
             if self._may_capture and is_capturing():
                 self.captured.record(tensor, subjects, moment)
                 return
-            pool = self._pools.get((tensor.dtype, tensor.get_device()))
-            if pool and type(tensor) is Tensor:
-                try:
-                    slot = pool.slots[len(pool.entries)]
-                    aminmax(tensor.data if tensor.requires_grad else tensor, out=slot)
-                except (RuntimeError, IndexError):
-                    # No slot is ready, or the tensor is sparse, nested or empty. Asking first
-                    # would slow all other tensors.
-                    pool = self._reduce_any_tensor(tensor)
-            else:
-                pool = self._reduce_any_tensor(tensor)
-            if pool:
-                self._now = now = self._now + TICK
-                pool.entries.append((moment, now, subjects))
+            if type(tensor) is not Tensor:
+                self._record_any_tensor(tensor, subjects, moment)
+                return
 
-    def record_plain(self, items: list[Item], moment: Moment) -> list[Item]:
-        """Record those of many tensors that need no special care, and return the others.
+            values = tensor.data if tensor.requires_grad else tensor
+            try:
+                if values.dtype is float32 and values.is_cpu:
+                    aminmax(values, out=self._cpu_slot)
+                    if self._cpu_extremes[1] - self._cpu_extremes[0] < inf:  # which NaN fails too
+                        self._now += TICK
+                        return
+                pool = self._pools[values.dtype, values.get_device()]
+                aminmax(values, out=pool.slots[len(pool.entries)])
+            except (RuntimeError, LookupError):
+                # No slot is ready, or the tensor is sparse, nested or empty. Asking first would
+                # slow all other tensors.
+                self._record_any_tensor(tensor, subjects, moment)
+                return
+            self._now += TICK
+            pool.entries.append((moment, self._now, subjects))
 
-        This takes half the time of `record` for each, and a model has hundreds of weights.
-        """
-        others = []
+    def needs_no_record(self, tensors: list[Tensor]) -> bool:
+        """Tell if all are float32 on the CPU and clearly finite, in half the time of recording."""
+        if self._may_capture and is_capturing():
+            return False
+        if not (tensors and _ORDINARY_TRAITS.issuperset(map(_traits, tensors))):
+            return False
         with self.lock, torch.no_grad():
-            if self._may_capture and is_capturing():
-                return items
-            pools, now = self._pools, self._now
-            for item in items:
-                tensor, subjects = item
-                pool = pools.get((tensor.dtype, tensor.get_device()))
-                try:
-                    # FSDP frees the memory of weights between their uses.
-                    if (
-                        pool
-                        and type(tensor) in _PLAIN_CLASSES
-                        and tensor.untyped_storage().nbytes()
-                    ):
-                        aminmax(tensor, out=pool.slots[len(pool.entries)])
-                        now += TICK
-                        pool.entries.append((moment, now, subjects))
-                        continue
-                except (RuntimeError, IndexError):  # as in `record`
-                    pass
-                others.append(item)
-            self._now = now
-        return others
+            try:
+                # FSDP frees the memory of weights between their uses.
+                if not all(tensor.untyped_storage().nbytes() for tensor in tensors):
+                    return False
+                norms = torch.stack(list(torch_private.norm_of_each(tensors)))
+            except RuntimeError:  # one is sparse or nested
+                return False
+            # A norm may also overflow for finite values, which only costs time.
+            aminmax(norms, out=self._cpu_slot)
+            return self._cpu_extremes[1] < inf
 
-    def _reduce_any_tensor(self, tensor: Tensor) -> ResultPool | None:
-        """Reduce into the next slot of a pool, and return the pool. None if there are no floats."""
+    def _record_any_tensor(self, tensor: Tensor, subjects: list[Subject], moment: Moment) -> None:
+        """Record the floats of any kind of tensor, and make the pool and the slot for them."""
         values = floats(tensor)
         if values is None:
-            return None
+            return
         values = widened(values)
         key = values.dtype, values.get_device()
         if key not in self._pools:
@@ -159,7 +163,8 @@ class EventLog:
         if len(pool.entries) == _SLOTS_PER_POOL:
             self._send()
         aminmax(values, out=pool.next_slot())
-        return pool
+        self._now += TICK
+        pool.entries.append((moment, self._now, subjects))
 
     def collect(self, cell: Tensor, moment: Moment) -> None:
         """Take what compiled code has written in a cell of its report, and empty the cell."""

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.utils.hooks import unserializable_hook
 
 from .._core import torch_private
@@ -39,7 +39,7 @@ class ActivationHook(RemembersReduction):
     def __call__(self, gradient: Tensor | None) -> None:
         if gradient is None:
             return
-        if is_compiling():
+        if is_dynamo_compiling():
             self.listener.report.trace_gradient(gradient, self.subjects)
         else:
             self.listener.on_gradient(gradient, self.subjects)
@@ -53,7 +53,7 @@ class WeightHook:
         self.place = place
 
     def __call__(self, weight: Tensor) -> None:
-        if not is_compiling():
+        if not is_dynamo_compiling():
             self.listener.on_weight_gradient(self.place, weight)
         elif self.place.is_watched and weight.grad is not None:
             self.listener.report.trace_weight_gradient(weight.grad, self.place.module)

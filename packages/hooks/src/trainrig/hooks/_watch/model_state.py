@@ -6,7 +6,7 @@ is held here. They are looked up in their modules each time.
 
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ from torch.utils.hooks import RemovableHandle
 from .._core import torch_private
 from .._core.values import REDUCIBLE, all_finite, floats, is_allocated
 from .._health.sampler import Sampler
-from .event_log import EventLog, Item
+from .event_log import EventLog
 from .events import (
     BUFFER,
     FINAL_GRAD,
@@ -27,11 +27,14 @@ from .events import (
     Subject,
 )
 
-# A counter, and first moments, whose bad values go straight into the weights.
-_UNREAD_STATE = frozenset({"step", "exp_avg", "momentum_buffer"})
+# Adam's counter, and its first moment, whose bad values go straight into the weights.
+_UNREAD_BESIDE_SECOND_MOMENT = frozenset({"step", "exp_avg"})
+
+_UNREADABLE = NotImplementedError, TypeError  # what a packed or quantised tensor may raise
 
 # A tensor's id and version. Writes change the version, except through `.data` or a pointer.
 Stamp = tuple[int, int]
+Item = tuple[Tensor, list[Subject]]
 Weights = list[tuple["WeightPlace", Tensor]]
 
 
@@ -73,13 +76,23 @@ class Owner:
 
     def note_bad_tensors(self) -> None:
         """Fill in `bad_from_start`. This waits for the device."""
+        if getattr(self.module, "track_running_stats", False):
+            return  # a norm's statistics are never bad on purpose, and only evaluation shows it
         for name, tensor in (*self.weights.items(), *self.buffers.items()):
             # Reading a subclass or a packed dtype may fail, and a mask is no such tensor.
             is_plain = type(tensor) in (Tensor, nn.Parameter)
-            if tensor is not None and is_plain and tensor.dtype in REDUCIBLE:
-                values = floats(tensor)
-                if values is not None and not all_finite(values):
-                    self.bad_from_start.add(name)
+            if tensor is None or not is_plain or tensor.dtype not in REDUCIBLE:
+                continue
+            values = floats(tensor)
+            if values is None or all_finite(values):
+                continue
+            self.bad_from_start.add(name)
+            if name in self.buffers and values.isnan().any():
+                message = (
+                    f"the buffer {name!r} of a {type(self.module).__name__} holds NaN already; "
+                    "watch takes that to be on purpose, and does not check this buffer"
+                )
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def add_place(self, name: str) -> WeightPlace:
         """Make the place of a weight that has none yet."""
@@ -97,7 +110,7 @@ class ModelState:
         self._log = log
         self._hooks: dict[int, tuple[RemovableHandle, WeightPlace]] = {}  # by the weight's id
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._weight_stamps: list[Stamp] = []
+        self._weight_stamps: tuple[list[int], list[int]] = [], []
         self._unreadable: set[str] = set()
 
     def set_owners(self, owners: list[Owner]) -> None:
@@ -131,7 +144,7 @@ class ModelState:
         """Hook the gradient of each trained weight that has no hook yet, and return those."""
         hooked = []
         for place, weight in self.weights(owners):
-            if weight.requires_grad and self._place_of(weight) is None and _takes_hook(weight):
+            if weight.requires_grad and not self._place_of(weight) and _takes_hook(weight):
                 handle = weight.register_post_accumulate_grad_hook(make_hook(place))
                 self._hooks[id(weight)] = handle, place
                 hooked.append((place, weight))
@@ -156,11 +169,11 @@ class ModelState:
         """Record those of `weights` that are being trained, and perhaps the others."""
         items = [(w, place.as_weight) for place, w in weights if frozen_too or w.requires_grad]
         self._record(items, moment)
-        self._weight_stamps = [stamp(weight) for _, weight in weights]
+        self._weight_stamps = _stamps_of(weights)
 
     def are_as_recorded(self, weights: Weights) -> bool:
         """Tell whether `weights` have the stamps of those that were last recorded."""
-        return self._weight_stamps == [stamp(weight) for _, weight in weights]
+        return self._weight_stamps == _stamps_of(weights)
 
     def knows_optimizer(self) -> bool:
         """Tell whether an optimizer has been seen to update the model."""
@@ -170,9 +183,20 @@ class ModelState:
         """Record the buffers that were finite at first."""
         items = []
         for owner in self.owners:
+            if not owner.buffers:
+                continue
             for name, buffer in owner.buffers.items():
                 if buffer is not None and name not in owner.bad_from_start:
                     items.append((buffer, [Subject(owner.number, BUFFER, name, may_be_mask=True)]))
+        self._record(items, moment)
+
+    def record_unhooked_gradients(self, weights: Weights, moment: Moment) -> None:
+        """Record what is in each `.grad` as the work of a backward pass that no hook has seen."""
+        items = [
+            (weight.grad, place.as_gradient)
+            for place, weight in weights
+            if place.is_watched and weight.is_leaf and weight.grad is not None
+        ]
         self._record(items, moment)
 
     def record_final_gradients(self, weights: Weights, moment: Moment, *, if_changed: bool) -> None:
@@ -186,16 +210,17 @@ class ModelState:
                 items.append((gradient, place.as_final_gradient))
         self._record(items, moment)
 
-    def weights_of(self, optimizer: Optimizer) -> Weights:
-        """Return the model's weights that `optimizer` trains. If any, it is watched from now."""
-        weights = []
-        for group in optimizer.param_groups:
-            for weight in group["params"]:
-                if place := self._place_of(weight):
-                    weights.append((place, weight))
-        if weights:
+    def adopt(self, optimizer: Optimizer) -> bool:
+        """Tell whether `optimizer` trains any of the model's weights, and if so watch its state."""
+        is_ours = any(map(self._place_of, _trained_by(optimizer)))
+        if is_ours:
             self._optimizers.add(optimizer)
-        return weights
+        return is_ours
+
+    def weights_of(self, optimizer: Optimizer) -> Weights:
+        """Return the model's weights that `optimizer` trains."""
+        pairs = [(self._place_of(weight), weight) for weight in _trained_by(optimizer)]
+        return [(place, weight) for place, weight in pairs if place]
 
     def record_optimizer_state(self, moment: Moment) -> None:
         """Record the state in which an Inf can hide: one in a second moment only stops a weight."""
@@ -205,8 +230,9 @@ class ModelState:
                 place = self._place_of(weight)
                 if place is None or not isinstance(state, dict):
                     continue
+                unread = _UNREAD_BESIDE_SECOND_MOMENT if "exp_avg_sq" in state else ()
                 for key, value in state.items():
-                    if key not in _UNREAD_STATE and isinstance(value, Tensor):
+                    if key not in unread and isinstance(value, Tensor):
                         items.append((value, place.as_optimizer_state(key)))
         self._record(items, moment)
 
@@ -214,24 +240,21 @@ class ModelState:
         """Give the sampler the weights that the pattern covers."""
         for place, weight in self.weights():
             if place.is_watched and sampler.is_new_weight(weight):
-                self._read(weight, sampler.on_weight, place.module)
+                try:
+                    if (values := _values_of(weight)) is not None:
+                        sampler.on_weight(values, place.module)
+                except _UNREADABLE:
+                    self._warn_of_unreadable(weight)
 
     def _record(self, items: list[Item], moment: Moment) -> None:
-        for tensor, subjects in self._log.record_plain(items, moment):
-            self._read(tensor, self._log.record, subjects, moment)
-
-    def _read(self, tensor: Tensor, reader: Callable[..., None], *details: object) -> None:
-        """Call `reader` with the tensor and `details`, if the tensor has values at present."""
-        if type(tensor) is nn.Parameter:
-            tensor = tensor.data
-        elif nn.parameter.is_lazy(tensor):
+        if self._log.needs_no_record([tensor for tensor, _ in items]):
             return
-        if not is_allocated(tensor):
-            return
-        try:
-            reader(tensor, *details)
-        except (NotImplementedError, TypeError):  # as a packed or quantised tensor may raise
-            self._warn_of_unreadable(tensor)
+        for tensor, subjects in items:
+            try:
+                if (values := _values_of(tensor)) is not None:
+                    self._log.record(values, subjects, moment)
+            except _UNREADABLE:
+                self._warn_of_unreadable(tensor)
 
     def _warn_of_unreadable(self, tensor: Tensor) -> None:
         kind = f"{type(tensor).__name__} of {tensor.dtype}"
@@ -244,12 +267,36 @@ class ModelState:
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
+def _values_of(tensor: Tensor) -> Tensor | None:
+    """Return the tensor to read, or None if it has no values at present."""
+    if type(tensor) is nn.Parameter:
+        tensor = tensor.data
+    elif type(tensor) is not Tensor and nn.parameter.is_lazy(tensor):
+        return None
+    return tensor if is_allocated(tensor) else None
+
+
 def stamp(tensor: Tensor) -> Stamp:
     """Return what tells cheaply whether a tensor has been replaced or written to."""
     try:
         return id(tensor), torch_private.version(tensor)
     except (RuntimeError, ValueError):  # inference tensors and lazy weights have no version
         return id(tensor), -1
+
+
+def _stamps_of(weights: Weights) -> tuple[list[int], list[int]]:
+    """Return the ids and the versions, in half the time of a `stamp` for each."""
+    tensors = [weight for _, weight in weights]
+    try:
+        versions = list(map(torch_private.version, tensors))
+    except (RuntimeError, ValueError):
+        versions = [version for _, version in map(stamp, tensors)]
+    return list(map(id, tensors)), versions
+
+
+def _trained_by(optimizer: Optimizer) -> Iterator[Tensor]:
+    for group in optimizer.param_groups:
+        yield from group["params"]
 
 
 def _takes_hook(weight: Tensor) -> bool:

@@ -4,6 +4,7 @@ There is no hook for "a step begins" or "a backward pass begins". Both are infer
 module call after a weight got its gradient, and from the first gradient with a new `backward_id`.
 """
 
+import enum
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -31,6 +32,16 @@ _LOSS = [Subject(OUTSIDE, OUTPUT)]
 _MOST_CONCURRENT_PASSES = 64
 # For checks in the middle of a step. An Inf in this state stays, and so is found late but surely.
 _STEPS_PER_OPTIMIZER_STATE = 16
+
+
+class _Stage(enum.Enum):
+    """The latest thing to have happened to the weights, which tells when to record them again."""
+
+    RECORDED = enum.auto()  # at the start of a forward pass
+    AWAITING_UPDATE = enum.auto()  # a backward pass has run
+    UNKNOWN = enum.auto()  # an update by hand may come at any time, and leaves no sign
+    UPDATED = enum.auto()  # by an optimizer
+    UPDATE_RECORDED = enum.auto()  # by a check
 
 
 class WatchedModule:
@@ -72,6 +83,7 @@ class StepTracker:
         # Hooks the modules and weights that have replaced others, and returns the new weights.
         self.follow_model: Callable[[], Weights] = list
         self._closed = False
+        self._saw_transform = False
         self._local = _ThreadState()
         self._training_thread = threading.get_ident()
 
@@ -82,9 +94,8 @@ class StepTracker:
         self._forward = self._backward = log.begin_moment(step=-1, call=-1)  # the latest of each
         self._awaits_backward = False  # whether a forward pass began after the last backward pass
         self._step_has_gradients = False
-        self._weights_may_have_changed = True
-        self._gradients_are_news = False  # False once a check has raised for them
-        self._awaits_update = False  # whether no update and no check came after the backward pass
+        self._stage = _Stage.UNKNOWN
+        self._gradients_are_news = True  # False once they are spent, or a check has raised for them
         self._optimizer_state_step = 0  # when that was last recorded
 
         self._backward_id = NO_BACKWARD  # of the latest hook
@@ -102,7 +113,7 @@ class StepTracker:
     def saw_anything(self) -> bool:
         """Tell whether any module's hook has run, in eager or in compiled code."""
         compiled = torch_private.version(self.report.forward)
-        return bool(self.sampler.steps or compiled or self._backward_passes)
+        return bool(self.sampler.steps or compiled or self._backward_passes or self._saw_transform)
 
     # The forward pass
 
@@ -121,7 +132,10 @@ class StepTracker:
 
     def on_call(self, module: WatchedModule, args: Any, kwargs: Any, output: Any) -> None:
         """Record a module's outputs, and hook their gradients and its inputs'. This is hot."""
-        if torch_private.transforming() or torch_private.tracing():
+        if torch_private.tracing():
+            return
+        if torch_private.transforming():
+            self._record_transformed(module, output)
             return
         # A checkpoint's recomputation is not recorded again, but its gradients are.
         moment = None
@@ -147,6 +161,19 @@ class StepTracker:
         for tensor in args if takes_one_tensor else tensors_among((*args, *kwargs.values())):
             if tensor.requires_grad and tensor is not output:
                 expect_gradient(tensor, module.as_consumer, self)
+
+    def _record_transformed(self, module: WatchedModule, output: Any) -> None:
+        """Record the values behind an output under `vmap` or `torch.func.grad`."""
+        self_checks.require("watch", self_checks.pausing_transforms)
+        forward = self._local.forward
+        if forward and forward.is_model_call:
+            moment = forward.moment
+        else:
+            moment = self.log.begin_moment(self._step, self._calls, is_counted=False)
+        self._saw_transform = True
+        with torch_private.outside_transforms():
+            for tensor in tensors(output):
+                self.log.record(torch.func.debug_unwrap(tensor), module.as_output, moment)
 
     def _find_forward(self, module: WatchedModule, args: Any, kwargs: Any) -> _ForwardPass:
         """Return the forward pass that a module's call belongs to, which it may begin.
@@ -284,8 +311,8 @@ class StepTracker:
         self._backward = self.log.begin_moment(self._step, call, is_counted=self._is_counted)
         self._backward_passes += 1
         self._awaits_backward = False
-        self._weights_may_have_changed = self._gradients_are_news = True
-        self._awaits_update = True
+        self._stage = _Stage.AWAITING_UPDATE
+        self._gradients_are_news = True
 
     def _end_compiled_backward(self) -> None:
         self._compiled_code_ran()  # so that the next step does not take a recomputation for its own
@@ -333,18 +360,21 @@ class StepTracker:
             place.full_weight_id = id(weight)
 
     def on_update(self, optimizer: Optimizer) -> None:
-        """Record the gradients that an optimizer has used: they may have changed since backward."""
+        """Note an optimizer's step, and record its gradients if other ranks have had a part."""
         with self.log.lock:
             self._notice_compiled_autograd()
-            weights = self.state.weights_of(optimizer)
-            if not weights:
+            if not self.state.adopt(optimizer):
                 return
-            self._weights_may_have_changed = True
-            self._awaits_update = False
+            self._stage = _Stage.UPDATED
             # What replays found is read only at a check, and must not come after its effects.
-            if not self.log.captured.exist:
-                moment = self._state_moment()
-                self.state.record_final_gradients(weights, moment, if_changed=self._trusts_stamps())
+            if self.log.captured.exist:
+                return
+            self._gradients_are_news = False
+            # With one process, what spoils a gradient after its backward pass is the optimizer's
+            # phase, and the weights will show it.
+            if _is_distributed():
+                weights, moment = self.state.weights_of(optimizer), self._state_moment()
+                self.state.record_final_gradients(weights, moment, if_changed=False)
 
     def before_check(self, *, is_last: bool) -> None:
         """Record all that compiled code has reported, and the state of the model."""
@@ -353,12 +383,16 @@ class StepTracker:
             self.log.collect_replays(self._step)
             # Between backward and the optimizer's step, the state has just been recorded. Any other
             # check may come before a checkpoint is saved, and takes nothing on trust.
-            is_mid_step = self._awaits_update and self.state.knows_optimizer() and not is_last
-            self._awaits_update = False
-            if is_mid_step and self._trusts_stamps():
+            is_mid_step = self._stage is _Stage.AWAITING_UPDATE and self.state.knows_optimizer()
+            if is_mid_step and not is_last and self._trusts_stamps():
                 self._record_changed_state()
             else:
                 self._record_whole_state()
+
+            if self._stage is _Stage.AWAITING_UPDATE:
+                self._stage = _Stage.UNKNOWN
+            elif self._stage is _Stage.UPDATED:
+                self._stage = _Stage.UPDATE_RECORDED
 
     def _record_changed_state(self) -> None:
         weights = self.state.weights()
@@ -374,16 +408,17 @@ class StepTracker:
     def _record_whole_state(self) -> None:
         # Compiled code may have run with no Python around it. Weights that an update has ruined
         # are the cause of what it found. Other bad weights are the effect.
-        if not self._weights_may_have_changed or self.log.captured.exist:
+        if self._stage is _Stage.RECORDED or self.log.captured.exist:
             self._collect_uncounted_steps()
 
-        moment = self._state_moment()
-        for place, weight in self.follow_model():
-            if place.is_watched and weight.grad is not None:  # which no hook has seen
-                self.log.record(weight.grad, place.as_gradient, moment)
+        new_weights, weights = self.follow_model(), self.state.weights()
+        # A graph that was captured before the watch began makes gradients with no hook at all.
+        is_unhooked = self._gradients_are_news and not self._backward_passes
+        unhooked = weights if is_unhooked else new_weights
+        self.state.record_unhooked_gradients(unhooked, self._state_moment())
 
-        weights, moment = self.state.weights(), self._state_moment()
-        if self._gradients_are_news:
+        moment = self._state_moment()
+        if self._gradients_are_news and not is_unhooked:
             self.state.record_final_gradients(weights, moment, if_changed=False)
         self.state.record_weights(weights, moment, frozen_too=True)
         self._collect_uncounted_steps()
@@ -397,8 +432,7 @@ class StepTracker:
 
     def _trusts_stamps(self) -> bool:
         """Tell whether a write to a tensor changes its version. Collectives and replays do not."""
-        distributed = dist.is_available() and dist.is_initialized()
-        return not distributed and not self.log.captured.exist
+        return not _is_distributed() and not self.log.captured.exist
 
     def after_error(self) -> None:
         """Let the next check pass over the gradients that this one has raised for."""
@@ -414,11 +448,12 @@ class StepTracker:
 
         Doing so before their next use covers any optimizer, and updates that are written by hand.
         """
-        if not self._weights_may_have_changed:
+        stage, self._stage = self._stage, _Stage.RECORDED
+        if stage is _Stage.RECORDED:
             return
-        self._weights_may_have_changed = False
-        moment = self._state_moment()
-        self.state.record_weights(self.state.weights(), moment, frozen_too=not self._calls)
+        weights, moment = self.state.weights(), self._state_moment()
+        if not (stage is _Stage.UPDATE_RECORDED and self.state.are_as_recorded(weights)):
+            self.state.record_weights(weights, moment, frozen_too=not self._calls)
         self.state.record_buffers(moment)
 
     def _state_moment(self) -> Moment:
@@ -432,3 +467,7 @@ def _is_first_run() -> bool:
     if torch_private.transforming() or torch_private.tracing():
         return False
     return torch_private.backward_id() == NO_BACKWARD
+
+
+def _is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()

@@ -29,6 +29,7 @@ _CHECKS = (
     self_checks.views,
     self_checks.special_tensors,
     self_checks.transforms,
+    self_checks.fused_norms,
     self_checks.gradient_hooks,
     self_checks.checkpoint_detection,
     self_checks.compiled_code,
