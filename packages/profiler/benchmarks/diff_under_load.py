@@ -1,7 +1,8 @@
 """Whether `diff` catches 20% more work, and passes the same work, while other programs compete.
 
-Each run is recorded beside 0 to 3 busy processes for each core, drawn at random. Every run is then
-compared with every other of its workload.
+Each run is recorded beside 0 to 3 busy processes for each core, drawn at random. On a machine that
+is busy already, `python diff_under_load.py N` starts at most N in all. Every run is then compared
+with every other of its workload.
 """
 
 import collections
@@ -29,6 +30,7 @@ LEAST_CAUGHT, MOST_FALSE_ALARMS = 0.95, 0.02
 
 warnings.filterwarnings("ignore", ".*Profiler clears events")
 draw = random.Random(0)
+most_competitors = int(sys.argv[1]) if sys.argv[1:] else 3 * os.cpu_count()
 
 
 def torch_step(layers=LAYERS, rows=ROWS):
@@ -76,7 +78,7 @@ def competitors():
     # The line that each prints says that it has started.
     command = [sys.executable, "-Sc", "print(flush=True)\nwhile True: pass"]
     with contextlib.ExitStack() as stack:
-        for _ in range(draw.randint(0, 3 * os.cpu_count())):
+        for _ in range(draw.randint(0, most_competitors)):
             process = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))
             stack.callback(process.kill)
             process.stdout.readline()
@@ -109,6 +111,15 @@ def cells(more, same):
     ]
 
 
+def compare(make, change, recorder):
+    """Count the verdicts on more work, and on the same work."""
+    base, heavier = make(), make(**change)
+    before, after = zip(
+        *[(run(base, recorder), run(heavier, recorder)) for _ in range(RUNS)], strict=True
+    )
+    return verdicts(itertools.product(before, after)), verdicts(itertools.permutations(before, 2))
+
+
 print_setup("diff on a loaded machine", "jax", "torch")
 rows, all_more, all_same = [], collections.Counter(), collections.Counter()
 for label, make, change, recorder in (
@@ -118,17 +129,16 @@ for label, make, change, recorder in (
     ("JAX, a sixth layer", jax_step, MORE_LAYERS, ours("jax")),
     ("JAX, a larger batch", jax_step, MORE_ROWS, ours("jax")),
 ):
-    base, heavier = make(), make(**change)
-    before, after = zip(
-        *[(run(base, recorder), run(heavier, recorder)) for _ in range(RUNS)], strict=True
-    )
-    more = verdicts(itertools.product(before, after))
-    same = verdicts(itertools.permutations(before, 2))
+    more, same = compare(make, change, recorder)
     rows.append([label, *cells(more, same)])
     all_more, all_same = all_more + more, all_same + same
 rows.append(["all", *cells(all_more, all_same)])
+# This trace holds no count of the change, so only the times can show it.
+uncounted = compare(torch_step, MORE_ROWS, ours("torch"))
+rows.append(["apart: torch, a larger batch, without shapes", *cells(*uncounted)])
 print_table(["20% more work", "caught", "called ok", "false alarms", "inconclusive"], rows)
 
+print(f"load average: {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores")
 caught = all_more["regression"] / all_more.total()
 false_alarms = all_same["regression"] / all_same.total()
 print(f"caught: {caught:.1%}, {'meets' if caught >= LEAST_CAUGHT else 'MISSES'} {LEAST_CAUGHT:.0%}")

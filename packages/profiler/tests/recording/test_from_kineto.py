@@ -51,6 +51,8 @@ def test_what_torch_writes_is_converted_whole_and_by_the_quick_way(tmp_path, opt
     assert_converts(data)
     _, repeated = from_kineto._cut_out_repeats(data)
     assert len(repeated.kind) > 0.9 * len(events(data))
+    # An argument that differs from step to step must not make each event a kind of its own.
+    assert repeated.kind.max() < len(repeated.kind) / 3
     assert_converts(json.dumps(json.loads(data)).encode())  # another layout
 
 

@@ -39,7 +39,7 @@ def _runs_ahead(steps: Steps, *, lag: Array) -> bool:
     if len(steps) == 1:
         return bool(lag[0] > _GROWTH_SHARE * steps.period[0])
     grows = lag[-1] - lag[0] > _GROWTH_SHARE * steps.period[1:].sum()
-    return bool(grows or lag.max() > steps.period.mean())
+    return bool(grows or (lag[:-1] > steps.period[1:]).any())
 
 
 def _by_launches(table: EventTable, steps: Steps) -> tuple[Array, Array] | None:

@@ -38,7 +38,8 @@ _EVENT = re.compile(
     rb'\{\n    ("ph": "[Xi]",\s++"cat": "(?!user_annotation)[^\n]*+\n    (?:"s": "t",\n    )?'
     rb'"name": "(?!' + re.escape(_labels.METADATA.encode()) + rb")[^\n]*+\n[^\n]*+\n[^\n]*+\n)"
     rb'    "ts": ([0-9]++\.[0-9]{3})(?:,\n    "dur": |\n)([0-9]++\.[0-9]{3}|)\s++,\n'
-    rb'    "args": \{\s++(?:"External id": [0-9]++,)?(?:"Sequence number": ([0-9]{1,18}),)?'
+    rb'    "args": \{\s++(?:"External id": [0-9]++,)?(?:"Record function id": [0-9]++, )?'
+    rb'(?:"Sequence number": ([0-9]{1,18}),)?'
     rb'(?:([^\n]*)"Ev Idx": [0-9]++\n    |([^}]*+))\}\n  \},\s*+'
 )
 _FLOW_ARROW = re.compile(rb'\{\n    "ph": "[sf]"[^}]*+\},')
