@@ -118,6 +118,13 @@ def test_weights_are_covered_once_each_and_do_not_move_the_loss_scale():
     assert watcher.health().loss_scale > 0.1
 
 
+def test_a_modules_records_begin_with_its_weights():
+    with watch(model := nn.Linear(2, 2)) as watcher:
+        model(torch.ones(2)).sum().backward()
+    kinds = [record["kind"] for record in watcher.health().records]
+    assert kinds == ["weight", "activation", "gradient", "weight_gradient"]
+
+
 def test_table_and_plot(monkeypatch):
     model = sequential(**{"$a_$": nn.Identity(), "fc": nn.Linear(4, 2)})
     with watch(model) as watcher:

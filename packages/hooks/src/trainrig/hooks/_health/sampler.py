@@ -12,11 +12,13 @@ from .._core import torch_private
 from .._core.gradients import on_gradient
 from .._core.values import floats, widened
 from .histogram import histogram
-from .report import ACTIVATION, GRADIENT, KINDS, WEIGHT, WEIGHT_GRADIENT
+from .report import ACTIVATION, GRADIENT, WEIGHT, WEIGHT_GRADIENT
 from .scaling import SCALINGS, Scaling, in_plain_bins, scaled_histograms
 
 # A tensor of this many values takes little more room than its histograms.
 _MOST_VALUES_KEPT = 1 << 14
+# Release 0.1.0 had no records of weights. With those first, a module's last record is as it was.
+_KINDS_IN_ORDER_OF_USE = WEIGHT, ACTIVATION, GRADIENT, WEIGHT_GRADIENT
 
 
 class _Tally:
@@ -183,7 +185,7 @@ class Sampler:
             )
         counts = {}
         for module, name in enumerate(names):
-            for kind in KINDS:
+            for kind in _KINDS_IN_ORDER_OF_USE:
                 if (module, kind) in tallies:
                     counts[name, kind] = tallies[module, kind].on_host(dtype, scaling)
         return counts
