@@ -56,7 +56,8 @@ def test_what_torch_writes_is_converted_whole_and_by_the_quick_way(tmp_path, opt
     assert_converts(json.dumps(json.loads(data)).encode())  # another layout
 
 
-def test_generated_gpu_events():
+def test_generated_gpu_events(monkeypatch):
+    monkeypatch.setattr(from_kineto, "_PIECE_BYTES", 1000)
     draw, entries = random.Random(0), []
     for index in range(300):
         on_gpu = draw.random() < 0.5

@@ -10,7 +10,7 @@ reads that too: a new layout is slower, and loses nothing.
 import itertools
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,17 +33,19 @@ _KIND = "trainrig kind"
 
 # The groups are the head, the start, the duration, the sequence number, and the other arguments of
 # an event on the host or else of one on a device. An annotation and its metadata are left to
-# `chrome`, which pairs them by their times.
+# `chrome`, which pairs them by their times. `(?:x|)` matches sooner than `(?:x)?`.
 _EVENT = re.compile(
-    rb'\{\n    ("ph": "[Xi]",\s++"cat": "(?!user_annotation)[^\n]*+\n    (?:"s": "t",\n    )?'
-    rb'"name": "(?!' + re.escape(_labels.METADATA.encode()) + rb")[^\n]*+\n[^\n]*+\n[^\n]*+\n)"
+    rb'\{\n    ("ph": "[Xi]",\s++"cat": "(?!user_annotation).*+\n    (?:"s": "t",\n    |)'
+    rb'"name": "(?!' + re.escape(_labels.METADATA.encode()) + rb").*+\n.*+\n.*+\n)"
     rb'    "ts": ([0-9]++\.[0-9]{3})(?:,\n    "dur": |\n)([0-9]++\.[0-9]{3}|)\s++,\n'
-    rb'    "args": \{\s++(?:"External id": [0-9]++,)?(?:"Record function id": [0-9]++, )?'
-    rb'(?:"Sequence number": ([0-9]{1,18}),)?'
-    rb'(?:([^\n]*)"Ev Idx": [0-9]++\n    |([^}]*+))\}\n  \},\s*+'
+    rb'    "args": \{\s++(?:"External id": [0-9]++,|)(?:"Record function id": [0-9]++, |)'
+    rb'(?:"Sequence number": ([0-9]{1,18}),|)'
+    rb'(?:(.*)"Ev Idx": [0-9]++\n    |([^}]*+))\}\n  \},\s*+'
 )
 _FLOW_ARROW = re.compile(rb'\{\n    "ph": "[sf]"[^}]*+\},')
 _START_OF_EVENTS = b'"traceEvents": ['
+_START_OF_EVENT = b'{\n    "ph": '
+_PIECE_BYTES = 1 << 18
 _SEPARATOR = b"\0"  # Kineto writes C strings, so its text holds none
 
 # The tags of the fields that are encoded here: see `schema`.
@@ -121,34 +123,78 @@ def _without_nulls(values: dict[str, Any]) -> dict[str, Any]:
 # Reading
 
 
+class _Matches:
+    """What the pattern finds in the JSON. A *text* is an event's head and its arguments."""
+
+    def __init__(self, data: bytes) -> None:
+        self.texts: Codes[tuple[bytes, ...]] = Codes()
+        self._between: list[bytes] = []
+        columns = np.hstack(list(map(self._split, _pieces(data))))
+        # These have an entry for each event. An event with no sequence number has -1.
+        self.text, self.start_ns, self.duration_ns, self.sequence = columns
+        self.rest = _FLOW_ARROW.sub(b"", b"".join(self._between))
+
+    def _split(self, piece: bytes) -> Array:
+        parts = _EVENT.split(piece)
+        between, heads, starts, durations, sequence, *of_either = (parts[i::7] for i in range(7))
+        self._between.append(b"".join(between))
+        numbered = np.fromiter(map(bool, sequence), bool)
+        numbers = np.full(len(heads), -1)
+        numbers[numbered] = _integers(filter(None, sequence))
+        text = _codes(self.texts, zip(heads, *of_either, strict=True))
+        return np.array([text, _integers(starts), _integers(durations), numbers])
+
+
+def _pieces(data: bytes) -> Iterator[bytes]:
+    """Cut the JSON between events. A piece's matches stay in the cache, and reuse their memory."""
+    start = 0
+    while (end := data.find(_START_OF_EVENT, start + _PIECE_BYTES)) >= 0:
+        yield data[start:end]
+        start = end
+    yield data[start:]
+
+
 def _cut_out_repeats(data: bytes) -> tuple[bytes, _Repeated]:
     """Return the JSON with one example in place of each kind's events, and those events."""
-    parts = _EVENT.split(data)
-    between, heads, starts, durations, sequence, *of_either = (parts[i::7] for i in range(7))
-    arguments = [host or device or b"" for host, device in zip(*of_either, strict=True)]
-    arguments, counters = _cut_out_counters(arguments)
-    if any(sequence):
-        rows = np.flatnonzero(np.fromiter(map(bool, sequence), bool))
-        counters["Sequence number"] = _Counter(rows, _integers(filter(None, sequence)))
-    kinds: Codes[tuple[bytes, bytes]] = Codes()
-    kind = np.fromiter(map(kinds.__getitem__, zip(heads, arguments, strict=False)), np.int64)
+    found = _Matches(data)
+    # Most events have no counter, so only the texts that differ are searched for them.
+    arguments, counters = _cut_out_counters(
+        [host or device or b"" for _, host, device in found.texts]
+    )
+    for key, counter in counters.items():
+        counters[key] = _of_events(counter, found.text)
+    numbered = np.flatnonzero(found.sequence >= 0)
+    counters["Sequence number"] = _Counter(numbered, found.sequence[numbered])
+    kinds: Codes[tuple[bytes, ...]] = Codes()
+    heads = [head for head, _, _ in found.texts]
+    kind = _codes(kinds, zip(heads, arguments, strict=False))[found.text]
 
     # A kind's earliest event is its example, so that the trace keeps its origin.
-    start_ns = _integers(starts)
-    by_start = np.argsort(start_ns, kind="stable")
-    earliest = by_start[np.unique(kind[by_start], return_index=True)[1]]
+    earliest_ns = np.full(len(kinds), np.iinfo(np.int64).max)
+    np.minimum.at(earliest_ns, kind, found.start_ns)
     examples = []
-    for ((head, text), code), index in zip(kinds.items(), earliest.tolist(), strict=True):
+    for ((head, text), code), ns in zip(kinds.items(), earliest_ns.tolist(), strict=True):
         text = (b'"%b": %d, %b' % (_KIND.encode(), code, text)).rstrip(b", \n")
-        examples.append(b'{%b"ts": %b, "args": {%b}},' % (head, starts[index], text))
+        examples.append(b'{%b"ts": %d.%03d, "args": {%b}},' % (head, *divmod(ns, 1000), text))
 
-    rest = _FLOW_ARROW.sub(b"", b"".join(between))
-    reduced = rest.replace(_START_OF_EVENTS, _START_OF_EVENTS + b"\n".join(examples), 1)
-    return reduced, _Repeated(kind, start_ns, _integers(durations), counters)
+    reduced = found.rest.replace(_START_OF_EVENTS, _START_OF_EVENTS + b"\n".join(examples), 1)
+    return reduced, _Repeated(kind, found.start_ns, found.duration_ns, counters)
+
+
+def _codes(codes: Codes[tuple[bytes, ...]], keys: Iterable[tuple[bytes, ...]]) -> Array:
+    return np.fromiter(map(codes.__getitem__, keys), np.int64)
+
+
+def _of_events(counter: _Counter, text_of_event: Array) -> _Counter:
+    """Turn a counter of the distinct texts into one of the events that have them."""
+    position = np.full(len(text_of_event), -1)
+    position[counter.rows] = np.arange(len(counter.rows))
+    rows = np.flatnonzero(position[text_of_event] >= 0)
+    return _Counter(rows, counter.values[position[text_of_event[rows]]])
 
 
 def _cut_out_counters(arguments: list[bytes]) -> tuple[list[bytes], dict[str, _Counter]]:
-    """Return each event's arguments with null for its counters, and the counters' values."""
+    """Return each text of arguments with null for its counters, and the counters' values."""
     text = _SEPARATOR.join(arguments)
     counters = {}
     for key in _COUNTERS:
