@@ -157,7 +157,7 @@ def test_replay_has_the_run_s_modes_and_tells_when_a_fault_is_mended(tmp_path):
     modes = []
     mended.drop.register_forward_hook(lambda module, *call: modes.append(module.training))
     assert recorder.incidents[0].replay(mended, step_function(mended)) is None
-    assert (modes, mended.drop.training) == ([False], True)
+    assert (set(modes), mended.drop.training) == ({False}, True)
 
 
 def test_version_1_still_replays():

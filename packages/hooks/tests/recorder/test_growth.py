@@ -136,3 +136,28 @@ def test_float16_activations_are_reported_before_they_overflow():
     assert "overflows float16" in str(drift)
     assert drift.step < overflow.step - 20
     assert overflow.phase == "forward"
+    assert f"Drift was reported at step {drift.step}" in str(overflow)
+    assert "still good" not in str(overflow)
+
+
+def test_a_spike_names_its_row():
+    model = nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    recorder = FlightRecorder(model, optimizer, None)
+    batches = torch.randn(30, 16, 4)
+    batches[25, 11] *= 300
+    loop(recorder, optimizer, summed(model), batches)
+    assert [(i.step, i.kind, i.rows) for i in recorder.incidents] == [(25, "spike", (11,))]
+
+
+def test_a_layer_that_grows_from_zero_does_not_take_the_blame():
+    factor = 1
+    last = Fn(lambda x: Amplified.apply(x, factor))
+    model = sequential(adapter=nn.Linear(4, 4, bias=False), shift=Fn(lambda x: x - 5), last=last)
+    nn.init.zeros_(model.adapter.weight)
+    optimizer = torch.optim.Adam(model.parameters(), 1e-3)
+    recorder = FlightRecorder(model, optimizer, None)
+    loop(recorder, optimizer, summed(model), torch.rand(45, 8, 4))
+    factor = 1000
+    recorder.run(summed(model), torch.rand(8, 4))
+    assert [(i.module, i.phase) for i in recorder.incidents] == [("last", "backward")]

@@ -141,6 +141,7 @@ def test_skipping_equals_a_loop_that_leaves_out_each_bad_window(seed):
             if recorded or not bad & set(window):
                 scaler.unscale_(optimizer)
                 nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+                nn.utils.clip_grad_value_(model.parameters(), 0.1)
                 scaler.step(optimizer)
                 scaler.update()
             optimizer.zero_grad()
@@ -251,6 +252,45 @@ def test_the_step_may_consume_its_batch():
     recorder.step = FAULT_STEP
     recorder.run(function, batch_at(FAULT_STEP, "forward"))
     assert not mismatches(recorder.incidents, "forward")
+
+
+def test_a_running_variance_that_overflows_behind_a_finite_loss():
+    model = sequential(fc=nn.Linear(2, 2), norm=nn.BatchNorm1d(2))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    recorder = FlightRecorder(model, optimizer, None, on_fault="skip")
+    batches = torch.randn(9, 8, 2)
+    batches[5, 3] *= 1e21
+    loop(recorder, optimizer, summed(model), batches)
+    assert [(i.step, i.module, i.phase) for i in recorder.incidents] == [(5, "norm", "forward")]
+    assert model.norm.running_var.isfinite().all()
+
+
+def test_an_overflow_that_zeroes_every_gradient():
+    norm = Fn(lambda x: x * x.square().mean(-1, keepdim=True).rsqrt())
+    model = sequential(fc=nn.Linear(2, 2), norm=norm)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    recorder = FlightRecorder(model, optimizer, None)
+    with pytest.raises(NonFiniteError, match="every gradient zero") as raised:
+        loop(recorder, optimizer, summed(model), torch.full((1, 4, 2), 1e24))
+    assert raised.value.module == "norm"
+
+
+def test_gradients_that_are_rightly_zero_are_seldom_replayed():
+    model, calls = sequential(fc=nn.Linear(2, 2), hinge=Fn(lambda x: (x - 100).relu())), []
+    model.register_forward_pre_hook(lambda *call: calls.append(None))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    recorder = FlightRecorder(model, optimizer, None)
+    loop(recorder, optimizer, summed(model), torch.ones(100, 4, 2))
+    assert (recorder.incidents, len(calls)) == ([], 104)
+
+
+def test_a_packed_sequence_has_no_rows():
+    model = nn.LSTM(2, 2)
+    batch = nn.utils.rnn.pack_sequence([torch.ones(3, 2), torch.full((2, 2), math.nan)])
+    recorder = FlightRecorder(model, torch.optim.SGD(model.parameters(), 0.1), None)
+    with pytest.raises(NonFiniteError) as raised:
+        recorder.run(summed(lambda batch: model(batch[0])[1][0]), [batch])
+    assert (raised.value.phase, raised.value.incident.rows) == ("data", None)
 
 
 def test_a_fault_that_does_not_repeat_is_transient():

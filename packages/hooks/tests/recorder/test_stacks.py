@@ -74,9 +74,10 @@ def test_a_fault_of_the_compiler_is_told_from_one_of_the_model(tmp_path):
     with pytest.raises(NonFiniteError, match="only when compiled") as raised:
         recorder.run(summed(model), torch.ones(2, 2))
     incident = raised.value.incident
-    assert (incident.finding, incident.recurrence) == (None, "compiled_only")
-    with pytest.warns(RuntimeWarning, match="compiled"):
-        assert incident.replay(model, summed(model)) is None
+    assert (incident.finding.op, incident.recurrence) == ("compiled code", "compiled_only")
+    assert incident.replay(model, summed(model)) == incident.finding
+    sound = torch.compile(model._orig_mod, backend="eager")
+    assert incident.replay(sound, summed(sound)) is None
 
 
 def test_drift_in_a_compiled_model_is_seen_in_its_weights():

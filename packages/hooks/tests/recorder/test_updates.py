@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from trainrig.hooks import FlightRecorder, NonFiniteError
+from trainrig.hooks._recorder import reporter
 from trainrig.hooks._recorder.updates import guard
 
 from ..helpers import assert_identical
@@ -120,17 +121,98 @@ def test_a_weight_that_was_always_infinite_is_no_fault():
     assert recorder.incidents == []
 
 
-def test_an_overflow_after_the_weights_blew_up_blames_the_updates():
+def test_an_update_that_blows_up_the_weights_is_named_and_undone(tmp_path):
     model = Net()
     optimizer = torch.optim.SGD(model.parameters(), 1e-3)
-    recorder = FlightRecorder(model, optimizer, None, snapshot_every=4)
+    recorder = FlightRecorder(model, optimizer, tmp_path)
     train(model, optimizer, recorder, 10)
+    before = copy.deepcopy(model.state_dict())
     optimizer.param_groups[0]["lr"] = 1e20
-    with pytest.raises(NonFiniteError, match="diverged") as raised:
+    with pytest.raises(NonFiniteError, match=r"lr went from 0.001 to 1e\+20") as raised:
         train(model, optimizer, recorder, 20, first=10)
-    assert raised.value.phase == "optimizer"
-    assert "still good" not in str(raised.value)
-    assert model.head.weight.abs().max() < 1
+    assert_identical(model.state_dict(), before)
+    incident = raised.value.incident
+    assert (incident.step, incident.phase, incident.finding.op) == (10, "optimizer", "weight")
+    assert incident.finding.filename.endswith("planted.py")
+    assert incident.replay(model, step_function(model)) == incident.finding
+    with pytest.raises(ValueError, match="already ruined"):
+        incident.restore(model)
+
+
+def test_a_copy_of_weights_that_had_already_blown_up_is_not_called_good():
+    model = nn.Sequential(nn.Linear(2, 4), nn.Linear(4, 4), nn.Linear(4, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    recorder = FlightRecorder(model, optimizer, None)
+    loop(recorder, optimizer, summed(model), torch.randn(30, 8, 2))
+    optimizer.param_groups[0]["lr"] = 1e5
+    with pytest.raises(NonFiniteError, match="weights are ruined"):
+        loop(recorder, optimizer, summed(model), torch.randn(30, 8, 2))
+    assert [incident.kind for incident in recorder.incidents] == ["spike", "nonfinite"]
+
+
+@pytest.mark.parametrize("snapshot_every", [None, 4])
+def test_weights_that_blew_up_unseen_go_back_to_a_snapshot_or_end_the_run(snapshot_every):
+    model = Net()
+    optimizer, _ = optimizer_for(model)
+    recorder = FlightRecorder(
+        model, optimizer, None, on_fault="skip", snapshot_every=snapshot_every
+    )
+    train(model, optimizer, recorder, 10)
+    model.stem.weight.data *= 1e20
+    if snapshot_every:
+        train(model, optimizer, recorder, 20, first=10)
+        assert model.stem.weight.abs().max() < 1
+    else:
+        with pytest.raises(NonFiniteError, match="weights are ruined"):
+            train(model, optimizer, recorder, 20, first=10)
+    assert [(i.step, i.phase, i.module) for i in recorder.incidents] == [(10, "optimizer", "stem")]
+
+
+@pytest.mark.parametrize("rate", [math.nan, 1e20])
+def test_skipping_gives_up_when_no_update_ever_holds(rate, monkeypatch):
+    monkeypatch.setattr(reporter, "MOST_FAULTS_IN_A_ROW", 5)
+    model = Net()
+    optimizer, _ = optimizer_for(model)
+    recorder = FlightRecorder(model, optimizer, None, on_fault="skip")
+    train(model, optimizer, recorder, 10)
+    optimizer.param_groups[0]["lr"] = rate
+    with pytest.raises(NonFiniteError, match="5 faults with no good update"):
+        train(model, optimizer, recorder, 30, first=10)
+    assert model.stem.weight.abs().max() < 1
+
+
+def test_skipping_goes_on_while_some_updates_hold(monkeypatch):
+    monkeypatch.setattr(reporter, "MOST_FAULTS_IN_A_ROW", 3)
+    model = nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    recorder = FlightRecorder(model, optimizer, None, on_fault="skip")
+    batches = torch.ones(20, 1, 2)
+    batches[::3] = math.nan
+    loop(recorder, optimizer, summed(model), batches)
+    assert len(recorder.incidents) == 7
+
+
+@pytest.mark.parametrize("keyword", [False, True])
+def test_a_step_inside_a_closure_is_skipped_and_its_settings_are_seen(keyword):
+    model = nn.Linear(2, 1)
+    optimizer = torch.optim.AdamW(model.parameters())
+    recorder = FlightRecorder(model, optimizer, None, on_fault="skip")
+
+    def step(value, rate):
+        def closure():
+            optimizer.param_groups[0]["lr"] = rate
+            optimizer.zero_grad()
+            return recorder.run(summed(model), torch.full((1, 2), value))
+
+        optimizer.step(closure=closure) if keyword else optimizer.step(closure)
+
+    step(1.0, 1e-3)
+    step(1.0, 1e-3)
+    before = copy.deepcopy(model.state_dict())
+    step(math.nan, 1e-3)
+    step(1.0, math.nan)
+    assert_identical(model.state_dict(), before)
+    assert [incident.phase for incident in recorder.incidents] == ["data", "optimizer"]
 
 
 def test_restore_snapshot_by_hand():

@@ -51,7 +51,7 @@ _CHECKS = (
 )
 
 
-_RAN_EAGERLY = (
+RAN_EAGERLY = (
     "compiled code ran eagerly, so a fault that appears only under torch.compile would not show"
 )
 _OTHER_THREAD = "part of the step ran on another thread, whose ops are not tracked"
@@ -136,7 +136,7 @@ class _Run:
         """Call this once the state is restored."""
         unseen = list(self._judge.unseen)
         if self._ran_compiled_code:
-            unseen.append(_RAN_EAGERLY)
+            unseen.append(RAN_EAGERLY)
         if self._tracker.sources.other_thread_ran:
             unseen.append(_OTHER_THREAD)
         if self._bad_copies:

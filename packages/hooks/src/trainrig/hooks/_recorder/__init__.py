@@ -2,9 +2,10 @@
 
 `recorder` is the public class. Its `monitor` sees each step: it keeps what the step starts from
 (`replay`), and afterwards reads the loss and the gradient norm (`signals`). A healthy step ends
-there. A bad one is run again to find its cause (`diagnosis`), and goes to the `reporter`, which
-logs and stores it (`incidents`). `updates` does the same for the optimizer's step, and keeps the
-snapshots. `trainers` connects the monitor to loops that the user does not write.
+there. A bad one (`faults`, `growth_monitor`) is run again to find its cause (`diagnosis`), and goes
+to the `reporter`, which logs and stores it (`incidents`). `updates` does the same for the
+optimizer's step, and keeps the snapshots. `trainers` connects the monitor to loops that the user
+does not write.
 
 Terms:
 

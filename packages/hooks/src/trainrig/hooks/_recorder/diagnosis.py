@@ -1,8 +1,7 @@
 """Finds the cause of a bad step by running it again, on all ranks together."""
 
 import contextlib
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,20 +9,24 @@ from .._core.attachment import eager
 from .._core.patterns import label
 from .._core.stack import Phase
 from .._core.values import all_finite, floats, widened
-from .._find_nan.finding import Finding
+from .._find_nan.finding import Finding, Link
 from .incidents.incident import Recurrence
 from .ranks import Ranks
 from .replay.replayer import Replayer
-from .replay.rows import row_count, rows_with_bad_values, search_rows, with_only
+from .replay.rows import MOST_SEARCHED_ROWS, row_count, rows_with_bad_values, search_rows, with_only
 from .replay.start import Start
-from .signals.growth_origin import growth_origin
+from .signals.findings import untraced_finding, with_root
+from .signals.growth import SPIKE_FACTOR
+from .signals.growth_origin import growth_origin, growths_of
 from .signals.magnitudes import Magnitudes, Place, Sample
-from .signals.vitals import Vitals, read_vitals
+from .signals.vitals import Vitals
 from .training import Training, module_of
 
 # A fault in an earlier phase on one rank causes those in the later phases on the others.
 _PHASE_ORDER = ("data", "forward", "backward", "optimizer", "communication")
 _DIVERGED_GROWTH = 1000
+# The run goes on after a spike, so its search must be short.
+_MOST_ROWS_OF_SPIKE = 2
 
 
 @dataclass
@@ -45,6 +48,8 @@ class Diagnosis:
     suspects: list[int] = field(default_factory=list)
     # For a finite growth, the sizes that it was measured against.
     usual: dict[Place, float] | None = None
+    # Whether the step only overflowed because the updates had blown up the weights.
+    has_diverged: bool = False
 
     def adopt(self, finding: Finding, culprit: int | None) -> None:
         """Take `finding` as the cause."""
@@ -71,15 +76,11 @@ class Diagnostician:
 
     def fails(self, starts: Sequence[Start]) -> bool:
         """Tell whether these steps, compiled if they were, go bad on any rank."""
-        with self._replayer.trial():
-            loss = self._replayer.run(starts)
-            vitals, _ = read_vitals(self._training, self._ranks, loss)
-        return not vitals.is_finite
+        return not self._replayer.vitals(starts, self._ranks).is_finite
 
     def first_impression(self, vitals: Vitals) -> Diagnosis:
         """Return what a non-finite step shows without a replay."""
-        suspects = [index for index, loss in enumerate(vitals.losses) if not math.isfinite(loss)]
-        if suspects:
+        if suspects := vitals.bad_forward_passes:
             return Diagnosis("forward", culprit=suspects[0], suspects=suspects)
         return Diagnosis("backward")
 
@@ -91,22 +92,32 @@ class Diagnostician:
             if self._trace(diagnosis, starts):
                 diagnosis.recurrence = "repeats"
                 break
-            if self.fails(starts):
+            vitals = self._replayer.vitals(starts, self._ranks)
+            if not vitals.is_finite:
                 with eager:
-                    diagnosis.recurrence = "repeats" if self.fails(starts) else "compiled_only"
+                    is_compiled = not self.fails(starts)
+                diagnosis.recurrence = "compiled_only" if is_compiled else "repeats"
+                model = self._training.modules[""]
+                found = untraced_finding(model, vitals, is_compiled=is_compiled)
+                diagnosis.adopt(found, diagnosis.culprit)
                 break
         else:
             diagnosis.recurrence = "transient"
             starts = window[-1:]
 
         diagnosis.step_count = len(starts)
-        if diagnosis.finding is None:
+        if diagnosis.finding is None or diagnosis.recurrence == "compiled_only":
             self._name_bad_gradient(diagnosis)
         if diagnosis.recurrence != "transient" and len(starts) == 1:
             self._find_rows(diagnosis, starts[0])
+        if diagnosis.phase == "data" and diagnosis.rows is None:
+            diagnosis.notes.append(
+                "No row of the batch explains it. It may be in state that the step carries over, "
+                "such as a hidden state, which then needs a reset."
+            )
 
-    def explain_error(self, start: Start) -> Diagnosis | None:
-        """Return the diagnosis of a step that raised, if a NaN or Inf made it."""
+    def find_cause(self, start: Start) -> Diagnosis | None:
+        """Return the diagnosis of a step that raised or learned nothing, if NaN or Inf did that."""
         diagnosis = Diagnosis("forward", recurrence="repeats")
         with diagnosis.noting_failure():  # an error with another cause comes again
             if self._trace(diagnosis, [start]):
@@ -114,22 +125,30 @@ class Diagnostician:
         return diagnosis if diagnosis.finding else None
 
     def note_divergence(self, diagnosis: Diagnosis, usual: Magnitudes) -> None:
-        """Say so if the op only overflowed because the updates had blown up the weights."""
+        """Blame the updates if the op only overflowed because they had blown up the weights."""
+        blown_up = self._blown_up_weight(usual)
+        if blown_up is None or diagnosis.finding is None:
+            return
+        size, before, name = blown_up
+        note = f"{name} grew from {before:.3g} to {size:.3g}, so the run had diverged"
+        filename, lineno = self._training.update_line
+        root = Link(f"{size:.3g}", "weight", module_of(name), "optimizer", filename, lineno, note)
+        diagnosis.adopt(with_root(root, diagnosis.finding), None)
+        diagnosis.has_diverged, diagnosis.rows = True, None
+
+    def _blown_up_weight(self, usual: Magnitudes) -> tuple[float, float, str] | None:
+        """Return the size, usual size and name of the largest weight that has grown wildly."""
         sample = Sample()
         sample.add_weights(self._training)
-        blown_up = []
-        for place, now in sample.read().items():
-            if place.kind == "weight" and place in usual:
-                before = usual[place].size
-                if now.size > _DIVERGED_GROWTH * max(before, 0.1):
-                    blown_up.append((now.size, before, place.name))
-        if found := self._ranks.first(max(blown_up, default=None)):
-            size, before, name = found[1]
-            diagnosis.phase = "optimizer"
-            diagnosis.notes.append(
-                f"The latest updates took {name} from {before:.3g} to {size:.3g}, so the run had "
-                "diverged before this step. Lower the learning rate, and go back to older weights."
-            )
+        now = sample.read()
+        sizes = {place: magnitude.size for place, magnitude in usual.items()}
+        blown_up = [
+            (now[place].size, sizes[place], place.name)
+            for place, growth in growths_of(now, sizes).items()
+            if growth > _DIVERGED_GROWTH
+        ]
+        found = self._ranks.first(max(blown_up, default=None))
+        return found[1] if found else None
 
     def explain_spike(
         self, diagnosis: Diagnosis, start: Start, previous: Start | None, usual: Magnitudes
@@ -137,15 +156,20 @@ class Diagnostician:
         """Find where the step departs from the `usual` magnitudes."""
         now = self._replayer.sample(start)
         sizes = {place: magnitude.size for place, magnitude in usual.items()}
-        # Samples do not see inside compiled code. There, the step before is the yardstick.
-        has_gaps = any(place not in sizes for place in now)
-        if any(self._ranks.gather(has_gaps)) and previous:
-            for place, magnitude in self._replayer.sample(previous).items():
-                sizes.setdefault(place, magnitude.size)
-
+        if previous:
+            sizes = _yardstick(now, sizes, self._replayer.sample(previous))
         self.explain_growth(diagnosis, now, sizes)
         if diagnosis.finding is None:
             self._name_largest_gradient(diagnosis)
+
+    def find_rows_of_spike(self, diagnosis: Diagnosis, start: Start, limit: float) -> None:
+        """Find the rows without which the gradient norm stays under `limit`."""
+
+        def is_spike(vitals: Vitals) -> bool:
+            return not vitals.is_finite or (vitals.gradient_norm or 0) > limit
+
+        if diagnosis.phase != "optimizer":
+            self._search_rows(diagnosis, start, is_spike, _MOST_ROWS_OF_SPIKE)
 
     def explain_growth(
         self, diagnosis: Diagnosis, now: Magnitudes, usual: dict[Place, float]
@@ -177,27 +201,37 @@ class Diagnostician:
         return True
 
     def _find_rows(self, diagnosis: Diagnosis, start: Start) -> None:
+        if diagnosis.phase == "data":
+            diagnosis.rows = self._from_culprit(diagnosis, rows_with_bad_values(start.batch))
+        if diagnosis.rows is None:
+            self._search_rows(diagnosis, start, lambda vitals: not vitals.is_finite)
+
+    def _search_rows(
+        self,
+        diagnosis: Diagnosis,
+        start: Start,
+        is_bad: Callable[[Vitals], bool],
+        most: int = MOST_SEARCHED_ROWS,
+    ) -> None:
         if diagnosis.culprit is None and self._ranks.count > 1:
             return
         is_culprit = self._ranks.index == (diagnosis.culprit or 0)
 
-        def from_culprit(value: Any) -> Any:
-            return self._ranks.gather(value)[diagnosis.culprit or 0]
-
         def fails_with(rows: list[int]) -> bool:
             batch = with_only(start.batch, rows) if is_culprit else start.batch
             try:
-                return self.fails([start._replace(batch=batch)])
+                return is_bad(self._replayer.vitals([start._replace(batch=batch)], self._ranks))
             except (ValueError, RuntimeError, AssertionError):  # a check that met the bad value
                 if self._ranks.count > 1:
                     raise
                 return True
 
-        if diagnosis.phase == "data":
-            diagnosis.rows = from_culprit(rows_with_bad_values(start.batch))
-        count = from_culprit(row_count(start.batch))
-        if diagnosis.rows is None and count and count > 1:
-            diagnosis.rows = search_rows(count, fails_with)
+        count = self._from_culprit(diagnosis, row_count(start.batch))
+        if count and count > 1:
+            diagnosis.rows = search_rows(count, fails_with, most)
+
+    def _from_culprit(self, diagnosis: Diagnosis, value: Any) -> Any:
+        return self._ranks.gather(value)[diagnosis.culprit or 0]
 
     def _name_bad_gradient(self, diagnosis: Diagnosis) -> None:
         """With no op to name, give the bad gradient that the backward pass reached first."""
@@ -224,6 +258,28 @@ class Diagnostician:
             f"On replay, no output or gradient of a module stood out. The largest gradient in the "
             f"step itself was that of {label(name)}."
         )
+
+
+def _yardstick(
+    now: Magnitudes, sampled: dict[Place, float], step_before: Magnitudes
+) -> dict[Place, float]:
+    """Return the sizes to measure a spike against.
+
+    Samples may be stale, and do not see inside compiled code. A replay of the step before is fresh,
+    but runs on the present weights, and so hides a spike that those have caused.
+    """
+    fresh = dict(sampled)
+    for place, magnitude in step_before.items():
+        if place.kind != "weight":
+            fresh[place] = max(magnitude.size, sampled.get(place, 0))
+    if max(growths_of(now, fresh).values(), default=0) >= SPIKE_FACTOR:
+        return fresh
+
+    for place, size in sampled.items():
+        # A small output that has multiplied is an adapter that started at zero.
+        if not (place.kind == "output" and place in now and now[place].size < 1):
+            fresh[place] = size
+    return fresh
 
 
 def _same_place(first: Finding, second: Finding) -> bool:

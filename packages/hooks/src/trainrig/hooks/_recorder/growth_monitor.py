@@ -1,5 +1,7 @@
 """Applies the rules for spikes and drift to finite steps, and reports what they find."""
 
+import math
+
 import torch
 
 from .._core.patterns import label
@@ -27,6 +29,7 @@ class GrowthMonitor:
 
     def __init__(self, ranks: Ranks, diagnostician: Diagnostician, reporter: Reporter) -> None:
         self.schedule = Schedule()
+        self.last_drift_step: int | None = None
         self._ranks = ranks
         self._diagnostician = diagnostician
         self._reporter = reporter
@@ -48,6 +51,8 @@ class GrowthMonitor:
         diagnosis = Diagnosis("backward")
         with diagnosis.noting_failure():
             self._diagnostician.explain_spike(diagnosis, start, previous, self.usual())
+            # A few rows by themselves have a noisier gradient than a whole batch.
+            self._diagnostician.find_rows_of_spike(diagnosis, start, math.sqrt(norm * largest))
         headline = (
             f"spike. The gradient norm is {norm:.3g}, {norm / largest:.3g} times the largest of "
             "the steps before."
@@ -76,6 +81,7 @@ class GrowthMonitor:
     def _report_drift(
         self, step: int, headline: str, drift: Drift | None, now: Magnitudes, start: Start
     ) -> None:
+        self.last_drift_step = step
         # Growth among values below 1 is common in a healthy run, and is not where drift begins.
         before = {place: max(m.size, 1) for place, m in drift.before.items()} if drift else {}
         diagnosis = Diagnosis("forward")

@@ -1,26 +1,27 @@
-"""Sees each step of one model, and deals with those that are not finite."""
+"""Sees each step and each update of one model, and hands on those that look wrong."""
 
 import contextlib
 import math
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .diagnosis import Diagnosis, Diagnostician
+from .diagnosis import Diagnostician
+from .faults import FaultHandler
 from .growth_monitor import GrowthMonitor
 from .options import Options
 from .ranks import Ranks
 from .replay.replayer import Replayer
-from .replay.start import SavedBuffers, Start, StepFunction
-from .reporter import Event, Log, Reporter, error_for
+from .replay.start import Start, StepFunction
+from .reporter import Log, Reporter
 from .signals.magnitudes import Magnitudes, Sample, keep_hooks_uncompiled
 from .signals.vitals import Vitals, loss_in, read_vitals
 from .training import Training, weights_of
 from .updates.supervisor import Supervisor
-from .window import Window
 
 # The optimizer's state is twice the size of the weights, and seldom goes bad without them.
 _SAMPLES_PER_STATE_CHECK = 4
@@ -38,15 +39,16 @@ class Monitor:
         keep_hooks_uncompiled()
         self.training = training
         self._log = log
-        self._options = options
         self._ranks = ranks = Ranks(options.group)
-        self._buffers = SavedBuffers(training.modules)
-        self._replayer = Replayer(training, self._buffers)
-        self._reporter = Reporter(log, training, ranks)
+        self._replayer = Replayer(training)
+        self._reporter = Reporter(log, training, ranks, options)
         self._diagnostician = Diagnostician(training, ranks, self._replayer)
         self._growth = GrowthMonitor(ranks, self._diagnostician, self._reporter)
         self.updates = Supervisor(training, ranks, options, self._replayer, self._reporter)
-        self._window = Window()
+        self._faults = FaultHandler(
+            training, self._diagnostician, self._reporter, self._growth, self.updates
+        )
+        self._window = self._faults.window
 
         # The latest step, and the last finite one before it.
         self._step = 0
@@ -60,7 +62,7 @@ class Monitor:
         self._optimizer_hooks = contextlib.ExitStack()
         for optimizer in training.optimizers:
             # The optimizer's step may be compiled, and our hooks are no part of its graph.
-            before = optimizer.register_step_pre_hook(torch.compiler.disable(self._before_update))
+            before = optimizer.register_step_pre_hook(torch.compiler.disable(self._before_step))
             after = optimizer.register_step_post_hook(torch.compiler.disable(self._after_update))
             self._optimizer_hooks.enter_context(before)
             self._optimizer_hooks.enter_context(after)
@@ -87,16 +89,16 @@ class Monitor:
         except _ERRORS_OF_CHECKS as error:
             if not self.explain(error):
                 raise
-            return torch.full((), math.nan, device=self._device())
+            return torch.full((), math.nan, device=self.training.device)
         self.finish(loss_in(result))
         return result
 
     def begin(self, function: StepFunction, batch: Any, step: int) -> None:
         """Keep what the step starts from. `function(batch)` must be able to repeat it."""
         self.stop_sampling()
-        self._step = step
-        self._start = Start.now(function, batch, self._device())
-        self._buffers.save()
+        self._step, self._log.next_step = step, step + 1
+        self._start = Start.now(function, batch, self.training.device)
+        self.training.buffers.save()
         self._sample = Sample() if self._growth.schedule.is_due() else None
         if self._sample:
             self._sample_hooks.enter_context(self._sample.of_step(self.training.modules, batch))
@@ -115,11 +117,14 @@ class Monitor:
         window.add(self._start, vitals.loss_scale)
         window.has_gradients = window.has_gradients or vitals.gradient_norm is not None
 
-        if window.is_spoiled and math.isfinite(vitals.loss):
-            self._drop_gradients(goes_on=True)
+        if not window.is_spoiled:
+            self._faults.skipper.cancel()
+
+        if window.is_spoiled and not vitals.bad_forward_passes:
+            self._faults.drop_gradients(goes_on=True)
         elif not vitals.is_finite:
-            self._on_non_finite(vitals)
-        else:
+            self._faults.on_non_finite(self._step, vitals)
+        elif not self._faults.on_finite(self._step, vitals.gradient_norm, self._start):
             self._on_finite(self._start, vitals, magnitudes)
 
     def explain(self, error: Exception, *, ends_run: bool = False) -> bool:
@@ -131,14 +136,12 @@ class Monitor:
         can_replay = self._ranks.count == 1 and not isinstance(error, torch.OutOfMemoryError)
         if not (can_replay and isinstance(error, _ERRORS_OF_CHECKS) and self._start):
             return False
-        diagnosis = self._diagnostician.explain_error(self._start)
+        diagnosis = self._diagnostician.find_cause(self._start)
         if diagnosis is None:
             return False
         self._log.history.add(self._step, math.nan, None)
-        self._window.add(self._start, float(self.training.loss_scale(self._device())))
-        headline = f"NaN or Inf made the step raise {type(error).__name__}."
-        if not self._report_ruined_weights():
-            self._report_fault(headline, diagnosis, ends_run=ends_run or self._options.raises)
+        self._window.add(self._start, float(self.training.loss_scale(self.training.device)))
+        self._faults.on_error(self._step, error, diagnosis, ends_run=ends_run)
         return True
 
     def _read(self, loss: Tensor) -> tuple[Vitals, Magnitudes | None]:
@@ -155,13 +158,14 @@ class Monitor:
         if magnitudes is not None:
             # Ruin that no loss has felt yet, as in an embedding's unused row.
             if any(self._ranks.gather(bool(self.updates.ruin.own(magnitudes)))):
-                self._drop_gradients(goes_on=not self._options.raises)
+                self._faults.drop_gradients(goes_on=not self._reporter.ends_run)
                 places = self.updates.ruin.anywhere()
                 self.updates.report_ruin(places, self._step, [start], spoiled_step=False)
                 return
             if self._sample_count % _SAMPLES_PER_STATE_CHECK == 0:
                 self.updates.mark_checked()
 
+        self.updates.note_healthy_step()
         norm = vitals.gradient_norm
         if norm is not None and self._growth.add_step(self._step, norm, start, self._previous):
             self.updates.doubt_next_update()
@@ -170,83 +174,42 @@ class Monitor:
             self._growth.add_sample(self._step, magnitudes, norm, start)
         self._previous = start
 
-    def _on_non_finite(self, vitals: Vitals) -> None:
-        diagnosis = self._diagnostician.first_impression(vitals)
-        starts = list(self._window.starts)
-        if diagnosis.phase == "backward" and self.training.scaler and vitals.loss_scale > 1:
-            # If the gradients are finite without the scale, the scaler has only to lower it.
-            with diagnosis.noting_failure():
-                if not self._diagnostician.fails(starts[-1:]):
-                    return
-        if self._report_ruined_weights():
-            return
-
-        headline = "NaN or Inf in the gradients, from a finite loss."
-        if diagnosis.phase == "forward":
-            headline = f"the loss is {vitals.loss}."
-        with diagnosis.noting_failure():
-            self._diagnostician.explain_non_finite(diagnosis, starts)
-            self._diagnostician.note_divergence(diagnosis, self._growth.usual())
-        self._report_fault(headline, diagnosis, ends_run=self._options.raises)
-
-    def _report_ruined_weights(self) -> bool:
-        """If an earlier update is the cause of this bad step, report that, and return True."""
-        if not self.updates.has_unchecked_updates:
-            return False
-        places = self.updates.ruin.anywhere()
-        if not places or places[0].kind != "weight":
-            return False
-        starts = [self._window.starts[-1]]
-        self._buffers.restore()
-        self._drop_gradients(goes_on=not self._options.raises)
-        self.updates.report_ruin(places, self._step, starts, spoiled_step=True)
-        return True
-
-    def _report_fault(self, headline: str, diagnosis: Diagnosis, *, ends_run: bool) -> None:
-        starts = list(self._window.starts)[-diagnosis.step_count :]
-        self._buffers.restore()
-        self._drop_gradients(goes_on=not ends_run)
-        has_diverged = diagnosis.phase == "optimizer"
-        outcome = "The update is left out, and the run goes on."
-        if ends_run:
-            outcome = "No update was made, and the gradients are dropped."
-            if not has_diverged and not (diagnosis.finding and diagnosis.finding.op == "weight"):
-                outcome += " The weights are still good."
-        if has_diverged and self.updates.has_snapshot:
-            outcome += " The model is back at its snapshot."
-
-        event = Event(self._step, "nonfinite", headline, diagnosis, outcome, starts, "step")
-        incident = self._reporter.report(event, ends_run=ends_run)
-        if has_diverged:
-            self.updates.restore_snapshot()  # only now, since the file needs the step's own weights
-        if ends_run:
-            raise error_for(incident)
-
-    def _drop_gradients(self, *, goes_on: bool) -> None:
-        """Leave the optimizers nothing to apply. They pass over a weight without a gradient."""
-        self._window.drop(spoil=goes_on)
-        for weight in self.training.named_weights().values():
-            weight.grad = None
-        if self.training.scaler and goes_on:
-            # A scaler refuses to step without gradients, and skips the update for a NaN.
-            for optimizer in self.training.optimizers:
-                weight = next(weight for weight in weights_of(optimizer) if weight.requires_grad)
-                weight.grad = torch.full_like(weight, math.nan)
-
-    def _device(self) -> torch.device:
-        device: torch.device = self.training.optimizers[0].param_groups[0]["params"][0].device
-        return device
-
     # Updates
 
-    def _before_update(self, optimizer: Optimizer, *call: Any) -> None:
+    def _before_step(
+        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
         if self._is_in_function:
             raise TypeError(
                 "the function given to recorder.run steps the optimizer, so its gradients cannot "
                 "be checked before the update; call optimizer.step() after recorder.run"
             )
-        if not self.is_replaying:
-            self.updates.before_update(optimizer)
+        if self.is_replaying:
+            return None
+        self._faults.skipper.before_update(optimizer)
+        if callable(kwargs.get("closure")):
+            return args, {**kwargs, "closure": self._before_update_of(optimizer, kwargs["closure"])}
+        if len(args) == 2 and callable(args[1]):
+            return (args[0], self._before_update_of(optimizer, args[1])), kwargs
+        self.updates.before_update(optimizer)
+        return None
+
+    def _before_update_of(
+        self, optimizer: Optimizer, closure: Callable[[], Any]
+    ) -> Callable[[], Any]:
+        """Lightning runs the whole step in a closure, so the update only begins after that."""
+        has_begun = False
+
+        def closure_then_update() -> Any:
+            nonlocal has_begun
+            loss = closure()
+            self._faults.skipper.before_update(optimizer)
+            if not has_begun:  # LBFGS calls its closure many times
+                has_begun = True
+                self.updates.before_update(optimizer)
+            return loss
+
+        return closure_then_update
 
     def _after_update(self, optimizer: Optimizer, *call: Any) -> None:
         if self.is_replaying:

@@ -10,11 +10,11 @@ Item = TypeVar("Item")
 
 
 class Ranks:
-    """The processes of `group`, or of the default group if there is one."""
+    """The processes of `group`, or of the default group if there is one, unless `alone`."""
 
-    def __init__(self, group: Any = None) -> None:
+    def __init__(self, group: Any = None, *, alone: bool = False) -> None:
         self._group = group
-        self.is_distributed = dist.is_available() and dist.is_initialized()
+        self.is_distributed = not alone and dist.is_available() and dist.is_initialized()
         self.count = dist.get_world_size(group) if self.is_distributed else 1
         # This process's place in what `gather` returns.
         self.index = dist.get_rank(group) if self.is_distributed else 0

@@ -31,7 +31,7 @@ class FlightRecorder:
     spike or a drift is only recorded. Pass the `GradScaler`, if there is one, as `scaler`.
     `snapshot_every` keeps a copy of the weights in host memory every so many updates. `max_bytes`
     limits what this recorder's files take in all. In a distributed run, every rank of `group`
-    needs a recorder. `step` is the number that the next step gets; set it when you resume a run.
+    needs a recorder.
 
     >>> model = nn.Linear(2, 1)
     >>> optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -47,8 +47,6 @@ class FlightRecorder:
     >>> [(incident.step, incident.phase, incident.rows) for incident in recorder.incidents]
     [(1, 'data', (1,))]
     """
-
-    step: int
 
     def __init__(
         self,
@@ -93,7 +91,6 @@ class FlightRecorder:
         log = Log(None if folder is None else Folder(folder, int(max_bytes)))
         self._session = Session(log, options)
         self._has_trainer = False
-        self.step = 0
 
     def run(self, forward_backward: Callable[[Batch], Loss], batch: Batch) -> Loss:
         """Return `forward_backward(batch)`, once its loss and gradients have been checked.
@@ -111,9 +108,17 @@ class FlightRecorder:
                 f"expected a function of (batch), got a {type(forward_backward).__name__}; pass "
                 "the function itself, and not its result"
             )
-        self.step += 1
-        loss: Loss = monitor.run(forward_backward, batch, self.step - 1)
+        loss: Loss = monitor.run(forward_backward, batch, self.step)
         return loss
+
+    @property
+    def step(self) -> int:
+        """The number that the next step gets. Set it when you resume a run."""
+        return self._session.log.next_step
+
+    @step.setter
+    def step(self, step: int) -> None:
+        self._session.log.next_step = step
 
     @property
     def incidents(self) -> list[Incident]:

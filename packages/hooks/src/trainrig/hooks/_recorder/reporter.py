@@ -11,6 +11,7 @@ from .incidents.contents import Contents
 from .incidents.folder import Folder
 from .incidents.history import History
 from .incidents.incident import Incident, IncidentKind, incident_fields
+from .options import Options
 from .ranks import Ranks
 from .replay.start import Start
 from .training import Training
@@ -19,6 +20,9 @@ from .training import Training
 logger = logging.getLogger("trainrig.hooks")
 
 _MOST_LISTED_ROWS = 12
+# A run that skips every update trains nothing, and someone should learn of that.
+MOST_FAULTS_IN_A_ROW = 500
+_NOTABLE_FAULTS_IN_A_ROW = 3
 _RECURRENCES = {
     "repeats": "It repeats on replay.",
     "compiled_only": (
@@ -26,8 +30,9 @@ _RECURRENCES = {
         "dropout masks; try backend='aot_eager', or leave a part of the model uncompiled."
     ),
     "transient": (
-        "It is transient: the same weights, batch and random state were healthy on replay. "
-        "Suspect the hardware, a non-deterministic kernel, or state that the step keeps elsewhere."
+        "It is transient: the same weights, batch and global random state were healthy on replay. "
+        "Suspect the hardware or a non-deterministic kernel, unless the step has state of its own, "
+        "such as a torch.Generator."
     ),
 }
 
@@ -39,6 +44,7 @@ class Log:
     folder: Folder | None
     incidents: list[Incident] = field(default_factory=list)
     history: History = field(default_factory=History)
+    next_step: int = 0
 
     def marks(self) -> list[tuple[int, str]]:
         """Return the step and kind of each incident."""
@@ -57,20 +63,38 @@ class Event:
     starts: Sequence[Start]
     # How its file is replayed. None if it cannot be.
     replay: Literal["step", "growth", "update"] | None
-    weights_are_finite: bool = True
+    weights_are_good: bool = True
     failed_optimizer: int | None = None
 
 
 class Reporter:
     """All ranks get the same incident, and the rank at fault writes its file."""
 
-    def __init__(self, log: Log, training: Training, ranks: Ranks) -> None:
+    def __init__(self, log: Log, training: Training, ranks: Ranks, options: Options) -> None:
         self._log = log
         self._training = training
         self._ranks = ranks
+        self._options = options
+        self._faults_in_a_row = 0
+
+    @property
+    def ends_run(self) -> bool:
+        """Whether the next non-finite incident is to be raised."""
+        return self._options.raises or self._faults_in_a_row + 1 >= MOST_FAULTS_IN_A_ROW
+
+    def note_progress(self) -> None:
+        """An update has run, and the step after it was healthy."""
+        self._faults_in_a_row = 0
 
     def report(self, event: Event, *, ends_run: bool = False) -> Incident:
         """Record the event. One that ends the run is not logged, since its error says it all."""
+        if event.kind == "nonfinite":
+            self._faults_in_a_row += 1
+            if self._faults_in_a_row >= _NOTABLE_FAULTS_IN_A_ROW and not self._options.raises:
+                event.diagnosis.notes.append(
+                    f"That is {self._faults_in_a_row} faults with no good update between them. "
+                    f"At {MOST_FAULTS_IN_A_ROW}, on_fault='skip' gives up."
+                )
         self._log.incidents.append(self._incident(event, []))
         if self._log.folder:
             self._log.incidents[-1] = self._store(event, self._log.folder)
@@ -117,7 +141,7 @@ class Reporter:
         usual = event.diagnosis.usual or {}
         parts: dict[str, Any] = contents.parts
         parts["usual"] = [(*place, size) for place, size in usual.items()]
-        parts["weights_are_finite"] = event.weights_are_finite
+        parts["weights_are_finite"] = event.weights_are_good
         parts["failed_optimizer"] = event.failed_optimizer
         parts["replay"] = event.replay
         if event.replay is None:
@@ -171,8 +195,6 @@ def _cause(event: Event) -> list[str]:
         lines.append(f"It takes all {diagnosis.step_count} steps whose gradients had accumulated.")
     if diagnosis.recurrence:
         lines.append(_RECURRENCES[diagnosis.recurrence])
-    if diagnosis.recurrence == "repeats" and diagnosis.finding is None:
-        lines.append("Run op by op it was healthy, so no op is named. Suspect a fused kernel.")
     return lines + diagnosis.notes
 
 

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from .._core import torch_private
 from .._core.patterns import named_modules
 from .._core.values import is_distributed
+from .buffers import SavedBuffers
 
 
 class Training:
@@ -23,6 +24,7 @@ class Training:
     ) -> None:
         self.model = model
         self.modules = named_modules(model, "FlightRecorder")
+        self.buffers = SavedBuffers(self.modules)
         if optimizers is None:
             optimizers = []
         elif not isinstance(optimizers, list | tuple):
@@ -30,6 +32,8 @@ class Training:
         self.optimizers = [_unwrapped(optimizer) for optimizer in optimizers]
         if not (scaler is None or isinstance(scaler, torch.amp.GradScaler)):
             raise TypeError(f"expected a GradScaler as the scaler, got {type(scaler).__name__}")
+        # The file and line that call the optimizer's step, once one has.
+        self.update_line = "", 0
         self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
 
     def trained_weights(self) -> list[Tensor]:
@@ -38,6 +42,14 @@ class Training:
         for optimizer in self.optimizers:
             weights += weights_of(optimizer)
         return weights
+
+    @property
+    def device(self) -> torch.device:
+        """Where the first trained weight is, or without an optimizer the model's first."""
+        if self.optimizers:
+            device: torch.device = self.optimizers[0].param_groups[0]["params"][0].device
+            return device
+        return next(iter(self.named_weights().values())).device
 
     def named_weights(self) -> dict[str, Tensor]:
         """Return the model's weights, then any others that the optimizers hold. Each comes once."""
@@ -63,7 +75,7 @@ class Training:
 
     def gradients_are_scaled(self) -> bool:
         """Tell whether the gradients still carry the loss scale."""
-        if not self.scaler:
+        if not (self.scaler and self.optimizers):
             return False
         return not torch_private.has_unscaled(self.scaler, self.optimizers[0])
 

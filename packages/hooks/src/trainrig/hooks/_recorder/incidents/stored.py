@@ -13,9 +13,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..._core.values import is_distributed
-from ..._find_nan.finding import Finding
+from ..._find_nan.finding import Finding, Link
+from ..._find_nan.run import RAN_EAGERLY
+from ..ranks import Ranks
 from ..replay.replayer import Replayer
 from ..replay.start import Start, StepFunction
+from ..signals.findings import untraced_finding, with_root
 from ..signals.growth_origin import growth_origin
 from ..signals.magnitudes import Place
 from ..training import Training
@@ -80,7 +83,7 @@ class StoredStep:
         for target, values in self._matched_tensors(training):
             _copy(target, values)
         for optimizer, stored in zip(training.optimizers, stored_optimizers, strict=True):
-            optimizer.load_state_dict(decode(stored["state"], _device_of(training)))
+            optimizer.load_state_dict(decode(stored["state"], training.device))
 
     def replay(self, training: Training, function: StepFunction) -> Finding | None:
         """Run what was stored, and look for the fault as the recorder did."""
@@ -89,18 +92,36 @@ class StoredStep:
         with self._loaded(training):
             if method == "update":
                 return self._replay_update(training, replayer)
-            starts = self._starts(function, _device_of(training))
+            starts = self._starts(function, training.device)
             if method == "growth":
                 usual = {Place(kind, name): size for kind, name, size in self._contents["usual"]}
                 return growth_origin(training.modules, replayer.sample(starts[-1]), usual)
-            found = replayer.trace(starts)
-        finding = found.finding
-        if finding is None and found.unseen:
-            message = f"the replay found nothing, but {'; '.join(found.unseen)}"
-            warnings.warn(message, RuntimeWarning, stacklevel=3)
-        if finding and finding.op == "weight" and not self._contents["weights_are_finite"]:
-            return dataclasses.replace(finding, phase="optimizer")  # which the replay cannot know
-        return finding
+            return self._replay_step(training, replayer, starts)
+
+    def _replay_step(
+        self, training: Training, replayer: Replayer, starts: list[Start]
+    ) -> Finding | None:
+        found = replayer.trace(starts)
+        if found.finding:
+            return self._with_earlier_cause(found.finding)
+
+        vitals = replayer.vitals(starts, Ranks(alone=True))
+        if not vitals.is_finite:
+            is_compiled = found.ran_compiled_code_eagerly
+            return untraced_finding(training.modules[""], vitals, is_compiled=is_compiled)
+        # The second run has covered the compiled code.
+        if unseen := [clause for clause in found.unseen if clause != RAN_EAGERLY]:
+            message = f"the replay found nothing, but {'; '.join(unseen)}"
+            warnings.warn(message, RuntimeWarning, stacklevel=4)
+        return None
+
+    def _with_earlier_cause(self, finding: Finding) -> Finding:
+        """Add that an update had ruined the weights, which a replay of the step cannot know."""
+        if self._contents["weights_are_finite"]:
+            return finding
+        if finding.op == "weight":
+            return dataclasses.replace(finding, phase="optimizer")
+        return with_root(Link(**self._contents["incident"]["finding"]["chain"][0]), finding)
 
     def _starts(self, function: StepFunction, device: torch.device) -> list[Start]:
         starts = []
@@ -118,7 +139,7 @@ class StoredStep:
         (optimizer,) = training.optimizers
         with replayer.trial(), contextlib.ExitStack() as undo:
             undo.callback(optimizer.load_state_dict, optimizer.state_dict())
-            optimizer.load_state_dict(decode(stored["state"], _device_of(training)))
+            optimizer.load_state_dict(decode(stored["state"], training.device))
             for name, gradient in self._require("gradients").items():
                 weights[name].grad = gradient.to(weights[name].device, copy=True)
             finding = replayer.trace_update(optimizer)
@@ -196,10 +217,6 @@ def _new_optimizer(stored: dict[str, Any], weights: dict[str, Tensor]) -> Optimi
 def _copy(target: Tensor, values: Tensor) -> None:
     if 0 not in target.stride() or not target.numel():  # an expanded view is a constant
         target.data.copy_(values)
-
-
-def _device_of(training: Training) -> torch.device:
-    return next(iter(training.named_weights().values())).device
 
 
 def _form(tensor: Tensor) -> str:

@@ -12,18 +12,18 @@ from ..._core.attachment import eager
 from ..._core.restore import same_buffers, same_random_state
 from ..._find_nan.finding import Finding
 from ..._find_nan.run import Investigation, investigate
+from ..ranks import Ranks
 from ..signals.magnitudes import Magnitudes, Sample
-from ..signals.vitals import loss_in
+from ..signals.vitals import Vitals, loss_in, read_vitals
 from ..training import Training, local_part
-from .start import SavedBuffers, Start, copied
+from .start import Start, copied
 
 
 class Replayer:
     """Each replay starts with no gradients and no loss scale, and leaves the run as it was."""
 
-    def __init__(self, training: Training, buffers: SavedBuffers | None = None) -> None:
+    def __init__(self, training: Training) -> None:
         self._training = training
-        self._buffers = buffers
         # The hooks that see the real steps must not take a replay for one.
         self.is_running = False
 
@@ -36,8 +36,7 @@ class Replayer:
             self.is_running = True
             undo.enter_context(same_random_state())
             undo.enter_context(same_buffers(training.model))
-            if self._buffers:
-                self._buffers.restore()
+            training.buffers.restore()
             if training.scaler:
                 undo.enter_context(torch_private.scaling_off(training.scaler))
             for weight in training.named_weights().values():
@@ -47,6 +46,11 @@ class Replayer:
     def run(self, starts: Sequence[Start]) -> Tensor:
         """Run the steps in order, inside a `trial`, and return the sum of their losses."""
         return self._runner(starts)()
+
+    def vitals(self, starts: Sequence[Start], ranks: Ranks) -> Vitals:
+        """Run the steps as the loop did, compiled if they were."""
+        with self.trial():
+            return read_vitals(self._training, ranks, self.run(starts))[0]
 
     def trace(self, starts: Sequence[Start]) -> Investigation:
         """Run the steps under `find_nan`."""
@@ -79,7 +83,7 @@ class Replayer:
     def _runner(self, starts: Sequence[Start]) -> Callable[[], Tensor]:
         # Copied here, so that `find_nan` meets the batch as the step did and does not see the copy.
         fresh = [start._replace(batch=copied(start.batch)) for start in starts]
-        device = next(iter(self._training.named_weights().values())).device
+        device = self._training.device
 
         def run() -> Tensor:
             losses = [loss_in(start.run(device)) for start in fresh]

@@ -1,10 +1,11 @@
 """Which rows of a batch are at fault. A row is an index into the first dimension of its tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from ..._core.nested import map_tensors, tensors
 from ..._core.values import widened
@@ -15,6 +16,8 @@ MOST_SEARCHED_ROWS = 8
 
 def rows_with_bad_values(batch: Any) -> tuple[int, ...] | None:
     """Return the rows with NaN or Inf, or None. A -Inf may be a mask, so it is the last resort."""
+    if _is_packed(batch):
+        return None
     found = [t for t in tensors(batch) if t.is_floating_point() and _has_rows(t) and t.numel()]
     for is_bad in (lambda t: t.isnan() | t.isposinf(), torch.isneginf):
         rows: set[int] = set()
@@ -29,7 +32,7 @@ def rows_with_bad_values(batch: Any) -> tuple[int, ...] | None:
 def row_count(batch: Any) -> int | None:
     """Return the length that all the batch's tensors share, or None if they differ."""
     found = [tensor for tensor in tensors(batch) if tensor.is_nested or tensor.ndim]
-    if not all(map(_has_rows, found)):
+    if _is_packed(batch) or not all(map(_has_rows, found)):
         return None
     lengths = {len(tensor) for tensor in found}
     return lengths.pop() if len(lengths) == 1 else None
@@ -53,7 +56,9 @@ def with_only(batch: Any, kept: list[int]) -> Any:
     return map_tensors(overwritten, batch)
 
 
-def search_rows(count: int, fails: Callable[[list[int]], bool]) -> tuple[int, ...] | None:
+def search_rows(
+    count: int, fails: Callable[[list[int]], bool], most: int = MOST_SEARCHED_ROWS
+) -> tuple[int, ...] | None:
     """Return rows that each fail alone and without which the batch is healthy, or else None.
 
     `fails(rows)` tells whether the step fails with only those rows.
@@ -65,7 +70,7 @@ def search_rows(count: int, fails: Callable[[list[int]], bool]) -> tuple[int, ..
     if all(fails([row]) for row in sorted({0, count // 2, count - 1})):
         return None  # the data hardly matters
     found: list[int] = []
-    while remaining and len(found) < MOST_SEARCHED_ROWS:
+    while remaining and len(found) < most:
         suspects = remaining
         while len(suspects) > 1:
             half = len(suspects) // 2
@@ -77,6 +82,15 @@ def search_rows(count: int, fails: Callable[[list[int]], bool]) -> tuple[int, ..
         if remaining and not fails(remaining):
             return tuple(sorted(found))
     return None
+
+
+def _is_packed(batch: Any) -> bool:
+    """The first dimension of a packed sequence counts tokens, and not examples."""
+    if isinstance(batch, Mapping):
+        batch = list(batch.values())
+    if isinstance(batch, PackedSequence):
+        return True
+    return isinstance(batch, tuple | list) and any(map(_is_packed, batch))
 
 
 def _has_rows(tensor: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""What a step starts from: its batch, the random state, autocast, and the model's buffers."""
+"""What a step starts from: its batch, the random state and autocast."""
 
 import contextlib
 import random
@@ -7,15 +7,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
 
-from ..._core import torch_private
 from ..._core.nested import map_tensors
 
 StepFunction = Callable[[Any], Any]
-
-# Larger buffers of integers are masks or quantised weights. They do not change, and hold no NaN.
-_LARGEST_COUNTER = 2**16
 
 
 class Start(NamedTuple):
@@ -66,46 +61,3 @@ def _set_random_state(state: dict[str, Any], device: torch.device) -> None:
         numpy.random.set_state(state["numpy"])
     if device.type != "cpu" and device.type in state:
         torch.get_device_module(device).set_rng_state(state[device.type], device)
-
-
-class SavedBuffers:
-    """The buffers as they were before the step, since a bad forward pass ruins running means."""
-
-    def __init__(self, modules: dict[str, nn.Module]) -> None:
-        self._tables = [torch_private.buffer_table(module) for module in modules.values()]
-        self._slots: list[tuple[dict[str, Any], str]] = []
-        self._copies: list[Tensor] = []
-
-    def save(self) -> None:
-        """Copy the buffers, into the memory of the last copies if they fit."""
-        slots, buffers = [], []
-        for table in filter(None, self._tables):
-            for name, buffer in table.items():
-                if _may_change(buffer):
-                    slots.append((table, name))
-                    buffers.append(buffer.detach())  # type: ignore[union-attr]
-        self._slots = slots
-        if buffers and list(map(_form, buffers)) == list(map(_form, self._copies)):
-            torch_private.copy_each(self._copies, buffers)
-        else:
-            self._copies = [buffer.clone() for buffer in buffers]
-
-    def restore(self) -> None:
-        """Put the saved values back. A buffer that has changed its shape is a cache, and stays."""
-        for (table, name), saved in zip(self._slots, self._copies, strict=True):
-            buffer = table.get(name)
-            if buffer is not None and _form(buffer) == _form(saved):
-                with torch.inference_mode(buffer.is_inference()):
-                    buffer.data.copy_(saved)
-
-
-def _may_change(buffer: Tensor | None) -> bool:
-    if type(buffer) is not Tensor or buffer.layout is not torch.strided:
-        return False
-    if 0 in buffer.stride():  # an expanded view cannot be written to
-        return False
-    return buffer.is_floating_point() or buffer.numel() <= _LARGEST_COUNTER
-
-
-def _form(tensor: Tensor) -> tuple[object, ...]:
-    return tensor.shape, tensor.dtype, tensor.device

@@ -15,6 +15,8 @@ _LEAST_GROWTH = 2.5
 # Growth compounds: ten times the input can give a thousand times the gradient. So a place counts
 # if its growth is at least this power of the largest.
 _LEAST_POWER = 1 / 4
+# A growth that counts however large the others are.
+_SURE_GROWTH = 100
 _PHASES: dict[str, Phase] = {
     "input": "data",
     "output": "forward",
@@ -23,17 +25,25 @@ _PHASES: dict[str, Phase] = {
 }
 
 
+def growths_of(now: Magnitudes, usual: dict[Place, float]) -> dict[Place, float]:
+    """Return how many times its usual size each place is."""
+    growths = {}
+    for place, magnitude in now.items():
+        if place.kind in _PHASES and place in usual and math.isfinite(magnitude.size):
+            # Weights that start at zero multiply in any healthy run, and are small while they do.
+            base = max(usual[place], 0.1) if place.kind == "weight" else usual[place]
+            if base:
+                growths[place] = magnitude.size / base
+    return growths
+
+
 def growth_origin(
     modules: dict[str, nn.Module], now: Magnitudes, usual: dict[Place, float]
 ) -> Finding | None:
     """Return the place at which `now` first departs from `usual`, or None if it never does."""
-    growths = {}
-    for place, magnitude in now.items():
-        if place.kind in _PHASES and usual.get(place) and math.isfinite(magnitude.size):
-            # Weights that start at zero multiply in any healthy run, and are small while they do.
-            floor = 0.1 if place.kind == "weight" else 0
-            growths[place] = magnitude.size / max(usual[place], floor)
+    growths = growths_of(now, usual)
     threshold = max(_LEAST_GROWTH, max(growths.values(), default=0) ** _LEAST_POWER)
+    threshold = min(threshold, _SURE_GROWTH)
     grown = [place for place, growth in growths.items() if growth >= threshold]
     if not grown:
         return None
@@ -47,7 +57,7 @@ def growth_origin(
 
     name, subject = _module_and_subject(place, grown, list(now))
     note = f"{subject} grew from {usual[place]:.3g} to {now[place].size:.3g}"
-    filename, lineno = _forward_line(modules.get(name)) if name is not None else ("", 0)
+    filename, lineno = forward_line(modules.get(name)) if name is not None else ("", 0)
     phase = _PHASES[place.kind]
     link = Link(f"{now[place].size:.3g}", place.kind, name, phase, filename, lineno, note)
     return Finding(name, place.kind, phase, filename, lineno, (link,), "the gradient norm")
@@ -76,7 +86,8 @@ def _module_and_subject(
     return sender, f"the gradient that {label(sender)} passed back"
 
 
-def _forward_line(module: nn.Module | None) -> tuple[str, int]:
+def forward_line(module: nn.Module | None) -> tuple[str, int]:
+    """Return the file and line where the module's `forward` begins, for a cause with no op."""
     forward = inspect.unwrap(module.forward) if module is not None else None
     code = getattr(forward, "__code__", None)
     return (code.co_filename, code.co_firstlineno) if code else ("", 0)

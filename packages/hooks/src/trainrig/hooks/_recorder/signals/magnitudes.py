@@ -79,6 +79,7 @@ class Sample:
             self.add(Place("input"), tensor)
         with contextlib.ExitStack() as hooks:
             gradient_hooks = _GradientHooks(self, thorough=thorough)
+            hooks.callback(gradient_hooks.release_graph)
             for site in sites_of(modules):
                 if can_run(site.module) and takes_hooks(site.module):
                     hook = _OutputHook(self, site.name, gradient_hooks)
@@ -120,13 +121,16 @@ class _GradientHooks:
     def __init__(self, sample: Sample, *, thorough: bool) -> None:
         self._sample = sample
         self._thorough = thorough
-        self._last_node: object = None
+        self._hooked: set[tuple[object, int]] = set()
+
+    def release_graph(self) -> None:
+        self._hooked.clear()
 
     def add(self, name: str, output: Tensor) -> None:
-        # A parent that returns its child's output does so straight after the child.
-        if output.grad_fn is None or output.grad_fn is self._last_node:
+        edge = output.grad_fn, output.output_nr
+        if output.grad_fn is None or edge in self._hooked:
             return
-        self._last_node = output.grad_fn
+        self._hooked.add(edge)
         sample, place = self._sample, Place("gradient", name)
 
         def note(gradient: Tensor | None) -> None:

@@ -20,9 +20,10 @@ _SHORTEST_DOTTED = 2**17
 
 
 class Vitals(NamedTuple):
-    """`losses` has one per rank. `gradient_norm` is unscaled, and None if there is no gradient."""
+    """The lists have one entry per rank. `gradient_norm` is unscaled, and None if there is none."""
 
     losses: list[float]
+    bad_buffers: list[bool]
     gradient_norm: float | None
     loss_scale: float
 
@@ -32,9 +33,15 @@ class Vitals(NamedTuple):
         return sum(self.losses) / len(self.losses)
 
     @property
+    def bad_forward_passes(self) -> list[int]:
+        """The indices of the ranks whose loss or buffers are not finite."""
+        pairs = enumerate(zip(self.losses, self.bad_buffers, strict=True))
+        return [index for index, (loss, is_bad) in pairs if is_bad or not math.isfinite(loss)]
+
+    @property
     def is_finite(self) -> bool:
-        """Whether every loss and every gradient is."""
-        return math.isfinite(self.loss) and math.isfinite(self.gradient_norm or 0)
+        """Whether every loss, buffer and gradient is."""
+        return not self.bad_forward_passes and math.isfinite(self.gradient_norm or 0)
 
 
 def loss_in(result: Any) -> Tensor:
@@ -62,10 +69,17 @@ def read_vitals(
     training: Training, ranks: Ranks, loss: Tensor, extra: Tensor | None = None
 ) -> tuple[Vitals, list[float]]:
     """Return the vitals, and the numbers of `extra`, which come from the device with them."""
-    weights = training.trained_weights()
-    device = weights[0].device
+    device = training.device
+    weights = training.trained_weights() or list(training.named_weights().values())
     gradients = _gradients_by_copies(weights, ranks)
-    own = [loss.to(device, torch.float32), _own_share_of_norm(gradients, device)]
+    bad_buffers = training.buffers.have_gone_bad(device)
+    if bad_buffers is None:
+        bad_buffers = torch.zeros((), device=device)
+    own = [
+        loss.to(device, torch.float32),
+        bad_buffers.float(),
+        _own_share_of_norm(gradients, device),
+    ]
     if training.scaler:
         own.append(training.loss_scale(device))
     message = ranks.concatenate(torch.stack(own))
@@ -74,17 +88,18 @@ def read_vitals(
     numbers = message.tolist()
 
     end = len(own) * ranks.count
-    losses = numbers[0 : end : len(own)]
-    shares = [share for share in numbers[1 : end : len(own)] if share != _NO_GRADIENTS]
-    scale = numbers[2] if training.scaler else 1.0
+    losses, flags, shares, *scales = (numbers[first : end : len(own)] for first in range(len(own)))
+    are_bad = list(map(bool, flags))
+    shares = [share for share in shares if share != _NO_GRADIENTS]
+    scale = scales[0][0] if scales else 1.0
     if not shares:
-        return Vitals(losses, None, scale), numbers[end:]
+        return Vitals(losses, are_bad, None, scale), numbers[end:]
     total = math.hypot(*shares)
     if math.isinf(total):  # finite gradients can overflow in their squares
         total = math.hypot(*ranks.gather(_norm_without_overflow(gradients)))
     if training.gradients_are_scaled():
         total /= scale or math.nan  # a scale can collapse to 0
-    return Vitals(losses, total, scale), numbers[end:]
+    return Vitals(losses, are_bad, total, scale), numbers[end:]
 
 
 def _own_share_of_norm(gradients: dict[float, list[Tensor]], device: torch.device) -> Tensor:

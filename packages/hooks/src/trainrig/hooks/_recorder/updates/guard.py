@@ -6,7 +6,6 @@ made only for the updates that are in doubt, and for the snapshots that the user
 """
 
 import copy
-import math
 from typing import Any
 
 import torch
@@ -15,10 +14,10 @@ from torch.optim import Optimizer
 
 from ..._core.nested import map_tensors, tensors
 from ..training import Training, local_part, weights_of
+from .settings import Settings
 
 # The most host memory that a copy may take without the user having asked for snapshots.
 LARGEST_UNREQUESTED_COPY = 2 * 2**30
-_SETTING_JUMP = 10
 
 
 class Snapshot:
@@ -31,6 +30,11 @@ class Snapshot:
             (tensor, local_part(tensor).to("cpu", copy=True))
             for tensor in _changing_tensors(training, optimizer)
         ]
+
+    def largest_weight(self) -> float:
+        """Return the largest magnitude in this rank's part of the weights."""
+        weights = [saved for tensor, saved in self._copies if tensor.requires_grad]
+        return max((float(saved.abs().max()) for saved in weights if saved.numel()), default=0.0)
 
     def restore(self) -> None:
         """Put the values back into the tensors that they came from."""
@@ -70,17 +74,19 @@ class UpdateGuard:
         self.before_update: Snapshot | None = None
         self.snapshot: Snapshot | None = None
         self.snapshot_step = 0
+        # The latest update's step and copy. Its weights were finite, but may prove far too large.
+        self.last_update: tuple[int, Snapshot] | None = None
+        self.settings = Settings(optimizer)
         self._training = training
         self._snapshot_every = snapshot_every
         self._sound_updates = 0
         self._in_doubt = True
-        self._largest_settings: dict[tuple[int, str], float] = {}
-        self._epsilons: list[Any] = []
 
     def before(self) -> None:
         """Decide on the update that is about to run."""
-        has_new_settings = self._has_new_settings()
-        if self._in_doubt or has_new_settings or self._snapshot_is_due() or self._is_float16():
+        self.last_update = None
+        self.settings.read()
+        if self._in_doubt or self.settings.jumps or self._snapshot_is_due() or self._is_float16():
             self.check_next()
 
     def check_next(self) -> None:
@@ -96,34 +102,20 @@ class UpdateGuard:
     def after(self, step: int, *, sound: bool) -> None:
         """End the update that followed `step`. One that was left out is not sound."""
         if sound:
+            if self.before_update:
+                self.last_update = step, self.before_update
             if self._snapshot_is_due():
                 self.snapshot, self.snapshot_step = self.before_update, step
             self._sound_updates += 1
             self._in_doubt = False
         else:
+            self.settings.reject()
             self._in_doubt = self._in_doubt or self.is_checking
         self.is_checking = False
         self.before_update = None
 
     def _snapshot_is_due(self) -> bool:
         return self._snapshot_every is not None and self._sound_updates % self._snapshot_every == 0
-
-    def _has_new_settings(self) -> bool:
-        """Tell a jump in a rate or a new `eps` from a schedule, which moves a little each step."""
-        groups = self.optimizer.param_groups
-        epsilons = [group.get("eps") for group in groups]
-        is_new = epsilons != self._epsilons
-        self._epsilons = epsilons
-        for index, group in enumerate(groups):
-            for name in "lr", "weight_decay":
-                value = group.get(name)
-                if not isinstance(value, float | int):  # to read a tensor would wait for the device
-                    continue
-                largest = self._largest_settings.get((index, name), 0)
-                is_new = is_new or not 0 <= value <= _SETTING_JUMP * largest
-                if math.isfinite(value):
-                    self._largest_settings[index, name] = max(value, largest)
-        return is_new
 
     def _is_float16(self) -> bool:
         """In float16, an adaptive optimizer's squares overflow and underflow on any step."""
