@@ -102,4 +102,5 @@ def _scaled_by_block(matrix: Tensor, height: int, width: int, *, power_of_two: b
     scales = _scale(blocks.amax((1, 3), keepdim=True))
     if power_of_two:  # rounded down, so that the largest value still fits
         scales.view(torch.int32).bitwise_and_(~_MANTISSA_MASK)
-    return (blocks * scales).reshape(padded.shape)[:rows, :columns]
+    scaled: Tensor = blocks * scales
+    return scaled.reshape(padded.shape)[:rows, :columns]
