@@ -112,7 +112,7 @@ class Sample:
         return self.parse(self.numbers().tolist())
 
 
-_CHECKS = (self_checks.views, self_checks.special_tensors)
+_CHECKS = (self_checks.views, self_checks.special_tensors, self_checks.transforms)
 
 
 class _GradientHooks:
