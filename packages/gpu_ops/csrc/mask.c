@@ -47,9 +47,12 @@ static int draw_units(const Job *job, uint64_t *bits, uint64_t unit, int64_t cou
 void mask_draw(const Isa *isa, uint64_t *bits, uint64_t seed, uint32_t threshold, uint64_t unit,
                int64_t count) {
     const int first = draw_blocks(isa, bits, seed, threshold, unit, count);
-    if (first == 0) return;
+    if (first != 0) mask_extract(bits, bits, first, count);
+}
+
+void mask_extract(uint64_t *bits, const uint64_t *drawn, int64_t first, int64_t count) {
     for (int64_t at = 0; at < count; at += WORD_BITS)
-        bits[WORD_OF(at)] = read_bits(bits, first + at);
+        bits[WORD_OF(at)] = read_bits(drawn, first + at);
 }
 
 /* The bits of consecutive units are the answer as they are, once shifted into place. */

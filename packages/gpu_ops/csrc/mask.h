@@ -49,4 +49,7 @@ bool mask_stream(const Mask *mask, Stream *stream, int64_t start, int64_t count)
 void mask_draw(const Isa *isa, uint64_t *bits, uint64_t seed, uint32_t threshold, uint64_t unit,
                int64_t count);
 
+/* Writes `count` bits of `drawn`, from position `first` on, to the start of `bits`. */
+void mask_extract(uint64_t *bits, const uint64_t *drawn, int64_t first, int64_t count);
+
 #endif

@@ -55,6 +55,7 @@ static Scratch allocate_scratch(Allocations *allocations, const Attention *call)
     const int64_t keys = round_up(call->keys, MAX_PADDING);
     const int64_t width = round_up(MAX(call->key_width, call->value_width), MAX_PADDING);
     const int64_t keep_words = keys / WORD_BITS + MASK_SLACK;
+    const int64_t strip_keep_words = STRIP_ROWS * SHORT_ROW / WORD_BITS + MASK_SLACK;
     Scratch scratch;
     scratch.key_rows = allocate_matrix(allocations, keys, width);
     scratch.value_rows = allocate_matrix(allocations, keys, width);
@@ -73,6 +74,7 @@ static Scratch allocate_scratch(Allocations *allocations, const Attention *call)
     scratch.weight_pairs = allocate_matrix(allocations, STRIP_ROWS, keys);
     scratch.bias = allocate_matrix(allocations, 1, keys);
     scratch.keep = allocate(allocations, keep_words * (int64_t)sizeof(uint64_t));
+    scratch.strip_keep = allocate(allocations, strip_keep_words * (int64_t)sizeof(uint64_t));
     return scratch;
 }
 

@@ -27,6 +27,10 @@
  * causal mask, and leave more of the second-level cache to the keys. */
 #define STRIP_ROWS 64
 
+/* A row of up to this many keys is too short for the generator to get up to speed, so the keep bits
+ * of a whole strip are drawn together. Longer rows draw only those of the keys that they see. */
+#define SHORT_ROW 64
+
 /* Matrices are padded with zeros to a multiple of at most this many rows and columns. */
 #define MAX_PADDING 32
 
@@ -84,6 +88,8 @@ typedef struct {
     /* (keys,), for one query */
     float *bias;
     uint64_t *keep;
+    /* (STRIP_ROWS, keys), with no padding, if the rows are short */
+    uint64_t *strip_keep;
 } Scratch;
 
 typedef struct {

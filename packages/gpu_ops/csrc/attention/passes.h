@@ -143,7 +143,15 @@ static Query prepare_query(const Attention *call, const Scratch *scratch, const 
     const int64_t head_of_all = strip->task.batch * call->heads + strip->head;
     const uint64_t row_of_all = (uint64_t)(head_of_all * call->queries + position);
     const uint64_t unit = call->offset + row_of_all * (uint64_t)call->keys;
-    mask_draw(call->mask_isa, scratch->keep, call->seed, call->threshold, unit, query.keys);
+    if (call->keys > SHORT_ROW) {
+        mask_draw(call->mask_isa, scratch->keep, call->seed, call->threshold, unit, query.keys);
+        return query;
+    }
+    if (row == 0) {
+        const int64_t units = strip->queries * call->keys;
+        mask_draw(call->mask_isa, scratch->strip_keep, call->seed, call->threshold, unit, units);
+    }
+    mask_extract(scratch->keep, scratch->strip_keep, row * call->keys, query.keys);
     return query;
 }
 
