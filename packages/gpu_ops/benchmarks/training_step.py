@@ -52,7 +52,7 @@ CASES = {
 }
 
 
-def make_steps(case, *, compiled):
+def make_steps(case, *, compiled, both):
     """Return a step for each variant. They share a model, so that its memory lies the same way."""
     model = case.build().train()
     if case.precision == "bfloat16":
@@ -79,9 +79,15 @@ def make_steps(case, *, compiled):
         "torch": partial(step, model, contextlib.nullcontext),
     }
     if compiled:
-        # First, because `enable` discards what was compiled before it had met the compiler.
-        steps["both"] = partial(step, torch.compile(model), enable)
+        torch.compiler.reset()  # or an earlier case would make this one's shapes dynamic
+        # Until it has met the compiler, each `enable` discards what has been compiled.
+        with enable():
+            torch.compile(lambda x: torch.dropout(x, 0.5, train=True), backend="eager")(
+                torch.ones(1)
+            )
         steps["compile"] = partial(step, torch.compile(model), contextlib.nullcontext)
+        if both:
+            steps["both"] = partial(step, torch.compile(model), enable)
     else:
         steps["no dropout"] = step_without_dropout
     return steps
@@ -95,9 +101,9 @@ def peak_bytes(run):
     return max(itertools.accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
 
 
-def measure(name, *, compiled, rounds):
+def measure(name, *, compiled, both, rounds):
     case = CASES[name]
-    steps = make_steps(case, compiled=compiled)
+    steps = make_steps(case, compiled=compiled, both=both)
     times = interleave(steps, rounds=rounds, warmup=1)
     speed = times["torch"] / times["ours"]
     target = case.avx2_target if ONLY_AVX2 else case.target
@@ -108,7 +114,7 @@ def measure(name, *, compiled, rounds):
     ]
     if compiled:
         against_compile = (times["compile"] / times["ours"]).at_least(1)
-        return [*row, against_compile, times["torch"] / times["both"]]
+        return [*row, against_compile, times["torch"] / times["both"] if both else ""]
 
     before, after = peak_bytes(steps["torch"]), peak_bytes(steps["ours"])
     memory = f"{after / before:.2f} ({before / 1e6:.0f} MB to {after / 1e6:.0f} MB)"
@@ -123,6 +129,7 @@ def main():
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
     parser.add_argument("--avx2", action="store_true")
     parser.add_argument("--compile", action="store_true", help="compare with torch.compile too")
+    parser.add_argument("--both", action="store_true", help="with --compile, combine the two too")
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
 
@@ -131,7 +138,7 @@ def main():
     kernels = f"{attention_kernel()} against {torch.backends.cpu.get_cpu_capability()}"
     print_setup(f"A training step with and without enable(): {kernels}", "torch", "transformers")
     rows = [
-        measure(name, compiled=options.compile, rounds=options.rounds)
+        measure(name, compiled=options.compile, both=options.both, rounds=options.rounds)
         for name in options.cases or CASES
     ]
     header = ["case", "torch's step", "speed with enable()"]
