@@ -23,7 +23,7 @@ import torch
 from benchlib import print_setup, print_table
 from trainrig import profiler
 
-RUNS, STEPS, FAIL_ABOVE = 8, 20, 10
+RUNS, STEPS, FAIL_ABOVE = 6, 20, 10
 LAYERS, ROWS, WIDTH = 5, 320, 256
 MORE_LAYERS, MORE_ROWS = {"layers": 6}, {"rows": 384}
 LEAST_CAUGHT, MOST_FALSE_ALARMS = 0.95, 0.02

@@ -175,7 +175,8 @@ def _cut_out_repeats(data: bytes) -> tuple[bytes, _Repeated]:
     examples = []
     for ((head, text), code), ns in zip(kinds.items(), earliest_ns.tolist(), strict=True):
         text = (b'"%b": %d, %b' % (_KIND.encode(), code, text)).rstrip(b", \n")
-        examples.append(b'{%b"ts": %d.%03d, "args": {%b}},' % (head, *divmod(ns, 1000), text))
+        start = b"%d.%03d" % divmod(ns, 1000)
+        examples.append(b'{%b"ts": %b, "args": {%b}},' % (head, start, text))
 
     reduced = found.rest.replace(_START_OF_EVENTS, _START_OF_EVENTS + b"\n".join(examples), 1)
     return reduced, _Repeated(kind, found.start_ns, found.duration_ns, counters)
