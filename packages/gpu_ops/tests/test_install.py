@@ -32,6 +32,12 @@ def test_importing_loads_no_framework():
     assert python(code).stdout == "set()\n"
 
 
+def test_a_front_end_is_imported_at_its_first_use():
+    code = "from trainrig import gpu_ops; print(gpu_ops.torch.enable, gpu_ops.graph.Op)"
+    assert python(code).stdout.startswith("<function enable")
+    assert not hasattr(gpu_ops, "tensorflow")
+
+
 @pytest.mark.parametrize("framework", ["torch", "jax"])
 def test_a_missing_framework_names_its_extra(framework):
     result = python(f"import trainrig.gpu_ops.{framework}", without=[framework])

@@ -17,6 +17,9 @@ Every kernel follows `_rule`, whose terms the whole package uses:
 - A *block* is eight consecutive units, which one run of the Philox generator decides.
 """
 
+import importlib as _importlib
+import typing as _typing
+
 from ._arrays import (
     drop_path,
     dropout,
@@ -44,3 +47,12 @@ __all__ = [
 
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]
+
+
+if not _typing.TYPE_CHECKING:  # a type checker would accept any misspelt name
+
+    def __getattr__(name: str) -> object:
+        """Import a front end at its first use, as in `gpu_ops.torch.enable()`."""
+        if name not in ("graph", "jax", "torch"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return _importlib.import_module(f"{__name__}.{name}")
