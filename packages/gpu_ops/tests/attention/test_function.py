@@ -104,10 +104,13 @@ def test_shards_of_a_batch_make_the_whole():
     assert torch.equal(second, attention(*inputs, dropout_p=0.25, seed=3)[1:])
 
 
-def test_the_layout_is_that_of_torchs_fused_kernel():
+def test_the_output_is_contiguous_as_torchs_is_and_gradients_lie_like_the_inputs():
     split_heads = [t.transpose(1, 2) for t in tensors()]
     out, *grads = with_grads(attention(*split_heads, dropout_p=0.25), split_heads)
-    assert all(t.transpose(1, 2).is_contiguous() for t in (out, *grads))
+    assert all(t.transpose(1, 2).is_contiguous() for t in grads)
+    assert (
+        out.stride() == functional.scaled_dot_product_attention(*split_heads, None, 0.25).stride()
+    )
     assert attention(*tensors(), dropout_p=0.25).is_contiguous()
     assert attention(*(t[0] for t in split_heads), dropout_p=0.25).is_contiguous()
 

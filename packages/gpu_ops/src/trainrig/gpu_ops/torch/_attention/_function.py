@@ -134,11 +134,9 @@ def attend(
     run = _private.bare_apply(_op.SeededAttention) if direct else _op.attention
     out = run(*tensors, *seeds, _seeds.as_int64(offset), p, causal, scale)
 
-    # The result is laid out like the query only where that of torch's own fused kernel is.
-    # Elsewhere torch's is always contiguous, and a model may count on that to call `view`.
     if query.dim() == 4 and query.shape == out.shape and len(shape) == 4:
         return out
-    return out.contiguous().view(*shape[:-1], value.shape[-1])
+    return out.view(*shape[:-1], value.shape[-1])
 
 
 def _with_values(mask: Tensor, query: Tensor) -> Tensor:

@@ -39,7 +39,7 @@ class Settings(NamedTuple):
 def forward(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, settings: Settings
 ) -> Tensor:
-    out = new_like(query, width=value.shape[-1])
+    out = new_output(query, value)
     _run(query, key, value, bias, settings, _split_work(query, key), out=out)
     return out
 
@@ -94,14 +94,18 @@ def backward(
     return query_grad, key_grad, value_grad, bias_grad
 
 
-def new_like(tensor: Tensor, width: int | None = None) -> Tensor:
+def new_output(query: Tensor, value: Tensor) -> Tensor:
+    """With dropout, torch's output is contiguous, and a model may count on that to call `view`."""
+    return query.new_empty(*query.shape[:3], value.shape[3])
+
+
+def new_like(tensor: Tensor) -> Tensor:
     """Return an empty tensor with contiguous rows, whose other axes lie in memory as `tensor`'s do.
 
-    Models split their heads off with a transposed view. With this layout, joining them again takes
-    no copy, in either pass.
+    Models split their heads off with a transposed view. With this layout, joining the heads of a
+    gradient takes no copy.
     """
-    batch, heads, rows, own_width = tensor.shape
-    shape = (batch, heads, rows, own_width if width is None else width)
+    shape = tensor.shape
     steps = tensor.stride()[:3]
     order = [0, 1, 2]
     if 0 not in steps:  # an expanded axis has no place in memory

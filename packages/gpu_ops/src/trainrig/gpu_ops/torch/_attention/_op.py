@@ -112,7 +112,7 @@ def _settings(
 
 def _fake(query: Tensor, key: Tensor, value: Tensor, *_: object) -> Tensor:
     """Give a compiler the result's shape and layout, which must be those that `_kernel` gives."""
-    return _kernel.new_like(query, width=value.shape[-1])
+    return _kernel.new_output(query, value)
 
 
 def _fake_backward(
