@@ -148,3 +148,39 @@ def test_inductors_caches_on_disk_keep_the_settings_apart():
         assert all(map(torch.equal, step(torch.compile(drop)), ours))
     torch.compiler.reset()
     assert not torch.equal(step(torch.compile(drop))[0], ours[0])
+
+
+def test_a_handle_says_when_code_that_was_traced_earlier_has_run():
+    compiled = torch.compile(lambda x: functional.dropout(x), backend="aot_eager")
+    with enable() as first:
+        compiled(torch.ones(8))
+    with enable() as second:
+        compiled(torch.ones(8))
+    assert "not counted" not in str(first)
+    assert str(second) == "not counted: code that torch.compile traced before this handle opened"
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("p", [0.0, 0.5])
+def test_attention_under_vmap_compiles_to_torchs_own(p):
+    def attend(x):
+        return functional.scaled_dot_product_attention(x, x, x, dropout_p=p)
+
+    mapped, x = torch.vmap(attend, randomness="different"), torch.randn(2, 1, 2, 5, 8)
+    torch.manual_seed(0)
+    want = mapped(x)
+    with enable() as handle:
+        torch.manual_seed(0)
+        got = torch.compile(mapped, backend="aot_eager", fullgraph=True)(x)
+    torch.testing.assert_close(got, want)
+    assert handle.served == {}
+
+
+def test_a_compiled_step_may_turn_the_switch_on_itself():
+    def step(x):
+        with enable() as handle:
+            return functional.dropout(x), handle
+
+    out, handle = torch.compile(step, backend="aot_eager")(torch.ones(64))
+    assert set(out.tolist()) == {0, 2}
+    assert "ours" in str(handle)

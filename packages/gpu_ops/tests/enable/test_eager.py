@@ -1,6 +1,8 @@
 """What `enable` reaches in eager code, what it leaves to torch, and what it counts."""
 
 import contextlib
+import copy
+import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -119,6 +121,20 @@ def test_handles_nest_close_in_any_order_and_count_for_themselves(monkeypatch):
     assert (str(first), str(second)) == ("ours: 1 x dropout", "ours: 2 x dropout")
 
 
+def test_a_closed_handle_cannot_be_entered_again():
+    with enable() as handle:
+        pass
+    with pytest.raises(RuntimeError, match="is closed"), handle:
+        pass
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickle.dumps])
+def test_a_model_that_holds_the_handle_is_told_to_keep_it_outside(duplicate):
+    model = nn.Dropout()
+    with enable() as model.handle, pytest.raises(TypeError, match="outside the model"):
+        duplicate(model)
+
+
 def test_kernels_that_have_to_stay_give_torchs_own_numbers(monkeypatch):
     def results():
         x = seeded(torch.randn, 2, 3, 9, 8)
@@ -187,6 +203,37 @@ def test_what_we_cannot_serve_is_torchs_and_says_why(call, reason):
         got = outcome()
     assert got == want
     assert reason in next(iter(handle.declined))
+
+
+def mapped(function):
+    return torch.vmap(function, randomness="different")
+
+
+def gradient_of_sum(function):
+    return torch.func.grad(lambda x: function(x).sum())
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [mapped, gradient_of_sum, lambda f: mapped(gradient_of_sum(f)), torch.func.functionalize],
+)
+@pytest.mark.parametrize(
+    ("name", "function"),
+    [
+        ("dropout_", lambda x: functional.dropout(x * 1, inplace=True)),
+        ("feature_dropout", lambda x: torch.feature_dropout(x, 0.5, train=True)),
+        ("alpha_dropout", lambda x: functional.alpha_dropout(x, training=True)),
+        (ATTENTION, attend),
+    ],
+)
+def test_under_torch_func_each_call_is_torchs_and_counted_once(transform, name, function):
+    x = torch.randn(2, 2, 3, 9, 8)
+    want = seeded(transform(function), x)
+    with enable() as handle:
+        assert torch.equal(seeded(transform(function), x), want)
+        assert is_ours_now()
+    assert handle.served == {"dropout": 1}
+    assert [(key.partition(":")[0], calls) for key, calls in handle.declined.items()] == [(name, 1)]
 
 
 def test_attention_that_cannot_be_fused_still_has_our_mask():
@@ -323,6 +370,41 @@ def test_one_seed_serves_a_run_with_the_switch_and_then_one_without(kind):
     for setting in (enable, contextlib.nullcontext, enable):
         with setting():
             torch.testing.assert_close(gradient(CHECKPOINTS[kind]), gradient(block))
+
+
+@pytest.mark.parametrize("kind", CHECKPOINTS)
+@pytest.mark.parametrize(
+    "settings", [(enable, contextlib.nullcontext), (contextlib.nullcontext, enable)]
+)
+def test_of_two_waiting_passes_from_one_seed_the_earlier_is_refused(kind, settings):
+    def losses(function):
+        for setting in settings:
+            with setting():
+                yield seeded(function, x).sum()
+
+    def gradient(loss):
+        x.grad = None
+        loss.backward()
+        return x.grad
+
+    x = torch.randn(2, 9, 8, requires_grad=True)
+    earlier, later = losses(CHECKPOINTS[kind])
+    _, later_without_checkpoint = losses(block)
+    torch.testing.assert_close(gradient(later), gradient(later_without_checkpoint))
+    with pytest.raises(RuntimeError, match="began at one seed"):
+        earlier.backward()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_function_may_turn_the_switch_on_itself(reentrant):
+    def function(x):
+        x = block(x)
+        with enable():
+            return block(x)
+
+    x = torch.randn(2, 9, 8, requires_grad=True)
+    seeded(checkpoint, function, x, use_reentrant=reentrant).sum().backward()
+    torch.testing.assert_close(x.grad, *torch.autograd.grad(seeded(function, x).sum(), x))
 
 
 def test_a_checkpoint_that_does_not_restore_the_generator_still_runs():

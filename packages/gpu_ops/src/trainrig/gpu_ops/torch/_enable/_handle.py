@@ -3,7 +3,10 @@
 import collections
 import threading
 from collections.abc import Callable
-from typing import Self
+from typing import NoReturn, Self
+
+# What follows an operator's name for a call that was counted as it was compiled.
+TRACED = ", traced by torch.compile"
 
 
 class Counts:
@@ -12,6 +15,8 @@ class Counts:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._calls: collections.Counter[tuple[str, str | None]] = collections.Counter()
+        # Compiled code may drop with nothing counted, if it was traced before the handle opened.
+        self.has_met_compiled_code = False
 
     def add(self, operator: str, reason: str | None) -> None:
         """Count one call, which went to torch if there is a reason."""
@@ -33,6 +38,7 @@ class EnableHandle:
     def __init__(self, counts: Counts, on_close: Callable[[], None]) -> None:
         self._counts = counts
         self._on_close = on_close
+        self._is_closed = False
 
     @property
     def served(self) -> dict[str, int]:
@@ -47,15 +53,28 @@ class EnableHandle:
 
     def close(self) -> None:
         """Give dropout back to torch, once no other handle is open. The counts stay readable."""
+        self._is_closed = True
         self._on_close()
 
     def __enter__(self) -> Self:
+        if self._is_closed:
+            raise RuntimeError(
+                "this handle is closed, so the block would run torch's dropout; call enable() again"
+            )
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "the handle of enable() belongs to this process, and cannot be copied or pickled; keep "
+            "it outside the model, and call enable() in each process"
+        )
+
     def __repr__(self) -> str:
         lines = [f"ours: {count} x {name}" for name, count in self.served.items()]
         lines += [f"torch's: {count} x {name}" for name, count in self.declined.items()]
+        if self._counts.has_met_compiled_code and not any(TRACED in line for line in lines):
+            lines.append("not counted: code that torch.compile traced before this handle opened")
         return "\n".join(lines) or "no dropout seen in training mode, on the CPU or CUDA"

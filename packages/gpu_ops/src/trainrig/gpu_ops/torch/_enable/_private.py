@@ -23,7 +23,7 @@ _COMPILED = "enable() under torch.compile"
 # The dropout operators are composites, which torch expands into others at a device's autograd key.
 _AUTOGRAD_KEYS = ("AutogradCPU", "AutogradCUDA", "AutogradNestedTensor")
 
-# torch.func expands `dropout` earlier, at this key. Those calls are only counted.
+# torch.func may expand them before that, so they are caught at its first key too.
 _TRANSFORM_KEY = "FuncTorchDynamicLayerFrontMode"
 
 # Inference mode skips those keys, but passes this one. A kernel for "CPU" would serve too, but
@@ -45,7 +45,7 @@ def override_operators(names: list[str], kernel: Callable[..., Tensor]) -> Calla
         present_kernels = {
             (name, key): _torchs_own(operator, key)
             for name, operator in operators.items()
-            for key in _keys_to_override(name)
+            for key in (*_AUTOGRAD_KEYS, _INFERENCE_KEY, _TRANSFORM_KEY)
         }
         library = torch.library.Library("aten", "IMPL")
         destroy: Callable[[], None] = library._destroy
@@ -68,12 +68,6 @@ def override_operators(names: list[str], kernel: Callable[..., Tensor]) -> Calla
             library.impl(name, override, key, with_keyset=True)
     forget_resolved_kernels()
     return undo
-
-
-def _keys_to_override(name: str) -> tuple[str, ...]:
-    if name == "dropout":
-        return *_AUTOGRAD_KEYS, _INFERENCE_KEY, _TRANSFORM_KEY
-    return *_AUTOGRAD_KEYS, _INFERENCE_KEY
 
 
 def _check_names() -> None:

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from .. import _seeds
+from .._private import in_transform
 from . import _private
-from ._handle import Counts, EnableHandle
+from ._handle import TRACED, Counts, EnableHandle
 from ._replay import Devices, ForwardCalls
 from ._routes import ROUTES, Call
 
@@ -38,9 +39,22 @@ def enable(*, cuda: bool = False) -> EnableHandle:
     >>> handle
     ours: 1 x dropout
     """
+    # A compiled step may call this, and torch.compile would warn about each line of the switch.
+    handle: EnableHandle = torch.compiler.disable(_open)(("cpu", "cuda") if cuda else ("cpu",))
+    return handle
+
+
+def _open(devices: Devices) -> EnableHandle:
     counts = Counts()
-    switch.open(counts, ("cpu", "cuda") if cuda else ("cpu",))
-    return EnableHandle(counts, on_close=functools.partial(switch.close, counts))
+    switch.open(counts, devices)
+    close = torch.compiler.disable(switch.close)
+    return EnableHandle(counts, on_close=functools.partial(close, counts))
+
+
+class _Transformed(threading.local):
+    """Whether this thread is inside a call that was left to torch under `torch.func`."""
+
+    is_running = False
 
 
 class Switch:
@@ -54,6 +68,7 @@ class Switch:
         self._devices: Devices = ()
         self._remove_kernels: Callable[[], None] | None = None
         self._forward_calls = ForwardCalls()
+        self._transformed = _Transformed()
         self._has_met_compiler = False
         self._devices_at_last_forward: Devices = ()
 
@@ -67,9 +82,10 @@ class Switch:
                 # torch.compile would otherwise take the kernel for part of the user's code.
                 kernel = torch.compiler.disable(self._dispatch)
                 self._remove_kernels = _private.override_operators(list(ROUTES), kernel)
-            if not self._handles:
-                self._forward_calls.begin()
+            was_off = not self._handles
             self._set_handles({**self._handles, counts: devices})
+            if was_off:
+                self._forward_calls.begin()
 
     def close(self, counts: Counts) -> None:
         with self._lock:
@@ -88,11 +104,14 @@ class Switch:
         """What compiled code guards on. A checkpoint's recomputation finds the code that ran."""
         if not _private.in_backward_pass():
             self._devices_at_last_forward = self._devices
+            for counts in self._handles:
+                counts.has_met_compiled_code = True
         return self._devices_at_last_forward
 
     def _set_handles(self, handles: dict[Counts, Devices]) -> None:
         self._handles = handles
         self._devices = max(handles.values(), key=len, default=())
+        self._forward_calls.note_change()
 
     def _kernels_must_stay(self) -> bool:
         """Return whether the kernels are needed even while they pass every call on to torch."""
@@ -105,22 +124,28 @@ class Switch:
     ) -> Tensor:
         """Run a call of the operator `name`, our way or with `torchs_own`."""
         call = ROUTES[name](*args, **kwargs)
-        if call is None:
+        if call is None or self._transformed.is_running:
             return torchs_own(*args, **kwargs)
 
         compiling = _private.is_being_compiled(call.tensor)
         if compiling:
             devices = self._prepare_to_be_compiled()
-            name += ", traced by torch.compile"
+            name += TRACED
         else:
-            devices = self._forward_calls.setting_for_call(self._devices)
+            device = None if isinstance(call.ours, str) else call.tensor.device.type
+            devices = self._forward_calls.setting_for_call(self._devices, device)
 
         ours = _choose(call, devices)
         for counts in self._handles:
             counts.add(name, ours if isinstance(ours, str) else None)
-        if isinstance(ours, str):
+        if not isinstance(ours, str):
+            return ours(seed=_seeds.draw_compiled(call.tensor) if compiling else None)
+        # Each transform sends the call through the dispatcher again, and it is still one call.
+        self._transformed.is_running = in_transform()
+        try:
             return torchs_own(*args, **kwargs)
-        return ours(seed=_seeds.draw_compiled(call.tensor) if compiling else None)
+        finally:
+            self._transformed.is_running = False
 
     def _prepare_to_be_compiled(self) -> Devices:
         """Tie the graph that is being traced to the switch's setting, and return that setting."""
