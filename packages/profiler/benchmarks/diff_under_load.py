@@ -124,7 +124,7 @@ print_setup("diff on a loaded machine", "jax", "torch")
 rows, all_more, all_same = [], collections.Counter(), collections.Counter()
 for label, make, change, recorder in (
     ("torch, a sixth layer", torch_step, MORE_LAYERS, ours("torch")),
-    ("torch, a larger batch, with shapes", torch_step, MORE_ROWS, ours("torch", shapes=True)),
+    ("torch, a larger batch", torch_step, MORE_ROWS, ours("torch")),
     ("torch's own profiler, a sixth layer", torch_step, MORE_LAYERS, torchs_own),
     ("JAX, a sixth layer", jax_step, MORE_LAYERS, ours("jax")),
     ("JAX, a larger batch", jax_step, MORE_ROWS, ours("jax")),
@@ -134,8 +134,8 @@ for label, make, change, recorder in (
     all_more, all_same = all_more + more, all_same + same
 rows.append(["all", *cells(all_more, all_same)])
 # This trace holds no count of the change, so only the times can show it.
-uncounted = compare(torch_step, MORE_ROWS, ours("torch"))
-rows.append(["apart: torch, a larger batch, without shapes", *cells(*uncounted)])
+uncounted = compare(torch_step, MORE_ROWS, ours("torch", shapes=False))
+rows.append(["apart: torch, a larger batch, shapes=False", *cells(*uncounted)])
 print_table(["20% more work", "caught", "called ok", "false alarms", "inconclusive"], rows)
 
 print(f"load average: {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores")

@@ -29,7 +29,7 @@ def train(mark):
 
 
 @contextlib.contextmanager
-def torchs(folder, shapes=False, memory=False):
+def torchs(folder, *, shapes, memory=False):
     with torch.profiler.profile(record_shapes=shapes, profile_memory=memory) as profile:
         train(lambda step: torch.profiler.record_function("train"))
         yield
@@ -60,10 +60,11 @@ def compare(label, folder, **options):
 print_setup("Stopping a torch recording", "torch")
 with tempfile.TemporaryDirectory() as name:
     rows = [
-        compare("ops", Path(name)),
+        compare("ops", Path(name), shapes=False),
+        compare("shapes, as by default", Path(name), shapes=True),
         compare("shapes and memory", Path(name), shapes=True, memory=True),
     ]
     import jax  # noqa: F401
 
-    rows.append(compare("ops, with JAX recording too", Path(name)))
+    rows.append(compare("ops, with JAX recording too", Path(name), shapes=False))
 print_table(["recorded", "events", "record", "torch", "ratio"], rows)

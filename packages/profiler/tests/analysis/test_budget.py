@@ -8,7 +8,7 @@ import pytest
 
 from trainrig.profiler import summarize
 
-from ..helpers import Kineto, XlaCpu, budget, notes, what_if
+from ..helpers import Kineto, XlaCpu, budget, notes, steady, what_if
 from .simulator import LOADER, Job
 
 CAUSES = "compute communication waiting_for_ranks copies input launch host_sync compile other_host"
@@ -232,7 +232,21 @@ def test_a_large_cause_that_no_finding_covers_is_noted():
     summary = Job(lambda *_: [("copy", 4000), ("kernel", 6000), ("sync", 0)]).summary()
     assert not summary.findings
     assert "`copies` takes 40% of the mean step" in notes(summary)
-    assert "No findings. The notes" in summary.to_text()
+    assert "but the step would be 40% shorter without `copies`" in summary.to_text()
+    assert "shorter without <code>copies</code>" in summary.to_html()
+
+
+def test_a_few_long_steps_that_make_much_of_the_mean_are_named():
+    trace = steady([1000, 1000, 9000, 1000, 1000, 9000, 1000, 1000]).trace()
+    for page in (summarize(trace).to_text(), summarize(trace).to_html()):
+        assert "Without steps 2, 5, the mean is 1 ms." in page
+    assert "Without step" not in summarize(steady([1000] * 19 + [2500]).trace()).to_text()
+
+
+@pytest.mark.parametrize(("host_us", "is_noted"), [(100, True), (10, False)])
+def test_compute_that_gains_little_is_explained(host_us, is_noted):
+    summary = Job(lambda *_: [("kernel", 90, host_us)] * 10).summary()
+    assert ("of the mean step and gains little" in notes(summary)) == is_noted
 
 
 def test_a_trace_with_no_steps_is_budgeted_whole_and_the_result_pickles():

@@ -91,7 +91,7 @@ def test_a_new_recompile_is_a_regression_though_the_median_is_the_same(tmp_path)
 
 def test_what_cannot_be_compared_is_said(tmp_path):
     whole = Kineto()
-    whole.kernel("gemm", 0, 100)
+    whole.kernel("gemm", 5, 100, launched=0)
     stepless, short = whole.save(tmp_path / "a"), steady([1_000] * 2).save(tmp_path / "b")
     assert "no steps" in diff(stepless, stepless).warnings[0]
     assert "too few steps" in diff(short, short).warnings[0]
@@ -192,13 +192,13 @@ def test_more_kernels_that_take_less_time_on_a_gpu_are_no_regression(tmp_path):
     assert diff(before, after, fail_above=10).verdict == "ok"
 
 
-def cpu_loop(path, rows, seed, extra=()):
+def cpu_loop(path, rows, seed, extra=(), *, with_shapes=True):
     """A product of `rows[step]` rows in each step, at a speed that changes from step to step."""
     built, now, speed = Kineto(), 0.0, random.Random(seed)
     for number, count in enumerate(rows):
         start, us = now, count * speed.uniform(5, 15)
         shapes = {"Input Dims": [[count, 64], [64, 64]], "Input type": ["float", "float"]}
-        built.host("aten::mm", now, us, "cpu_op", **shapes)
+        built.host("aten::mm", now, us, "cpu_op", **(shapes if with_shapes else {}))
         now += us + 1
         for name in extra:
             built.host(name, now, 1, "cpu_op")
@@ -217,6 +217,24 @@ def test_larger_shapes_are_more_work_and_cheap_calls_are_not(tmp_path):
     assert "Op whose work changed" in result.to_text()
     views = cpu_loop(tmp_path / "b", [100] * 20, 1, extra=["aten::view"] * 5)
     assert not diff(before, views, fail_above=10).regression
+
+
+@pytest.mark.parametrize(
+    ("shapes", "which"),
+    [
+        ((False, False), "neither run has shapes"),
+        ((False, True), "the first run has no shapes"),
+        ((True, False), "the second run has no shapes"),
+    ],
+)
+def test_a_larger_batch_that_cannot_be_counted_names_the_option(tmp_path, shapes, which):
+    before = cpu_loop(tmp_path / "a", [100] * 20, 0, with_shapes=shapes[0])
+    after = cpu_loop(tmp_path / "b", [120] * 20, 1, with_shapes=shapes[1])
+    result = diff(before, after, fail_above=10)
+    assert result.verdict == "inconclusive"
+    assert result.doubts[-1].startswith(which)
+    assert "shapes=True to record(), or record_shapes=True" in result.doubts[-1]
+    assert ("recorded shapes, which lengthens" in " ".join(result.warnings)) == any(shapes)
 
 
 def test_an_op_that_is_slow_at_regular_steps_is_not_taken_for_a_busy_machine(tmp_path):

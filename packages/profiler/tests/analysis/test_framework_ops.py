@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from trainrig.profiler import StepTraceContext, load, record, summarize
+from trainrig.profiler import StepTraceContext, diff, load, record, summarize
 from trainrig.profiler._analysis.work import count_work
 from trainrig.profiler._formats.trace import table_of
 
@@ -88,7 +88,45 @@ def test_an_op_is_not_heavy_for_its_namespace():
     for index, op in enumerate(["aten::mm", "fbgemm::bounds_check", "fbgemm::f8_gemm"]):
         job.host(op, index * 100, 20, "cpu_op", **shapes)
         job.kernel("kernel", index * 100 + 30, 50, launched=index * 100 + 5)
-    assert summarize(job.trace()).flops[0]["uncounted"] == ["fbgemm::f8_gemm"]
+    summary = summarize(job.trace())
+    assert summary.flops[0]["uncounted"] == ["fbgemm::f8_gemm"]
+    assert "FLOPs: at least 48 " in summary.to_text()
+
+
+def test_a_slow_copy_within_a_product_does_not_take_its_flops():
+    job = Kineto()
+    shapes = {"Input Dims": [[4], [2, 3], [3, 4]], "Input type": ["float"] * 3}
+    job.host("aten::addmm", 0, 100, "cpu_op", **shapes)
+    job.host("aten::copy_", 5, 80, "cpu_op")
+    ops = summarize(job.trace()).framework_ops
+    assert (row(ops, "aten::addmm")["flops"], row(ops, "aten::copy_")["flops"]) == (48, 0)
+
+
+def test_the_backward_pass_of_an_old_torch_has_no_events_of_the_engine():
+    job, numbered = Kineto(), {"Sequence number": 7}
+    job.host("encoder", 0, 50)
+    job.host("aten::conv2d", 5, 30, "cpu_op", **numbered)
+    job.kernel("forward", 40, 10, launched=10)
+    job.host("CudnnConvolutionBackward", 100, 30, "cpu_op", tid=2, **numbered)
+    job.kernel("gradient", 140, 25, launched=110, tid=2)
+    encoder = row(summarize(job.trace()).scopes, "encoder")
+    assert (encoder["forward_us"], encoder["backward_us"]) == (10, 25)
+
+
+def test_a_recording_counts_a_larger_batch_by_default():
+    def run(rows, **options):
+        x, weights = torch.ones(rows, 8), torch.ones(8, 8)
+        with record(frameworks=["torch"], **options) as recording:
+            for number in range(5):
+                with StepTraceContext("train", number):
+                    torch.mm(x, weights)
+        return recording.trace
+
+    before = run(10)
+    flops = row(diff(before, run(12)).work["totals"], "FLOPs")
+    assert flops["change_percent"] == pytest.approx(20)
+    without = diff(before, run(12, shapes=False))
+    assert [total["name"] for total in without.work["totals"]] == ["calls"]
 
 
 def test_a_peak_with_no_shapes_says_what_to_record(profiled):
@@ -152,7 +190,7 @@ def test_a_real_failure_to_allocate(profiled):
 
 def test_modules_from_a_recording_hold_their_children_in_both_directions():
     model = nn.Sequential(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), nn.Tanh())
-    with record(frameworks=["torch"], modules=True, shapes=True) as recording:
+    with record(frameworks=["torch"], modules=True) as recording:
         model(torch.ones(4, 8)).sum().backward()
     summary = summarize(recording.trace)
     paths = ["Sequential.0", "Sequential.0.0", "Sequential.0.1", "Sequential.1", "Sequential"]

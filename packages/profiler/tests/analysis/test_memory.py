@@ -111,6 +111,15 @@ def test_memory_that_settles_or_swings_is_none(kept_in_step):
     assert kinds(loop(kept_in_step)) == []
 
 
+def test_running_out_of_memory_comes_before_what_costs_time():
+    memory = Allocator()
+    memory.allocate("head", MIB)
+    memory.event("[OutOfMemory]", 99 * MIB)
+    memory.job.kernel("ncclKernel_AllReduce", 100, 5000, launched=50)
+    memory.job.kernel("gemm", 5100, 100, launched=60)
+    assert kinds(summarize(memory.job.trace())) == ["out_of_memory", "exposed_communication"]
+
+
 def test_an_old_trace_with_no_totals_says_that_it_counts_from_its_start():
     job = Kineto()
     for at, size in enumerate([-100, 300, 400, -300]):

@@ -300,3 +300,19 @@ def test_a_restarted_job_gives_all_the_ranks_of_its_last_run(tmp_path):
             job.save(tmp_path / f"box_{day}{rank}.17000{day}0000{rank}.pt.trace.json")
     paths = [trace["path"] for trace in summarize(tmp_path).traces]
     assert [path.rpartition("box_")[2][:2] for path in paths] == ["20", "21"]
+
+
+def test_a_trace_that_has_no_launches_at_all_says_so():
+    job = training()
+    assert "no op has a launch" not in notes(summarize(job.trace()))
+    job.events = [event for event in job.events if event["cat"] != "cuda_runtime"]
+    assert "no op has a launch" in notes(summarize(job.trace()))
+
+
+def test_the_idle_time_that_lost_kernels_leave_is_no_unexplained_cause():
+    job = training()
+    kernels = [event for event in job.events if event["cat"] == "kernel"]
+    job.events = [event for event in job.events if event not in kernels[1:]]
+    summary = summarize(job.trace())
+    assert kinds(summary)[0] == "truncated_trace"
+    assert "no finding covers" not in notes(summary)

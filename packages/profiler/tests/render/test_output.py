@@ -15,7 +15,9 @@ def test_text_has_the_budget_first_fits_and_cannot_steer_the_terminal(stalled, c
     status, text, _ = command(capsys, "summary", stalled, "--top", 2)
     assert status == 0
     budget, findings, *_ = text.split("\n\n")
-    assert [line.split()[:6] for line in budget.splitlines()] == [
+    table, long_steps = budget.split("\nWithout ")
+    assert long_steps.startswith("step 7, the mean is 10 ms.")
+    assert [line.split()[:6] for line in table.splitlines()] == [
         ["Budget", "of", "the", "mean", "step:", "17"],
         ["Cause", "time", "share", "step", "without", "it"],
         ["other_host", "13.1", "ms", "77%", "3.93", "ms"],

@@ -307,6 +307,7 @@ def test_a_script_that_ends_badly_still_gets_its_summary(run, ending, status, st
     got, out, err = run(TORCH, f"o = sgd()\nfor _ in range(3): backward(); o.step()\n{ending}")
     assert (got, len(summarize("profile.xplane.pb").steps)) == (status, steps)
     assert "Budget" in out
+    assert ("lacks the rest of step 3" in out) == (steps == 2)
     assert (err.count("  File "), 'train.py", line' in err) == (status == 2, status == 2)
 
 

@@ -255,4 +255,4 @@ def test_steps_that_time_only_the_dispatch_are_pointed_out(summary_of, period):
         job.kernel("gemm", now // period * 5_000 + 40, 4_900)
 
     warnings = summary_of(loop(body, period)).warnings
-    assert ["only its dispatch" in warning for warning in warnings] == [True] * (period == 50)
+    assert sum("only its dispatch" in warning for warning in warnings) == (period == 50)

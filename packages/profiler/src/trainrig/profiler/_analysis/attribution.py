@@ -293,6 +293,8 @@ def _forward_callers(table: EventTable, callers: Array) -> tuple[Array, Array]:
     of the forward op that it differentiates.
     """
     is_node = table.named(event_names.TORCH_BACKWARD_NODE)
+    if not is_node.any():  # before 1.10, torch left no event of its engine around a node
+        is_node = table.named(event_names.TORCH_OLD_BACKWARD_NODE) & table.has("Sequence number")
     node = table.enclosing(is_node)
     sequence = table.attribute("Sequence number").codes
     is_forward = (node < 0) & ~is_node & (sequence >= 0) & ~table.of_kind(Kind.PYTHON)

@@ -37,6 +37,12 @@ class Counts:
         self.totals = np.zeros(3)  # of `_MEASURES`
         self.flops_by_step: list[Array] = []  # of each rank whose ops tell their step
         self.outside_steps = 0.0  # the largest share of a rank's calls that may not be its steps'
+        self.has_torch_calls = False
+
+    @property
+    def has_shapes(self) -> bool:
+        """Whether the size of the work is known, and not only the number of calls."""
+        return bool(self.totals[1:].any())
 
     def add(self, table: EventTable, ops: Ops, steps: Steps) -> None:
         """Add one rank."""
@@ -64,6 +70,7 @@ class Counts:
                 self.shapes[_stem(table.names[code])].add(work.shapes[shape])
 
         from_torch = table.has("cat")[work.rows]
+        self.has_torch_calls |= bool(from_torch.any())
         if len(steps) > 1 and from_torch.all():
             self.flops_by_step.append(steps.totals(table.start[work.rows], work.flops))
 

@@ -181,13 +181,28 @@ class _Judgement:
             doubt = "there are too few steps to tell"
             if math.isfinite(most):
                 doubt = f"the mean step may be up to {most:.0%} slower"
-            return [f"{doubt}; record more steps, on a quieter machine"]
+            doubt += "; record more steps, on a quieter machine"
+            return [doubt, *_missing_shapes(self._old, self._new)]
         if self._work_has_grown and any(table_of(trace).on_cpu for trace in self._new.traces):
             return [
                 f"a step does {self.work.growth:.0%} more work in no more time, which a CPU that "
                 "ran faster would explain too"
             ]
         return []
+
+
+def _missing_shapes(old: Run, new: Run) -> list[str]:
+    """Say if the counts could not have shown a larger batch, and how to record so that they can."""
+    lacking = [run for run in (old, new) if not run.counts.has_shapes]
+    if not lacking:
+        return []
+    which = "neither run has shapes"
+    if len(lacking) == 1:
+        which = f"the {'first' if lacking[0] is old else 'second'} run has no shapes"
+    doubt = f"{which}, so a larger batch cannot be counted as more work"
+    if any(run.counts.has_torch_calls for run in lacking):
+        doubt += ": pass shapes=True to record(), or record_shapes=True to torch's profiler"
+    return [doubt]
 
 
 def _hardware(run: Run) -> list[str]:
@@ -221,6 +236,11 @@ def _notes(drift: Drift, old: Run, new: Run) -> list[str]:
     notes = []
     if drift.same_work is False:
         notes.append("the work changed: the runs differ in their programs or in their calls")
+    if new.counts.has_torch_calls and old.counts.has_shapes != new.counts.has_shapes:
+        notes.append(
+            f"only the {'first' if old.counts.has_shapes else 'second'} run recorded shapes, which "
+            "lengthens a step of very small ops; record both in the same way"
+        )
     if drift.factor >= _NOTABLE_DRIFT:
         notes.append(
             f"the machine ran about {drift.factor - 1:.0%} slower in the second run, which counts "

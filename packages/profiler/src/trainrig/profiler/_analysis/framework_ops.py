@@ -22,6 +22,8 @@ NO_OP = "(no op)"
 _HEAVY = (
     r"(?i).*(attention|attn|gemm|matmul|grouped_mm|conv(\dd|olution)|rnn|lstm|triton_tem)(?!\w*::)"
 )
+# The calls that may do the arithmetic of a product, a convolution or attention around them.
+_DOES_ARITHMETIC = r"(?i).*(mm|mv|dot|matmul|linear|conv|attention|attn)"
 _US_PER_S = 1e6
 _TERA = 1e12
 
@@ -84,7 +86,9 @@ def _from_torch(host: Host, ops: Array, self_us: Array) -> FrameworkOps:
     own_us = np.bincount(callers + 1, self_us, minlength=len(calls) + 1)
     unowned_us, own_us = own_us[0], own_us[1:].astype(float)
     total_us = subtree_sums(above, own_us)
-    own_flops = _where_they_ran(torch_flops(table, is_call), above, own_us)
+    # A copy of the bias or of an operand can take longer than the product, and has no FLOPs.
+    arithmetic_us = own_us * table.named(_DOES_ARITHMETIC)[calls]
+    own_flops = _where_they_ran(torch_flops(table, is_call), above, arithmetic_us)
     flops = subtree_sums(above, np.nan_to_num(own_flops))
 
     names = table.name[calls]

@@ -2,6 +2,7 @@
 
 from .._render.wording import percent_text, time_text
 from .budget.causes import Rank
+from .findings import truncation
 from .findings.finding import Finding
 from .host import Host
 from .tables import Row
@@ -21,6 +22,10 @@ _FINDINGS_BY_CAUSE = {
     "compile": ("recompile",),
     **dict.fromkeys(("input", "launch", "host_sync", "other_host"), _HOST_FINDINGS),
 }
+
+# It needs explaining if compute takes this share of a step, and its gain is this part of its time.
+_MOSTLY_COMPUTE = 0.5
+_LITTLE_GAIN = 0.25
 
 
 def of_trace(host: Host) -> list[str]:
@@ -61,6 +66,8 @@ def of_job(job: list[Rank]) -> list[str]:
 def unexplained(budget: list[Row], findings: list[Finding]) -> list[str]:
     """Return a note for each large cause, other than compute, that no finding is about."""
     kinds = {finding.kind for finding in findings}
+    if truncation.KIND in kinds:  # the missing events would explain any of them
+        return []
     notes = []
     for row in budget:
         expected = _FINDINGS_BY_CAUSE.get(row["cause"])
@@ -70,3 +77,18 @@ def unexplained(budget: list[Row], findings: list[Finding]) -> list[str]:
                 "pattern that no finding covers; the budget says what it would gain to remove it"
             )
     return notes
+
+
+def hidden_host(budget: list[Row], what_if: list[Row]) -> list[str]:
+    """Return a note if the device mostly computes, and yet a faster one would gain little."""
+    compute = next((row for row in budget if row["cause"] == "compute"), None)
+    gain_us = next((row["gain_us"] for row in what_if if row["cause"] == "compute"), None)
+    if compute is None or gain_us is None:
+        return []
+    if compute["share"] < _MOSTLY_COMPUTE or gain_us > _LITTLE_GAIN * compute["us"]:
+        return []
+    return [
+        f"`compute` takes {percent_text(compute['share'])} of the mean step and gains little, "
+        "since the host or a transfer seems busy for as long; if the host really waits for the "
+        "device, in a call that is not known as a wait, the gain is larger"
+    ]

@@ -24,6 +24,9 @@ from .memory import memory_rows
 from .steps import find_steps
 
 _MOST_NAMES = 4
+# These come before the findings that cost time. A truncated trace puts all others in doubt, and
+# memory ends a run.
+_FIRST_KINDS = (truncation.KIND, "out_of_memory", "memory_growth")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -107,9 +110,14 @@ def summarize(*traces: Source, peak_tflops: float | None = None) -> Summary:
     summary.findings.extend(find_memory_faults(summary.memory))
     if any(table_of(trace).devices and not table_of(trace).on_cpu for trace in loaded):
         summary.warnings.extend(limits.unexplained(summary.budget, summary.findings))
-    # A truncated trace comes first, since it puts every other finding in doubt.
-    summary.findings.sort(key=lambda finding: (finding.kind != truncation.KIND, -finding.cost_us))
+        summary.warnings.extend(limits.hidden_host(summary.budget, summary.what_if))
+    summary.findings.sort(key=_urgency)
     return summary
+
+
+def _urgency(finding: Finding) -> tuple[int, float]:
+    place = _FIRST_KINDS.index(finding.kind) if finding.kind in _FIRST_KINDS else len(_FIRST_KINDS)
+    return place, -finding.cost_us
 
 
 def _add_trace(

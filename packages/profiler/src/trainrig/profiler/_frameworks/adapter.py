@@ -29,7 +29,7 @@ class Options(NamedTuple):
     """What a recording holds beyond ops and annotations. See `record`."""
 
     python_tracer: bool = False
-    shapes: bool = False
+    shapes: bool = True
     memory: bool = False
     modules: bool = False
 

@@ -70,7 +70,12 @@ def reconcile_launches(table: EventTable, launches: Array) -> None:
     # XLA's ops carry their own scopes, and need no launch.
     durations = table.duration(table.op_rows)
     unlinked = durations[(launches < 0) & table.has("cat")[table.op_rows]].sum()
-    if len(calls) and unlinked > _NOTABLE_SHARE * durations.sum():
+    if unlinked and (launches < 0).all():
+        table.columns.warnings.append(
+            "no op has a launch in the trace, so the device's work cannot be tied to the host's "
+            "steps, and the what-ifs are unreliable; record the host's activity too"
+        )
+    elif len(calls) and unlinked > _NOTABLE_SHARE * durations.sum():
         table.columns.warnings.append(
             f"{share_text(unlinked, durations.sum())} of the ops' time has no launch in the trace, "
             "so it has no scope, module or framework op"

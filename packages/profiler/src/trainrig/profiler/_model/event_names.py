@@ -163,6 +163,7 @@ TORCH_BACKWARD = "autograd::engine"
 # Old versions leave no event of the engine, only those of its nodes.
 TORCH_ANY_BACKWARD = _any_of(TORCH_BACKWARD, r"torch::autograd::AccumulateGrad")
 TORCH_BACKWARD_NODE = "autograd::engine::evaluate_function"
+TORCH_OLD_BACKWARD_NODE = r"\w+Backward\d*\Z|torch::autograd::AccumulateGrad"
 TORCH_OPTIMIZER = r"Optimizer\."
 TORCH_OPTIMIZER_STEP = r"Optimizer\.step#"
 TORCH_STEP = r"ProfilerStep#\d+\Z"

@@ -83,7 +83,7 @@ def record(
     *,
     frameworks: Iterable[str] | None = None,
     python_tracer: bool = False,
-    shapes: bool = False,
+    shapes: bool = True,
     memory: bool = False,
     modules: bool = False,
 ) -> Iterator[Recording]:
@@ -94,9 +94,9 @@ def record(
     With no `path`, the trace stays in memory.
 
     torch is recorded on this thread alone, and on those of its backward pass; the trace says which
-    others it lacks. `shapes` adds the inputs of its ops, for FLOPs and for `diff`, and `modules` a
-    span for each call of a module. `memory` adds its allocations, and JAX's live arrays after each
-    step.
+    others it lacks. `shapes` keeps the inputs of its ops, without which there are no FLOPs and
+    `diff` cannot count a larger batch. `modules` adds a span for each call of a module. `memory`
+    adds its allocations, and JAX's live arrays after each step.
 
     >>> import jax
     >>> from trainrig.profiler import TraceContext

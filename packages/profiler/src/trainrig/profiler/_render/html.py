@@ -46,7 +46,7 @@ def _body(summary: dict[str, Any]) -> str:
     parts = [_muted(f"{events:,} events over {time_text(duration)}"), *_budget(summary)]
     parts.append("<h2>Findings</h2>")
     findings = "".join(map(_finding, summary["findings"]))
-    parts.append(findings or f"<p>{layout.no_findings(summary)}</p>")
+    parts.append(findings or f"<p>{_prose(layout.no_findings(summary))}</p>")
     for warning in summary["warnings"]:
         parts.append(_muted(f"Note: {_prose(warning)}"))
     parts += [*_budget_by_rank(summary), *_budget_by_step(summary), *_memory(summary)]
@@ -70,7 +70,10 @@ def _budget(summary: dict[str, Any]) -> list[str]:
         return []
     bar = chart.mean_step_chart(summary["budget"]) + _legend(summary)
     table = _table(layout.filled(layout.BUDGET, rows), rows, "budget")
-    return ["<h2>Step budget</h2>", _figure(layout.budget_sentence(summary), bar), table]
+    parts = ["<h2>Step budget</h2>", _figure(layout.budget_sentence(summary), bar), table]
+    if long_steps := layout.long_steps_sentence(summary):
+        parts.append(_muted(long_steps))
+    return parts
 
 
 def _causes(summary: dict[str, Any]) -> list[str]:

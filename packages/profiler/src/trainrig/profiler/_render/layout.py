@@ -14,6 +14,10 @@ _MOST_LOOPS = 16
 # A cause is left out if neither its time nor its gain reaches this share of the step, and so is a
 # pool of memory that is this small beside the largest.
 _SHOWN_SHARE = 0.0005
+# From this share of the mean step, a gain or the excess of a few long steps is put in words.
+_NOTABLE_SHARE = 0.15
+_LONG_OVER_MEDIAN = 2
+_MOST_LONG_STEPS = 5
 
 
 class Table(NamedTuple):
@@ -140,11 +144,40 @@ def budget_sentence(summary: dict[str, Any]) -> str:
     return sentence
 
 
+def long_steps_sentence(summary: dict[str, Any]) -> str:
+    """Say so if a few steps, such as those with an evaluation, make much of the mean. Else ""."""
+    trace = summary["rank_budgets"][-1]["trace"]
+    steps = [step for step in summary["step_budgets"] if step["trace"] == trace]
+    times = np.array([step["step_us"] for step in steps])
+    is_long = times > _LONG_OVER_MEDIAN * np.median(times)
+    others_us = times[~is_long].mean()
+    if others_us >= (1 - _NOTABLE_SHARE) * times.mean():
+        return ""
+    numbers = [str(steps[index]["number"]) for index in np.flatnonzero(is_long)]
+    which = f"step {numbers[0]}" if len(numbers) == 1 else f"steps {', '.join(numbers)}"
+    if len(numbers) > _MOST_LONG_STEPS:
+        which = f"its {len(numbers):,} longest steps"
+    return (
+        f"Without {which}, the mean is {time_text(others_us)}. A step lasts until the next, so it "
+        "holds any evaluation, checkpoint or compilation in between."
+    )
+
+
 def no_findings(summary: dict[str, Any]) -> str:
-    """An all-clear covers only what was checked."""
+    """An all-clear covers only what was checked, and does not hide a large gain."""
+    if not summary["what_if"]:
+        return "No findings, since the trace has no ops to judge by. See the notes."
+    sentence = "No findings."
+    overheads = [row for row in budget_rows(summary) if row["name"] != "compute"]
+    largest = max(overheads, key=lambda row: row["gain_share"], default=None)
+    if largest is not None and largest["gain_share"] >= _NOTABLE_SHARE:
+        sentence = (
+            f"No findings of a known pattern, but the step would be "
+            f"{percent_text(largest['gain_share'])} shorter without `{largest['name']}`."
+        )
     if summary["warnings"]:
-        return "No findings. The notes say what that does not cover."
-    return "No findings."
+        sentence += " The notes say what that does not cover."
+    return sentence
 
 
 def largest_pools(summary: dict[str, Any], most: int) -> list[Row]:
@@ -175,7 +208,8 @@ def flops_sentences(summary: dict[str, Any]) -> list[str]:
     """Say for each trace how much arithmetic a step does, and how fast."""
     sentences = []
     for row in summary["flops"][:_MOST_LOOPS]:
-        sentence = f"FLOPs: {cell('flops', row['flops_per_step'])}"
+        bound = "at least " if row["uncounted"] else ""
+        sentence = f"FLOPs: {bound}{cell('flops', row['flops_per_step'])}"
         sentence += f" a step on each device, {cell('flops_per_second', row['flops_per_second'])}"
         if row["share_of_peak"]:
             sentence += f", {percent_text(row['share_of_peak'])} of the peak"

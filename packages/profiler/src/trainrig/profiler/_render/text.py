@@ -30,12 +30,15 @@ def _budget(summary: dict[str, Any]) -> str:
     if not (rows := layout.budget_rows(summary)):
         return ""
     table = layout.filled(layout.BUDGET, rows)
-    return f"{terminal.wrap(layout.budget_sentence(summary))}\n{_table(table, rows, len(rows))}"
+    lines = [terminal.wrap(layout.budget_sentence(summary)), _table(table, rows, len(rows))]
+    if long_steps := layout.long_steps_sentence(summary):
+        lines.append(terminal.wrap(long_steps))
+    return "\n".join(lines)
 
 
 def _findings(summary: dict[str, Any]) -> str:
     if not summary["findings"]:
-        return layout.no_findings(summary)
+        return terminal.wrap(layout.no_findings(summary))
     lines = ["Findings"]
     for finding in summary["findings"]:
         advice = finding["advice"]

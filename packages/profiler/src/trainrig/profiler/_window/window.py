@@ -50,7 +50,7 @@ class Window:
         self.rank: int | None = None  # of this process, in a job that has several
         self._path = output_path(path).absolute()  # the program may change the working folder
         self._skip, self._steps = skip, steps
-        self._options = Options(shapes=True, modules=True, memory=memory)
+        self._options = Options(modules=True, memory=memory)
         self._on_complete = on_complete
         self._process = os.getpid()
         self._busy = threading.Lock()
@@ -102,7 +102,8 @@ class Window:
             )
         raise TraceError(
             f"nothing was recorded, since the program ended after {self._likeliest.done} steps "
-            f"({self._likeliest.description}) and the first {self._skip} are skipped; skip fewer"
+            f"({self._likeliest.description}) and the first {self._skip} are skipped; "
+            "lower --skip, or a callback's `skip`"
         )
 
     def _guarded(self, action: Callable[[], None]) -> None:
@@ -183,6 +184,11 @@ class Window:
             return
         count = loop.done - self._first
         unfinished = loop.name if self._step is not None and not keep_last else None
+        if self._step is not None and keep_last:
+            session.notes.append(
+                f"{_labels.LACKS}the rest of step {loop.done}, in which the program failed or "
+                "exited; that part of a step counts as a whole one in the means"
+            )
         self._end_step()
         if not keep_last:  # after an error, the work under way may never end
             session.drain()
