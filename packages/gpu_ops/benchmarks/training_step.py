@@ -49,6 +49,7 @@ CASES = {
     "bert-short": Case(bert_small, (8, 128), "float32", 1.25),
     "bert-unfused-adamw": Case(bert_small, (2, 512), "float32", 1.3, 1.2, 0.45, fused_adamw=False),
     "distilgpt2": Case(distilgpt2, (1, 1024), "float32", 1.3),
+    "distilgpt2-short": Case(distilgpt2, (2, 256), "float32", 1.3),
 }
 
 
