@@ -10,6 +10,7 @@ from .moving import later_release
 # Two devices for the tests of replicas. The frameworks read this when they are first imported.
 os.environ["JAX_NUM_CPU_DEVICES"] = "2"
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ.setdefault("MPLBACKEND", "agg")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 THIRD_PARTY_WARNINGS = [

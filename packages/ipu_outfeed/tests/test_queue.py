@@ -1,5 +1,6 @@
 import collections
 import copy
+import dataclasses
 import enum
 import pickle
 import threading
@@ -162,3 +163,18 @@ def test_a_closed_queue_keeps_its_entries_and_takes_more():
     queue.close()
     queue.enqueue(2)
     assert_array_equal(queue.dequeue(), [1, 2])
+
+
+@dataclasses.dataclass(frozen=True)
+class Checked:
+    loss: float
+
+    def __post_init__(self):
+        assert np.ndim(self.loss) == 0
+
+
+def test_a_dataclass_arrives_as_itself(queue):
+    queue.enqueue(Checked(1.0))
+    queue.enqueue(Checked(2.0))
+    got = queue.dequeue()
+    assert (type(got), got.loss.tolist()) == (Checked, [1, 2])

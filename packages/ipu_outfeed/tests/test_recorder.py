@@ -12,7 +12,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 
 from trainrig import ipu_outfeed as outfeed
-from trainrig.ipu_outfeed import OutfeedQueue, Recorder, _recorder, read_shards
+from trainrig.ipu_outfeed import OutfeedQueue, Recorder, read_shards
+from trainrig.ipu_outfeed._keras.quantities import reading
 
 from .keras_models import BACKEND, FAST, MANY, MSE, QUIET, counting, zero_model
 
@@ -192,14 +193,14 @@ def test_a_batch_that_another_callback_runs_does_not_replace_the_step():
 
 
 def test_an_interrupt_while_steps_are_read_loses_none(monkeypatch):
-    per_step, calls = _recorder._per_step, itertools.count()
+    per_step, calls = reading.per_step, itertools.count()
 
-    def interrupted_once(*args):
+    def interrupted_once(*args, **options):
         if next(calls) == 1:  # after the first step's loss, and before its label
             raise KeyboardInterrupt
-        return per_step(*args)
+        return per_step(*args, **options)
 
-    monkeypatch.setattr(_recorder, "_per_step", interrupted_once)
+    monkeypatch.setattr(reading, "per_step", interrupted_once)
     recorder = Recorder("loss", "y_true")
     with pytest.raises(KeyboardInterrupt):
         zero_model().evaluate(*counting(3), batch_size=1, callbacks=[recorder], verbose=0)
@@ -255,7 +256,7 @@ def test_predict_is_refused():
 @pytest.mark.parametrize(
     ("names", "options", "message"),
     [
-        (["accuracy"], {}, "pass any of loss"),
+        (["epoch"], {}, "pass any of loss"),
         ([["loss"]], {}, "pass any of loss"),
         (["y_pred"], {"csv": "a.csv"}, "use npz"),
         ([], {"keep": False}, "discard every step"),
@@ -266,3 +267,96 @@ def test_predict_is_refused():
 def test_bad_arguments_are_named(names, options, message):
     with pytest.raises(ValueError, match=message):
         Recorder(*names, **options)
+
+
+def linear(**options):
+    dense = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
+    model = keras.Sequential([keras.Input((2,)), dense])
+    model.compile(keras.optimizers.SGD(0.1), "mse", **(FAST | {"steps_per_execution": 1} | options))
+    return model
+
+
+ONES = {"x": np.ones((8, 2)), "y": np.ones(8), "batch_size": 2, **QUIET}
+
+
+def test_on_step_can_read_and_write_the_model(tmp_path):
+    model, weights = linear(), []
+
+    def on_step(step):
+        weights.append(model.get_weights()[0][0, 0])
+        if step.number == 0:
+            model.save(tmp_path / "model.keras")
+            assert_allclose(model.predict(np.ones((1, 2)), verbose=0), 0.4)
+        if step.number == 1:
+            model.optimizer.learning_rate.assign(0.0)
+        if step.number == 2:
+            model.set_weights([np.ones((2, 1))])
+
+    model.fit(callbacks=[Recorder(on_step=on_step)], **ONES)
+    assert_allclose(weights, [0.2, 0.32, 0.32, 1], rtol=1e-6)
+    assert_allclose(keras.models.load_model(tmp_path / "model.keras").get_weights()[0], 0.2)
+
+
+@pytest.mark.parametrize(
+    ("steps_per_epoch", "shuffle"), [(None, True), (4, True), (None, "batch"), (None, False)]
+)
+def test_streaming_trains_on_the_same_batches_as_a_plain_fit(steps_per_epoch, shuffle):
+    def fit(*callbacks):
+        model = linear(steps_per_execution=min(MANY, 2))
+        x = np.random.default_rng(0).random((19, 2))
+        options = {"batch_size": 2, "epochs": 2, "steps_per_epoch": steps_per_epoch, "verbose": 0}
+        keras.utils.set_random_seed(0)
+        model.fit(x, x[:, 0], shuffle=shuffle, callbacks=list(callbacks), **options)
+        return model.get_weights()[0]
+
+    assert_array_equal(fit(Recorder(on_step=lambda _: None)), fit())
+
+
+def test_a_resumed_run_comes_after_the_failed_one(tmp_path):
+    class Crash(keras.callbacks.Callback):
+        def on_train_batch_begin(self, batch, logs=None):
+            if batch == 2:
+                raise OSError("the disk is gone")
+
+    model, first = linear(), Recorder(npz=tmp_path)
+    with pytest.raises(OSError, match="is gone"):
+        model.fit(callbacks=[Crash(), first], **ONES)
+    model.fit(epochs=2, initial_epoch=1, callbacks=[Recorder(npz=tmp_path)], **ONES)
+    assert [step.epoch for step in read_shards(tmp_path)] == [0, 0, 1, 1, 1, 1]
+
+
+def test_an_evaluation_of_another_model_in_mid_epoch_leaves_the_fit_as_it_was():
+    model, other, steps = linear(), zero_model(), []
+    recorder = Recorder(on_step=steps.append)
+
+    class Validate(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch, logs=None):
+            if batch == 1:
+                other.evaluate(np.ones((1, 1)), np.full(1, 3.0), callbacks=[recorder], verbose=0)
+
+    model.fit(
+        callbacks=[recorder, Validate()], validation_data=(np.zeros((1, 2)), np.ones(1)), **ONES
+    )
+    other.evaluate(*counting(1), callbacks=[recorder], verbose=0)
+    assert [(step.epoch, step.batch) for step in steps if step.phase == "train"] == [
+        (0, batch) for batch in range(4)
+    ]
+    validation = [(step.epoch, step.values["loss"]) for step in steps if step.phase != "train"]
+    assert validation == [(0, 9), (0, 1), (None, 0)]
+
+
+@pytest.mark.parametrize("change", ["rate", "stop"])
+def test_what_on_step_changes_holds_from_the_very_next_execution(change):
+    model = linear(steps_per_execution=min(MANY, 2))
+
+    def on_step(step):
+        if step.number == 3 and change == "rate":
+            model.optimizer.learning_rate.assign(0.0)
+        if step.number == 3 and change == "stop":
+            model.stop_training = True
+
+    recorder = Recorder(on_step=on_step, keep=True)
+    model.fit(np.ones((12, 2)), np.ones(12), batch_size=1, callbacks=[recorder], **QUIET)
+    later = [0.36**4] * 8 if change == "rate" else []
+    assert_allclose(recorder.train["loss"], [1, 0.36, 0.36**2, 0.36**3, *later], rtol=1e-5)
+    assert_allclose(model.get_weights()[0], (1 - 0.6**4) / 2, rtol=1e-5)

@@ -1,5 +1,11 @@
+import contextlib
+import dataclasses
 import functools
+import os
+import socket
+import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -139,3 +145,79 @@ def test_harvest_reaches_into_calls(queue, wrap):
     for outer, expected in ((function, 9), (jax.grad(function), 6)):
         result, taken = jax.jit(lambda x, outer=outer: harvest(outer, x))(3.0)
         assert (result, taken.leaves, list(queue)) == (expected, [[3]], [])
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Metrics:
+    loss: jax.Array
+    parts: dict
+    title: str = dataclasses.field(metadata={"static": True}, default="train")
+
+
+def test_any_pytree_arrives_as_itself_and_dicts_join_in_any_order(queue):
+    value = Metrics(1.0, {"b": jnp.ones(2), "a": jax.tree_util.Partial(print, 2)})
+    queue.enqueue(jax.tree.map(jnp.asarray, value))
+    jax.jit(queue.enqueue)(value)  # which sorts the keys
+    got = queue.dequeue()
+    assert (type(got), got.title, got.loss.tolist()) == (Metrics, "train", [1, 1])
+    assert (got.parts["b"].shape, got.parts["a"].args[0].tolist()) == ((2, 2), [2, 2])
+
+
+def test_entries_from_several_threads_in_turn_are_all_there_and_in_order(queue):
+    rows = NamedSharding(Mesh(jax.devices(), "data"), PartitionSpec("data"))
+    x = jax.device_put(np.ones((128, 128), np.float32), rows)
+
+    # On two devices, a call returns before its host callbacks have run.
+    @jax.jit
+    def step(number, length):
+        total = jax.lax.fori_loop(0, length, lambda _, y: jnp.tanh(y @ y.T), x).sum()
+        queue.enqueue({"number": number, "total": total})
+
+    with ThreadPoolExecutor(1) as worker:
+        step(0, 100)
+        worker.submit(step, 1, 1).result()
+        worker.submit(step, 2, 100).result()
+        step(3, 100)
+        worker.submit(queue.enqueue, {"number": np.int32(4), "total": np.float32(0)}).result()
+        worker.submit(step, 5, 100).result()
+        assert queue.dequeue()["number"].tolist() == list(range(6))
+
+
+ON_EACH_HOST = """
+import sys, jax, numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from trainrig.ipu_outfeed import OutfeedQueue, collect
+
+address, rank = sys.argv[1], int(sys.argv[2])
+jax.distributed.initialize(
+    address, 2, rank, coordinator_bind_address=address, cluster_detection_method="deactivate"
+)
+rows = NamedSharding(Mesh(jax.devices(), "data"), PartitionSpec("data"))
+x = jax.make_array_from_process_local_data(rows, np.full(2, rank + 1))
+queue = OutfeedQueue()
+step = lambda x: queue.enqueue(x.sum())
+try:
+    jax.jit(step)(x)
+except NotImplementedError as error:
+    refused = "several hosts" in str(error)
+jax.jit(step)(np.array([rank]))
+print(refused, queue.dequeue().item() == rank, jax.jit(collect(step))(x)[1].item())
+"""
+
+
+@pytest.mark.slow
+def test_a_computation_over_two_hosts_is_refused_unless_it_is_collected():
+    env = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    with contextlib.ExitStack() as stack:
+        hosts = []
+        for rank in "01":
+            command = [sys.executable, "-c", ON_EACH_HOST, address, rank]
+            host = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=env)
+            hosts.append(stack.enter_context(host))
+            stack.callback(host.kill)
+        for host in hosts:
+            assert host.communicate(timeout=300)[0].endswith("True True 6\n")

@@ -8,14 +8,12 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax._src import callback, core, sharding_impls
-from jax._src.interpreters import ad, mlir, partial_eval
+from jax._src.interpreters import mlir, partial_eval
 from jax._src.lax.control_flow import loops
 from jax.extend.core import primitives
 from numpy.testing import assert_array_equal
 
-from trainrig.ipu_outfeed._backends.jax import harvest, private, support
-
-from ..moving import rename
+from trainrig.ipu_outfeed._backends.jax import harvest, nesting_private, private, support
 
 
 def refused(tool, name):
@@ -31,22 +29,21 @@ def scan_of_a_constant(queue):
     return lambda x: jax.lax.scan(body, x, length=3)[0]
 
 
-def rename_the_hoisting_function(moved):
-    rename(moved, loops, "_scan_known_hoisting")
+def hoist_unseen(moved):
+    """As if the function that hoists had another name, under which we would not have wrapped it."""
+    moved.setattr(loops, "_scan_known_hoisting", loops._scan_known_hoisting.__wrapped__)
 
 
-def hoist_through_another_function(moved):
-    """The old function stays, so no lookup fails, and only the self-check can notice."""
+def hoist_unseen_under_remat(moved):
     split = partial_eval.partial_eval_jaxpr_nounits
-    moved.setattr(partial_eval, f"{split.__name__}_renamed", lambda *a: split(*a), raising=False)
-    rename(moved, loops, split.__name__)
+    moved.setattr(partial_eval, split.__name__, split.__wrapped__)
 
 
 @pytest.mark.parametrize(
     ("change", "transform"),
     [
-        (rename_the_hoisting_function, jax.grad),
-        (hoist_through_another_function, lambda f: jax.grad(jax.checkpoint(f))),
+        (hoist_unseen, jax.grad),
+        (hoist_unseen_under_remat, lambda f: jax.grad(jax.checkpoint(f))),
     ],
     ids=["grad", "grad of remat"],
 )
@@ -99,18 +96,14 @@ def test_the_self_check_passes_in_a_thread_that_outlives_the_main_one():
     assert result.stdout.strip() == "[7 7 7]", result.stderr
 
 
-def test_the_name_of_the_scans_rule_does_not_matter(queue, moved):
-    rename(moved, loops, "_scan_partial_eval_custom")
-    jax.grad(jax.checkpoint(scan_of_a_constant(queue)))(1.0)
-    assert_array_equal(queue.dequeue(), [7] * 3)
-
-
-def test_the_table_of_linearisation_rules_is_needed_only_to_differentiate(queue, moved):
-    rename(moved, ad, "primitive_linearizations")
-    with refused("enqueue under differentiation", "primitive_linearizations"):
-        jax.grad(jax.checkpoint(scan_of_a_constant(queue)))(1.0)
-    jax.jit(scan_of_a_constant(queue))(1.0)
-    assert_array_equal(queue.dequeue(), [7] * 3)
+def test_a_table_of_rules_that_has_moved_stops_only_jax_code(queue, moved):
+    moved.delitem(sys.modules, nesting_private.__name__)
+    with pytest.MonkeyPatch.context() as while_loading:
+        while_loading.delattr(partial_eval, "partial_eval_jaxpr_custom_rules")
+        with refused("enqueue in JAX code", "partial_eval_jaxpr_custom_rules"):
+            jax.make_jaxpr(lambda: queue.enqueue(2))()
+    queue.enqueue(1)
+    assert_array_equal(queue.dequeue(), [1])
 
 
 @pytest.mark.parametrize(
@@ -151,8 +144,8 @@ def test_a_name_that_every_enqueue_needs_stops_only_jax_code(queue, moved):
 
 def test_a_name_that_only_capture_needs_leaves_plain_loops_working(queue, moved):
     moved.delitem(sys.modules, harvest.__name__)
-    moved.delattr(primitives, "remat_p")
-    with refused("attach", "remat_p"):
+    moved.delattr(primitives, "closed_call_p")
+    with refused("attach", "closed_call_p"):
         support.check_capture(tool="attach")
     jax.jit(lambda x: queue.enqueue(x))(1.0)
     assert_array_equal(queue.dequeue(), [1])

@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -171,3 +173,41 @@ def test_leaving_a_with_block_reports_what_the_ring_lost():
         counter(q)(0, 100)
     q.close()
     assert_array_equal(q.dequeue(), range(68, 100))
+
+
+@pytest.mark.parametrize("mode", ["all", "last"])
+def test_entries_can_come_out_as_tensors(mode):
+    queue = OutfeedQueue(mode, return_tensors="tf")
+    for step in range(2):
+        queue.enqueue({"loss": tf.constant([step, 2], tf.float16)})
+    loss = queue.dequeue()["loss"]
+    assert isinstance(loss, tf.Tensor)
+    assert loss.dtype == tf.float16
+    assert loss.numpy().tolist() == ([[0, 2], [1, 2]] if mode == "all" else [1, 2])
+    if mode == "all":
+        queue.enqueue(3)
+        assert [isinstance(entry, tf.Tensor) for entry in queue] == [True]
+
+
+ON_TWO_DEVICES = """
+import tensorflow as tf
+from trainrig.ipu_outfeed import OutfeedQueue
+
+(cpu,) = tf.config.list_physical_devices("CPU")
+tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+queue = OutfeedQueue()
+step = tf.function(lambda x: queue.enqueue(2 * x), jit_compile=True, autograph=False)
+with tf.device("CPU:1"):
+    step(tf.constant(1.0)), step(tf.constant(2.0))
+try:
+    with tf.device("CPU:0"):
+        step(tf.constant(3.0))
+except NotImplementedError as error:
+    print("a queue for each device" in str(error), queue.dequeue())
+"""
+
+
+@pytest.mark.slow
+def test_xla_entries_come_from_any_one_device():
+    done = subprocess.run([sys.executable, "-c", ON_TWO_DEVICES], capture_output=True, text=True)
+    assert done.stdout == "True [2. 4.]\n", done.stderr

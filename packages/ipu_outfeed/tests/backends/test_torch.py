@@ -148,3 +148,27 @@ def test_closing_a_queue_frees_its_tensors(queue):
     queue.close()
     assert type(chunk.replicas[0][0]) is np.ndarray
     assert_array_equal(queue.dequeue(), [[1, 1, 1]])
+
+
+class Noting(torch.utils.data.Dataset):
+    def __init__(self, note):
+        self.note = note
+
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        self.note(index)
+        return index
+
+
+# JAX and Python 3.12 warn of any fork in a process that has threads.
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_an_enqueue_in_a_loaders_worker_is_refused(queue):
+    loader = torch.utils.data.DataLoader(
+        Noting(queue.enqueue), num_workers=1, multiprocessing_context="fork"
+    )
+    with pytest.raises(RuntimeError, match="from another process"):
+        list(loader)
+    list(torch.utils.data.DataLoader(Noting(queue.enqueue)))
+    assert queue.dequeue().tolist() == [0]

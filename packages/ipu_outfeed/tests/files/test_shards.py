@@ -56,12 +56,13 @@ def test_two_runs_in_one_folder_keep_each_others_shards(tmp_path, monkeypatch):
 
     def save_after_the_other(*args, **arrays):
         monkeypatch.setattr(np, "savez", save)
+        shards._live_writers.clear()  # as in another process
         write_shards(tmp_path, losses(1))
         save(*args, **arrays)
 
     monkeypatch.setattr(np, "savez", save_after_the_other)
     write_shards(tmp_path, losses(2))
-    assert [step.values["loss"] for step in read_shards(tmp_path)] == [1, 2]
+    assert [step.values["loss"] for step in read_shards(tmp_path)] == [2, 1]
 
 
 def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
@@ -132,3 +133,72 @@ def test_bad_shards_are_named(tmp_path):
     path.write_bytes(path.read_bytes()[:40])
     with pytest.raises(ValueError, match=r"steps-000000\.npz is damaged"):
         list(read_shards(tmp_path))
+
+
+def test_a_gap_is_named_and_the_rest_is_read(tmp_path):
+    for number in range(9):
+        write_shards(tmp_path, losses(number))
+    (tmp_path / "steps-000001.npz").unlink()
+    with pytest.warns(RuntimeWarning, match=r"lacks steps-000001\.npz, so"):
+        assert [step.values["loss"] for step in read_shards(tmp_path)] == [0, *range(2, 9)]
+    (tmp_path / "steps-000008.npz").rename(tmp_path / "steps-99999999999.npz")
+    with pytest.warns(RuntimeWarning, match="and 99999999987 more"):
+        read_shards(tmp_path)
+
+
+def test_any_flipped_bit_is_named_or_harmless(tmp_path):
+    steps = losses(1, 2, 3)
+    write_shards(tmp_path, steps)
+    path = tmp_path / "steps-000000.npz"
+    whole, rng, named = path.read_bytes(), np.random.default_rng(0), 0
+    for place in rng.choice(len(whole), 500, replace=False):
+        damaged = bytearray(whole)
+        damaged[place] ^= 1 << rng.integers(8)
+        path.write_bytes(damaged)
+        try:
+            assert_equal(list(read_shards(tmp_path)), steps)
+        except ValueError as error:
+            named += path.name in str(error) or pytest.fail(str(error))
+    assert named > 300
+
+
+MANY_WRITERS = """
+import multiprocessing, pathlib, numpy as np
+from trainrig.ipu_outfeed import Step, read_shards
+from trainrig.ipu_outfeed._files.shards import ShardWriter
+
+def write(run):
+    writer = ShardWriter(pathlib.Path(), [], None)
+    for number in range(100):
+        writer.write([Step("train", run, 0, number, {})])
+        writer.flush()
+
+held_back = ShardWriter(pathlib.Path(), [], None)
+held_back.write([Step("train", 9, 0, 0, {})])
+with multiprocessing.get_context("fork").Pool(3) as pool:
+    pool.map(write, range(3))
+steps = list(read_shards("."))
+by_run = [[step.number for step in steps if step.epoch == run] for run in range(3)]
+print(len(steps), by_run == [list(range(100))] * 3)
+"""
+
+
+def test_processes_that_share_a_folder_lose_and_repeat_nothing(tmp_path):
+    command = [sys.executable, "-W", "error::RuntimeWarning", "-c", MANY_WRITERS]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout == "301 True\n", done.stderr
+
+
+def test_a_shard_that_could_not_be_written_leaves_nothing_and_is_written_later(tmp_path):
+    def fail(file, **arrays):
+        file.write(b"half")
+        raise OSError("no space left")
+
+    writer = ShardWriter(tmp_path, [], None)
+    writer.write(losses(1))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(np, "savez", fail)
+        with pytest.raises(OSError, match="no space"):
+            writer.flush()
+    assert not list(tmp_path.iterdir())
+    assert [step.values["loss"] for step in read_shards(tmp_path)] == [1]

@@ -1,3 +1,4 @@
+import subprocess
 import sys
 
 import numpy as np
@@ -7,7 +8,7 @@ from tensorboard.backend.event_processing.event_file_loader import EventFileLoad
 
 from trainrig.ipu_outfeed._files.writers import CsvWriter, TensorBoardWriter
 
-from .steps import losses, read_csv
+from .steps import losses, read_csv, steps_of
 
 
 def test_csv_keeps_every_bit_of_a_float(tmp_path):
@@ -94,3 +95,46 @@ def test_tensorboard_names_its_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboard.summary", None)
     with pytest.raises(ModuleNotFoundError, match=r"\[tensorboard\]"):
         TensorBoardWriter(tmp_path, ["loss"], None)
+
+
+ON_A_FULL_DISK = """
+import pathlib, resource, signal, numpy as np
+from trainrig.ipu_outfeed import Step
+from trainrig.ipu_outfeed._files.writers import CsvWriter
+
+path, steps = pathlib.Path("a.csv"), [Step("train", 0, 0, 0, {"loss": np.array(90000.0)})] * 2
+writer = CsvWriter(path, ["loss"], None)
+signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+free = resource.getrlimit(resource.RLIMIT_FSIZE)
+for room in range(40):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (path.stat().st_size + room, free[1]))
+    try:
+        writer.write(steps)
+    except OSError as error:
+        assert "a.csv" in str(error)
+resource.setrlimit(resource.RLIMIT_FSIZE, free)
+writer.write(steps)
+"""
+
+
+def test_csv_keeps_no_part_of_an_execution_that_did_not_fit(tmp_path):
+    subprocess.run([sys.executable, "-B", "-c", ON_A_FULL_DISK], cwd=tmp_path, check=True)
+    assert [row["loss"] for row in read_csv(tmp_path / "a.csv")] == ["90000.0"] * 2
+
+
+def test_csv_takes_any_name_of_a_metric(tmp_path):
+    name = 'f1, "macro"'
+    for value in (1.0, 2.0):
+        CsvWriter(tmp_path / "a.csv", [name], None).write(steps_of({name: np.array(value)}))
+    assert [row[name] for row in read_csv(tmp_path / "a.csv")] == ["1.0", "2.0"]
+
+
+def test_tensorboard_has_each_layers_figures(tmp_path):
+    writer = TensorBoardWriter(tmp_path, [], None)
+    writer.write(steps_of({"layers": {"head": {"grad_norm": np.array(2, np.float32)}}}))
+    writer.close()
+    (path,) = (tmp_path / "train").iterdir()
+    values = [value for event in EventFileLoader(str(path)).Load() for value in event.summary.value]
+    assert [(value.tag, value.tensor.float_val[0]) for value in values] == [
+        ("step_grad_norm/head", 2)
+    ]

@@ -8,6 +8,7 @@ import json
 import os
 import pickle
 import sys
+import warnings
 from pathlib import Path
 
 import keras
@@ -37,19 +38,24 @@ def start(engine, folder, rank, addresses):
     return tf.distribute.MultiWorkerMirroredStrategy().scope
 
 
-def batches(engine, rank, *labels):
+def batches(engine, rank, *labels, numbered=False):
     """Return a dataset with one global batch for each list of labels."""
     columns = [np.array(batch, np.float32)[:, None] for batch in labels]
     if engine == "ddp":
         columns = [np.array_split(column, 2)[rank] for column in columns]
     pairs = [(np.ones_like(column), column) for column in columns]
+    if numbered:  # the row is ten times the label, or 990 for a NaN
+        ids = [10 * np.nan_to_num(y[:, 0], nan=99).astype(int) for _, y in pairs]
+        pairs = [(outfeed.numbered(x, rows), y) for (x, y), rows in zip(pairs, ids, strict=True)]
     if keras.backend.backend() != "tensorflow":
         return (pair for pair in pairs)
     import tensorflow as tf
 
     options = tf.data.Options()
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.DATA
-    signature = (tf.TensorSpec((None, 1)),) * 2
+    signature = tf.nest.map_structure(
+        lambda x: tf.TensorSpec((None, x.shape[1]), x.dtype), pairs[0]
+    )
     dataset = tf.data.Dataset.from_generator(lambda: pairs, output_signature=signature)
     return dataset.with_options(options)
 
@@ -76,6 +82,19 @@ def build(scope, loss, metrics=(), rate=0.0, accumulation=None):
         metrics = [metric() for metric in metrics]
         model.compile(optimizer, loss(), metrics=metrics, steps_per_execution=steps)
     return model
+
+
+def run_callbacks(engine, rank, scope):
+    """Rank, record and guard at once. The NaN is in the second replica's part of the third step."""
+    model = build(scope, keras.losses.MeanSquaredError, [keras.metrics.MeanAbsoluteError], 0.25)
+    model.fit(batches(engine, rank, [0, 0], [0, 0]), shuffle=False, verbose=0)  # to build it
+    recorder = outfeed.Recorder("row", "layers", "mean_absolute_error")
+    ranking, stop = outfeed.ExampleRanking(), outfeed.StopOnNaN()
+    data = batches(engine, rank, [1, 3], [4, 6], [7, np.nan], [8, 9], numbered=True)
+    model.fit(data, shuffle=False, verbose=0, callbacks=[recorder, ranking, stop])
+    with warnings.catch_warnings(action="ignore"):  # of the NaN
+        found = {"scores": ranking.scores(), "report": stop.report}
+    return dict(recorder.train) | found | {"weights": model.get_weights()}
 
 
 def main(engine, folder, rank, *addresses):
@@ -110,6 +129,7 @@ def main(engine, folder, rank, *addresses):
         run("accumulated", build(scope, loss, accumulation=2), [0, 1], [2, 3])
     run("plain", build(scope, mse, rate=0.1), [0, 1], [2, 3])
     run("learning", build(scope, loss, rate=0.1), [0, 1], [2, 3])
+    results["callbacks"] = run_callbacks(engine, rank, scope)
     (folder / f"{rank}.pickle").write_bytes(pickle.dumps(results))
 
 

@@ -1,3 +1,5 @@
+import copy
+import pickle
 import threading
 
 import keras
@@ -196,3 +198,33 @@ def test_attach_needs_a_compiled_model():
         attach(keras.Sequential())
     with pytest.raises(TypeError, match=r"expected a keras\.Model"):
         attach(keras.layers.Dense(1))
+
+
+def test_a_copy_of_a_live_attachment_is_a_closed_one():
+    model = zero_model()
+    with attach(model) as handle:
+        for twin in pickle.loads(pickle.dumps(handle)), copy.deepcopy(handle), copy.copy(handle):
+            twin.close()
+        model.make_train_function()
+        assert model.train_function.attached
+
+
+if BACKEND == "torch":
+
+    def test_entries_from_a_helper_thread_keep_their_place(queue):
+        class Threaded(Spy):
+            def call(self, x):
+                self.send(1)
+                if not x.is_meta:  # as the backward pass does on an accelerator
+                    helper = threading.Thread(target=self.send, args=[-1])
+                    helper.start()
+                    helper.join()
+                return x
+
+            def compute_output_shape(self, shape):
+                return shape
+
+        model = zero_model(layers=[Threaded(queue)])
+        with attach(model):
+            model.fit(*counting(2), batch_size=1, **QUIET)
+        assert queue.dequeue(phase="train").tolist() == [1, -1, 1, -1]

@@ -124,3 +124,17 @@ def test_weights_are_those_of_a_run_without_capture(run):
 def test_each_process_writes_its_own_file(run):
     names = sorted(path.name for path in run.folder.glob("whole*.csv"))
     assert names == ["whole.csv", "whole.worker1.csv"][: len(run.workers)]
+
+
+def test_rows_layers_metrics_ranking_and_the_stop_cover_all_replicas(run):
+    results = [worker["callbacks"] for worker in run.workers]
+    assert np.hstack([each["row"] for each in results]).tolist() == [[10, 30], [40, 60], [70, 990]]
+    losses = {}
+    for each in results:
+        assert each["mean_absolute_error"][:2] == [2, 4]
+        (figures,) = each["layers"][1].values()
+        assert figures == {"grad_norm": 8, "weight_norm": 1, "update_ratio": 2}
+        assert (each["report"].step, each["weights"]) == (2, [3])
+        losses |= dict(zip(each["scores"]["row"], each["scores"]["mean_loss"], strict=True))
+    assert [losses[row] for row in (10, 30, 40, 60)] == [1, 9, 9, 25]
+    assert (results[-1]["report"].stage, results[-1]["report"].rows) == ("loss", [990])

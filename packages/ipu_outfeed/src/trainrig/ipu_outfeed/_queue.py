@@ -2,12 +2,13 @@
 
 import enum
 import numbers
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, NoReturn, Self
 
 from ._backends import dispatch
 from ._backends.keras_private import building_symbolically
 from ._backends.tensorflow.private import no_autograph
+from ._core import delivery, extras
 from ._core.buffer import Buffer
 
 # Pickles from release 0.1.0 look for the error in this module.
@@ -35,6 +36,7 @@ class OutfeedQueue:
     `max_bytes` bounds the host's memory; each array counts as its size plus 256 bytes. At the
     limit, `when_full="error"` raises `OutfeedFullError`, and `"drop_oldest"` warns once and counts
     in `dropped`. `device_bytes` sizes the buffer that TensorFlow's XLA needs without `attach`.
+    With `return_tensors="tf"`, entries come out as `tf.Tensor`s, as from Graphcore's queue.
 
     >>> queue = OutfeedQueue()
     >>> for step in range(3):
@@ -50,11 +52,13 @@ class OutfeedQueue:
         max_bytes: int = 1 << 30,
         when_full: Literal["error", "drop_oldest"] = "error",
         device_bytes: int = 32 << 20,
+        return_tensors: Literal["np", "tf"] = "np",
     ) -> None:
         mode = _parse_mode(outfeed_mode)
         if when_full not in ("error", "drop_oldest"):
             raise ValueError(f"when_full must be 'error' or 'drop_oldest', got {when_full!r}")
         _check_sizes(max_bytes, device_bytes)
+        self._convert = _converter(return_tensors)
         self._buffer = Buffer(
             last_only=mode is OutfeedMode.LAST,
             drop_oldest=when_full == "drop_oldest",
@@ -76,11 +80,11 @@ class OutfeedQueue:
 
     @no_autograph
     def enqueue(self, tensors: Any) -> None:
-        """Add one entry: a tensor or number, or dicts, lists and tuples of them.
+        """Add one entry: a tensor or number, or any nest or JAX pytree of them.
 
         In compiled code the entry is added each time that the code runs. No gradient flows back.
         """
-        if not building_symbolically():
+        if not building_symbolically() and not delivery.replaying_a_metric():
             dispatch.send(self._sink, tensors)
 
     def dequeue(self, *, phase: Phase | None = None, concatenate: bool = False) -> Any:
@@ -98,15 +102,15 @@ class OutfeedQueue:
                 "queue.enqueued. A wrapped loss or metric must be the one given to compile"
             )
         if self._buffer.last_only:
-            return self._buffer.latest(phase, concatenate=concatenate)
-        return self._buffer.take_all(phase, concatenate=concatenate)
+            return self._convert(self._buffer.latest(phase, concatenate=concatenate))
+        return self._convert(self._buffer.take_all(phase, concatenate=concatenate))
 
     def steps(self, *, phase: Phase | None = None) -> Iterator[Any]:
         """Remove and yield one entry at a time, of one phase or of all, until none is left."""
         if self._buffer.last_only:
             raise ValueError("a queue in mode LAST holds no history to iterate; call dequeue()")
         _check_phase(phase)
-        return self._buffer.take_each(phase)
+        return (self._convert(entry) for entry in self._buffer.take_each(phase))
 
     def __iter__(self) -> Iterator[Any]:
         return self.steps()
@@ -130,6 +134,27 @@ class OutfeedQueue:
             "an OutfeedQueue cannot be copied or pickled; dequeue its entries to store them. To "
             "copy a model that enqueues, have it reach the queue through a function or a global"
         )
+
+
+def sink_of(queue: OutfeedQueue) -> QueueSink:
+    """Return the sink by which traced code knows a queue."""
+    return queue._sink  # noqa: SLF001 - the class is this module's own
+
+
+def _converter(return_tensors: object) -> Callable[[Any], Any]:
+    """Return the function that turns a nest of NumPy arrays into what the user asked for."""
+    if return_tensors == "np":
+        return _unchanged
+    if return_tensors != "tf":
+        raise ValueError(f"return_tensors must be 'np' or 'tf', got {return_tensors!r}")
+    extras.require("tensorflow", extra="tensorflow", tool="return_tensors='tf'")
+    from ._backends.tensorflow.packing import nest_of_tensors
+
+    return nest_of_tensors
+
+
+def _unchanged(value: Any) -> Any:
+    return value
 
 
 def _parse_mode(mode: Any) -> OutfeedMode:

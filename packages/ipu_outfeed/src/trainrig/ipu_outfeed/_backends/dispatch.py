@@ -31,9 +31,11 @@ def send(sink: Sink, value: Any) -> None:
         enqueue_traced(sink, spec, leaves)
         return
 
-    # Recorded quantities never come from inside a cell, which spares them that search.
-    if sink.buffer is not None and probing_a_cell():
-        return
+    # Recorded quantities never come from a worker or a cell, which spares them these checks.
+    if sink.buffer is not None:
+        sink.buffer.require_home()
+        if probing_a_cell():
+            return
     route = Route(sink, spec)
 
     # A Python number or a NumPy array says nothing of who is running, so ask each framework.

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
-from .._core import frameworks, stack
+from .._core import frameworks, rows, stack
 from .._core.frameworks import KERAS
 from .._core.patching import Patch, patched
 from .._core.stack import Functions
@@ -215,6 +215,14 @@ def loop_around(model: Any, kind: str, step: Any) -> Any:
         return getattr(model, f"{kind}_function")
 
 
+def has_own_step(model: Any, kind: str) -> bool:
+    """Whether the model's step is the user's, and not Keras's."""
+    step = getattr(model, f"{kind}_step")
+    return getattr(step, "__func__", None) is not getattr(
+        sys.modules["keras"].Model, f"{kind}_step"
+    )
+
+
 def has_stock_tensorflow_loop(model: Any, kind: str) -> bool:
     """Whether the loop around the step is Keras's plain one: not overridden, unrolled or split."""
     if kind == "predict":  # its loop also joins the outputs of the steps
@@ -241,6 +249,112 @@ def restore_jax_state(model: Any, kind: str, state: Sequence[Any]) -> None:
     model.jax_state_sync()
 
 
+def jax_state_variables(model: Any, kind: str) -> list[list[Any]]:
+    """Return the variables whose values make up the state, in the same nesting."""
+    groups = []
+    for part in _JAX_STATE[kind]:
+        is_optimizer = part == "optimizer_variables"
+        groups.append(model.optimizer.variables if is_optimizer else getattr(model, part))
+    return groups
+
+
+def lend_jax_state(model: Any, variables: Sequence[Sequence[Any]], state: Sequence[Any]) -> None:
+    """Put the state in the variables in the middle of a loop, far quicker than `assign` would."""
+    for group, values in zip(variables, state, strict=True):
+        for variable, value in zip(group, values, strict=False):
+            variable._value = value
+    model._jax_state_synced = True  # or Keras would overwrite them from an older state
+
+
+def take_back_jax_state(
+    model: Any, variables: Sequence[Sequence[Any]], lent: Sequence[Any]
+) -> tuple[Any, ...]:
+    """Return the state as it is in the variables now, for the loop to go on with."""
+    model._jax_state_synced = False
+    state = []
+    for group, values in zip(variables, lent, strict=True):
+        # A custom step may keep more in the state than Keras has variables for.
+        state.append([variable._value for variable in group] + list(values[len(group) :]))
+    return tuple(state)
+
+
+# Numbered data
+
+
+def hide_rows_from_models() -> None:
+    """Have Keras's own steps, and its building of a model, take numbered data as if it were not.
+
+    Keras builds a model on the first batch before it has shown the model to any callback, and a run
+    may have none of ours. But all that code opens a batch with one function, so that is wrapped,
+    once and for good. For data that is not numbered, nothing changes.
+    """
+    _wrap_unpacking(sys.modules["keras"])
+
+
+@functools.cache
+def _wrap_unpacking(keras: ModuleType) -> None:
+    path = "keras.src.trainers.data_adapters.data_adapter_utils"
+    unpack = KERAS.require(f"{path}:unpack_x_y_sample_weight", tool="numbered")
+    build = KERAS.require("keras:Model._symbolic_build", tool="numbered")
+    steps = [getattr(keras.Model, f"{kind}_step") for kind in _JAX_STATE]
+    feed_the_model = Functions.of(build, *steps)
+
+    @functools.wraps(unpack)
+    def unpack_without_rows(data: Any) -> Any:
+        plain, found = rows.take(data)
+        if found is None:
+            return unpack(data)
+        torch = sys.modules.get("torch")
+        if torch is not None and torch.compiler.is_compiling():  # which can only be a step
+            return unpack(plain)
+        # Other callers pass the batch on, as `fit` does with its validation data.
+        return unpack(plain if sys._getframe(1) in feed_the_model else data)
+
+    vars(sys.modules[path])["unpack_x_y_sample_weight"] = unpack_without_rows
+
+
+# The parts of a model
+
+
+def sublayers(layer: Any) -> list[Any]:
+    """Return the layers directly inside a layer or model."""
+    if isinstance(layer, sys.modules["keras"].Model):
+        return list(layer.layers)
+    if not hasattr(layer, "_flatten_layers"):
+        raise KERAS.lacks("Layer._flatten_layers", tool="the names of layers")
+    return list(layer._flatten_layers(include_self=False, recursive=False))
+
+
+def variables_to_train(optimizer: Any) -> list[Any]:
+    """Return the variables that an optimizer was built for."""
+    if not hasattr(optimizer, "_trainable_variables"):
+        raise KERAS.lacks("Optimizer._trainable_variables", tool="recording an optimizer")
+    return list(optimizer._trainable_variables)
+
+
+def mask_of(tensor: Any) -> Any:
+    """Return the mask that Keras has attached to a layer's output, or None."""
+    # By a literal key and with no cache, for the sake of torch.compile.
+    masking = sys.modules.get("keras.src.backend.common.masking")
+    if masking is None or not hasattr(masking, "get_keras_mask"):
+        raise KERAS.lacks("get_keras_mask", tool='ExampleRanking and Recorder("mask")')
+    return masking.get_keras_mask(tensor)
+
+
+def logits_of(tensor: Any) -> Any:
+    """Return the input of the softmax or sigmoid that made this tensor, or None if unknown."""
+    return getattr(tensor, "_keras_logits", None)
+
+
+def copy_attachments(source: Any, target: Any) -> None:
+    """Give `target` the mask and the logits of the tensor that it stands in for."""
+    mask = mask_of(source)
+    if mask is not None:
+        sys.modules["keras.src.backend.common.masking"].set_keras_mask(target, mask)
+    if logits_of(source) is not None:
+        target._keras_logits = logits_of(source)
+
+
 # The losses given to `compile`
 
 
@@ -262,5 +376,21 @@ def output_losses(model: Any) -> list[OutputLoss]:
     if compiled is None:
         return []
     if not hasattr(compiled, "_flat_losses"):
-        raise KERAS.lacks("_flat_losses", tool='Recorder("per_sample_loss")')
+        raise KERAS.lacks("_flat_losses", tool='Recorder("per_sample_loss") and ExampleRanking')
     return [OutputLoss(item.name, item.loss) for item in compiled._flat_losses or []]
+
+
+def replace_output_losses(model: Any, functions: Sequence[Any]) -> Patch:
+    """Return the patch that has Keras call these in place of those that `output_losses` lists."""
+    compiled = model._compile_loss
+    pairs = zip(compiled._flat_losses, functions, strict=True)
+    return Patch(compiled, "_flat_losses", [item._replace(loss=new) for item, new in pairs])
+
+
+def options_of_loss(loss: Any) -> dict[str, Any]:
+    """Return the options, such as `from_logits`, that a built-in loss gives its function."""
+    if not hasattr(loss, "fn"):
+        return {}
+    if not hasattr(loss, "_fn_kwargs"):
+        raise KERAS.lacks("LossFunctionWrapper._fn_kwargs", tool="ExampleRanking")
+    return dict(loss._fn_kwargs)

@@ -25,8 +25,9 @@ def not_an_array(value: object) -> TypeError:
     """Return the error for a leaf that is no dense array of numbers or booleans."""
     return TypeError(
         f"cannot send a {type(value).__name__} of dtype {getattr(value, 'dtype', 'unknown')} to "
-        "the host; expected dense tensors of numbers or booleans, in dicts, lists and tuples. "
-        "Make sparse or ragged tensors dense, and send ids in place of strings"
+        "the host; expected dense tensors of numbers or booleans, in dicts, lists, tuples, "
+        "dataclasses or JAX pytrees. Make sparse or ragged tensors dense, and send ids in place "
+        "of strings"
     )
 
 

@@ -5,6 +5,8 @@ import heapq
 import itertools
 import math
 import operator
+import os
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -37,7 +39,7 @@ class Buffer:
     """
 
     def __init__(
-        self, *, last_only: bool, drop_oldest: bool, max_bytes: int, device_bytes: int
+        self, *, last_only: bool, drop_oldest: bool, max_bytes: int, device_bytes: int = 0
     ) -> None:
         self.last_only = last_only
         self.device_bytes = device_bytes
@@ -45,11 +47,14 @@ class Buffer:
         self.spec: tree.Spec = None
         # The number of entries lost to a limit so far.
         self.dropped = 0
+        # Whether it wants the entries of a step that is taken again for a diagnosis.
+        self.takes_repeats = False
 
         self._max_bytes = max_bytes
         self._drops_oldest = drop_oldest and not last_only
         self._raises_when_full = not drop_oldest and not last_only
 
+        self._home = _this_process()
         self._lock = threading.RLock()
         # Entries made outside a captured Keras execution have the phase None.
         self._chunks: dict[str | None, PhaseChunks] = {}
@@ -94,6 +99,7 @@ class Buffer:
         `chunks` has one chunk for each `enqueue` of a step, all over the same steps. Two enqueues
         over two steps, `[a0, a1]` and `[b0, b1]`, are stored as a0, b0, a1, b1.
         """
+        self.require_home()
         if len(chunks) > 1 and chunks[0].steps > 1:
             chunks = _interleave(chunks)
         with self._lock:
@@ -108,6 +114,15 @@ class Buffer:
                     self._remove_oldest(waiting, waiting[0].steps)
             elif self._drops_oldest:
                 self._drop_excess()
+
+    def require_home(self) -> None:
+        """Refuse an entry from another process, which has only a copy of this buffer."""
+        if _this_process() != self._home:
+            raise RuntimeError(
+                "cannot enqueue from another process than the queue's, such as a data loader's "
+                "worker, as the entry would stay there. Return the value with the batch, load "
+                "with no worker processes, or make a queue in that process and read it there"
+            )
 
     # The limits
 
@@ -203,6 +218,15 @@ class Buffer:
             # Outside the lock, so that a slow reader does not hold up training.
             yield value
 
+    def take_chunks(self) -> list[Chunk]:
+        """Remove and return all the entries as they are stored."""
+        self.sync()
+        with self._lock:
+            chunks = _in_order(self._select(phase=None))
+            self._chunks.clear()
+            self._bytes = 0
+        return chunks
+
     def _empty_chunk(self) -> Chunk:
         """Return zero steps, with the best shapes and dtypes that are known."""
         other_phase = self._with_oldest_entry(phase=None)
@@ -238,6 +262,17 @@ class Buffer:
         self._bytes -= steps * chunk.entry_bytes
         if steps < chunk.steps:
             waiting.appendleft(chunk.part(steps, chunk.steps))
+
+
+def _this_process() -> tuple[int, bool]:
+    """Return the id of this process, and whether it works for one of torch's data loaders.
+
+    A spawned worker imports the user's module anew, and so makes its own copy of a global queue
+    under its own id. It does that before it starts to work.
+    """
+    data = sys.modules.get("torch.utils.data")
+    get_worker_info = getattr(data, "get_worker_info", None)  # absent until torch is loaded
+    return os.getpid(), get_worker_info is not None and get_worker_info() is not None
 
 
 def _interleave(chunks: Sequence[Chunk]) -> list[Chunk]:

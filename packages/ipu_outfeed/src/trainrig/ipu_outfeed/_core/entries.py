@@ -89,17 +89,21 @@ def join(chunks: Sequence[Chunk], *, concatenate: bool) -> Any:
     Say there are 4 steps of 2 replicas, each with a batch of shape `[3, 10]`. The result is
     `[4, 2, 3, 10]`, or `[24, 10]` with `concatenate`, which also allows batches of other lengths.
     """
-    structures = {(chunk.spec, len(chunk.replicas)) for chunk in chunks}
-    if len(structures) > 1:
-        raise _cannot_join("differ in structure", _ITERATE)
+    first = chunks[0]
+    leaves_by_chunk = []
+    for chunk in chunks:
+        # `jax.jit` sorts a dict's keys, so one dict may arrive in two orders.
+        leaves = tree.rearrange(chunk.shards_by_leaf(), chunk.spec, like=first.spec)
+        if leaves is None or len(chunk.replicas) != len(first.replicas):
+            raise _cannot_join("differ in structure", _ITERATE)
+        leaves_by_chunk.append(leaves)
 
     combine_shards = _as_rows if concatenate else _with_replica_axis
-    leaves_by_chunk = [chunk.shards_by_leaf() for chunk in chunks]
     joined = []
     for shards_by_chunk in zip(*leaves_by_chunk, strict=True):  # once for each leaf
         _check_joinable(shards_by_chunk, concatenate=concatenate)
         joined.append(np.concatenate(list(map(combine_shards, shards_by_chunk))))
-    return tree.unflatten(chunks[0].spec, joined)
+    return tree.unflatten(first.spec, joined)
 
 
 def _check_joinable(shards_by_chunk: Sequence[Sequence[Array]], *, concatenate: bool) -> None:

@@ -6,6 +6,7 @@ that can fail with an error. A caller that tests `frames` in another way needs a
 """
 
 import inspect
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FrameType
 from typing import Any
@@ -16,6 +17,12 @@ def frames() -> Iterator[FrameType]:
     frame = inspect.currentframe()
     while frame is not None and (frame := frame.f_back) is not None:
         yield frame
+
+
+def in_a_frameworks_thread() -> bool:
+    """Whether native code started this thread, as it does those that run host callbacks."""
+    # Python makes up an object of this class for a thread that it did not start itself.
+    return isinstance(threading.current_thread(), threading._DummyThread)  # noqa: SLF001
 
 
 def code_of(function: Callable[..., Any]) -> CodeType | None:

@@ -2,6 +2,11 @@
 
 from typing import Any, NamedTuple
 
+# The quantities that have an item for each example of the batch, along their first axis.
+PER_EXAMPLE = ("row", "per_sample_loss", "x", "y_true", "y_pred", "sample_weight", "mask")
+# The quantity that has a few numbers for each layer.
+LAYERS = "layers"
+
 
 class Step(NamedTuple):
     """What a `Recorder` saw in one step."""

@@ -2,7 +2,7 @@
 
 import abc
 import csv
-import importlib
+import io
 import os
 import re
 from collections.abc import Sequence
@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from .step import Step
+from .._core import extras, tree
+from .step import LAYERS, Step
 
 PathLike = str | os.PathLike[str]
 
@@ -21,6 +22,7 @@ _URL = re.compile(r"[a-zA-Z][\w+.-]+:/")
 _POSITION_COLUMNS = ("phase", "epoch", "batch", "number")
 # How much of another header an error shows.
 _SHOWN_CHARACTERS = 80
+_FLOAT32_BYTES = 4
 
 
 def local_path(argument: str, path: PathLike) -> Path:
@@ -51,9 +53,16 @@ class Writer(abc.ABC):
     name or None. Making one fails if the path is unusable, which is before any step is taken.
     """
 
+    def start(self) -> None:  # noqa: B027
+        """Prepare for a later run of the same recorder."""
+
     @abc.abstractmethod
     def write(self, steps: Sequence[Step]) -> None:
-        """Take the steps of one execution."""
+        """Take some steps."""
+
+    def write_blocks(self, blocks: Sequence[Sequence[Step]]) -> None:
+        """Take the steps of one execution. Those of a block have one structure, shape and dtype."""
+        self.write([step for block in blocks for step in block])
 
     def flush(self) -> None:  # noqa: B027
         """Write whatever is held back."""
@@ -65,9 +74,12 @@ class Writer(abc.ABC):
 
 def _scalar(value: Any) -> Any:
     """Return the value itself, or the mean where a step has several or an unreduced one."""
-    if isinstance(value, list):
-        return np.mean([_scalar(item) for item in value])
-    if value.dtype.itemsize < np.dtype(np.float32).itemsize:
+    if not isinstance(value, np.ndarray):
+        numbers = [_scalar(leaf) for leaf in tree.flatten(value)[0]]
+        if len(set(numbers)) == 1:  # so that the iteration of two optimizers stays an integer
+            return numbers[0]
+        return np.mean(numbers)
+    if value.itemsize < _FLOAT32_BYTES:
         value = value.astype(np.float32)  # half precision would lose digits in a mean
     if value.ndim:
         return value.mean()
@@ -91,23 +103,37 @@ class CsvWriter(Writer):
         self.write([])  # gives a new file its header
 
     def write(self, steps: Sequence[Step]) -> None:
-        rows = list(map(self._row, steps))
-        with self._path.open("ab") as file:
+        text = "".join(map(self._line, steps))
+        with self._path.open("ab", buffering=0) as file:
             if file.tell() == 0:  # the file is new, or was removed during the run
-                rows.insert(0, self._columns)
-            # No cell can hold a comma or a quote, so none needs quoting.
-            text = "".join(",".join(row) + "\n" for row in rows)
-            file.write(text.encode())
+                text = self._header() + text
+            _append_whole(file, text.encode())
 
-    def _row(self, step: Step) -> list[str]:
-        epoch = "" if step.epoch is None else str(step.epoch)
-        cells = [step.phase, epoch, str(step.batch), str(step.number)]
+    def _header(self) -> str:
+        line = io.StringIO()
+        csv.writer(line, lineterminator="\n").writerow(self._columns)  # a metric may have any name
+        return line.getvalue()
+
+    def _line(self, step: Step) -> str:
+        """No cell of a step can hold a comma or a quote, so none needs quoting."""
+        phase, epoch, batch, number, values = step
+        line = f"{phase},{'' if epoch is None else epoch},{batch},{number}"
         for name in self._scalars:
-            if name in step.values:
-                cells.append(str(_scalar(step.values[name])))
-            else:  # validation has no grad_norm
-                cells.append("")
-        return cells
+            # Validation has no grad_norm, say.
+            line += f",{_scalar(values[name])!s}" if name in values else ","
+        return line + "\n"
+
+
+def _append_whole(file: io.FileIO, data: bytes) -> None:
+    """Append all of `data` or none, since a full disk would otherwise leave half a number."""
+    written = 0
+    try:
+        while written < len(data):
+            written += file.write(data[written:])
+    except OSError as error:
+        if written:
+            file.truncate(file.tell() - written)
+        raise OSError(error.errno, error.strerror, str(file.name)) from error
 
 
 def _check_header(path: Path, columns: list[str]) -> None:
@@ -151,14 +177,7 @@ class TensorBoardWriter(Writer):
     """Writes `step_<name>` to the runs `train` and `validation`, as Keras lays them out."""
 
     def __init__(self, path: Path, scalars: Sequence[str], worker: str | None) -> None:
-        try:
-            summary = importlib.import_module("tensorboard.summary")
-        except ModuleNotFoundError as error:
-            raise ModuleNotFoundError(
-                f"writing for TensorBoard needs {error.name!r}; install "
-                "trainrig-ipu-outfeed[tensorboard]",
-                name=error.name,
-            ) from error
+        summary = extras.require("tensorboard.summary", extra="tensorboard", tool="tensorboard=")
         self._folder = make_folder(path, worker)
         self._scalars = scalars
         self._open_run = summary.Writer
@@ -172,6 +191,9 @@ class TensorBoardWriter(Writer):
             for name in self._scalars:
                 if name in step.values:
                     run.add_scalar(f"step_{name}", _scalar(step.values[name]), step.number)
+            for layer, figures in step.values.get(LAYERS, {}).items():
+                for figure, value in figures.items():
+                    run.add_scalar(f"step_{figure}/{layer}", _scalar(value), step.number)
         for run in self._runs.values():
             run.flush()
 

@@ -69,6 +69,10 @@ class Attachment:
         """The same as `detach`. A second call of either does nothing."""
         self.detach()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copied or loaded model is not attached, so a copy of its handle is a closed one.
+        return type(self), ([],)
+
     def __enter__(self) -> Self:
         return self
 

@@ -1,5 +1,6 @@
 """Takes the place of a model's train, test or predict function, and delivers what it captures."""
 
+import contextlib
 import weakref
 from collections.abc import Callable, Sequence
 from types import FrameType
@@ -7,38 +8,37 @@ from typing import Any, NamedTuple
 
 from .._backends.keras_private import runs_under_way
 from .._core import delivery
-from .._core.block import Block
 from .._core.buffer import Buffer
 from . import support
-from .quantities import QuantityHooks
-from .runners.base import Runner
+from .quantities.names import Request
+from .runners.base import Execution, Runner
 
 # The attribute of Keras's function that holds its `StepFunction`.
 _ATTRIBUTE = "_outfeed_step_function"
 
 
-class Listener(NamedTuple):
-    """A recorder's request for the next execution."""
+def _do_nothing(*_: object) -> None:
+    pass
 
-    names: Sequence[str]
-    """The quantities that it wants."""
-    receive: Callable[[list[Block]], None]
+
+class Listener(NamedTuple):
+    """A callback's request for the next execution. By default, it only has rows taken out."""
+
+    request: Request = Request()
+    receive: Callable[[Execution], None] = _do_nothing
     """Takes the steps that finished, even if the execution then failed."""
-    interrupted: Callable[[], None]
+    interrupted: Callable[[], None] = _do_nothing
     """Called after `receive` if the execution ended in an error."""
+    reads_at_once: bool = False
+    """Whether `receive` waits for the values."""
+    uses_model: bool = False
+    """Whether `receive` may read or write the model's variables."""
 
 
 class _Waiting(NamedTuple):
     listener: Listener
     run: FrameType | None
     """The call of `fit` or its kin in which it asked, or None in a loop of the user's own."""
-
-
-class _Capture(NamedTuple):
-    """What takes the steps for one set of quantities. Each set needs a step compiled for it."""
-
-    runner: Runner
-    hooks: QuantityHooks
 
 
 class StepFunction:
@@ -56,8 +56,8 @@ class StepFunction:
         self.attached = False
 
         self._phase = support.PHASE_OF_KIND[kind]
-        self._waiting: dict[object, _Waiting] = {}  # by recorder
-        self._captures: dict[frozenset[str], _Capture] = {}
+        self._waiting: dict[object, _Waiting] = {}  # by callback
+        self._runners: dict[Request, Runner] = {}
         # The buffers of the queues that earlier executions fed, and so the next one probably will.
         self._buffers: weakref.WeakSet[Buffer] = weakref.WeakSet()
 
@@ -107,26 +107,37 @@ class StepFunction:
         if not (self.attached or listeners):
             return self.plain(*args)
 
-        runner, hooks = self._capture_for(listeners)
-        blocks: list[Block] = []
-        result = None
+        runner = self._runner_for(listeners)
+        execution = Execution(runner, any(listener.reads_at_once for listener in listeners))
         try:
-            runner.catch_up()
-            self._require_room()  # a queue that is still full stops the run before another step
-            try:
-                with delivery.running(self._phase), hooks.installed():
-                    result = runner.run(args, blocks)
-            finally:
-                self._deliver(blocks, listeners)
+            self._run(args, execution, listeners)
             self._require_room()
         except StopIteration:  # the end of the data, which is no error
             raise
         except BaseException:
-            runner.abandon(args, result)
+            runner.abandon(args, execution)
             for listener in listeners:
                 listener.interrupted()
             raise
-        return result
+        return execution.result
+
+    def _run(self, args: Sequence[Any], execution: Execution, listeners: list[Listener]) -> None:
+        runner = execution.runner
+        runner.catch_up()
+        self._require_room()  # a queue that is still full stops the run before another step
+        try:
+            with delivery.running(self._phase):
+                runner.run(args, execution)
+        except BaseException:
+            if execution.blocks:
+                runner.abandon(args, execution)  # first, as a listener may use the model
+            self._deliver(execution, listeners)
+            raise
+
+        uses_model = any(listener.uses_model for listener in listeners)
+        needs_variables = uses_model or execution.undone_batch is not None
+        with runner.variables_in_place(execution) if needs_variables else contextlib.nullcontext():
+            self._deliver(execution, listeners)
 
     def _take_due_listeners(self) -> list[Listener]:
         """Remove and return the listeners that wait for this execution.
@@ -161,23 +172,21 @@ class StepFunction:
         if not (self.attached or self._waiting):
             self.uninstall()
 
-    def _capture_for(self, listeners: list[Listener]) -> _Capture:
-        wanted: set[str] = set()
-        for listener in listeners:
-            wanted.update(listener.names)
-        names = frozenset(wanted)
-        if names not in self._captures:
-            runner = _runner_class()(self.model, self.kind, self.plain)
-            self._captures[names] = _Capture(runner, QuantityHooks(self.model, names))
-        return self._captures[names]
+    def _runner_for(self, listeners: list[Listener]) -> Runner:
+        """Return the runner whose step is compiled for what these listeners want."""
+        request = Request.union([listener.request for listener in listeners])
+        if request not in self._runners:
+            self._runners[request] = _runner_class()(self.model, self.kind, self.plain, request)
+        return self._runners[request]
 
-    def _deliver(self, blocks: list[Block], listeners: list[Listener]) -> None:
-        for block in blocks:
+    def _deliver(self, execution: Execution, listeners: list[Listener]) -> None:
+        for block in execution.blocks:
             for buffer, chunks in delivery.chunks_by_queue(block).items():
-                self._buffers.add(buffer)
+                execution.buffers.add(buffer)
                 buffer.receive(chunks, self._phase)
+        self._buffers.update(execution.buffers)
         for listener in listeners:
-            listener.receive(blocks)
+            listener.receive(execution)
 
     def _require_room(self) -> None:
         for buffer in self._buffers:

@@ -32,6 +32,13 @@ def backend() -> str:
     return str(sys.modules["keras"].backend.backend())
 
 
+def check_version() -> None:
+    """Refuse a Keras that this package does not fit. Keras must be loaded."""
+    if not keras_private.OLDEST <= KERAS.release < _NEXT_MAJOR_RELEASE:
+        oldest = ".".join(map(str, keras_private.OLDEST))
+        raise RuntimeError(f"Keras {KERAS.version} is not supported; install keras>={oldest},<4")
+
+
 def check_model(model: Any, *, tool: str) -> None:
     """Refuse anything but a compiled model of a supported Keras. Errors may name `tool`."""
     tf_keras = sys.modules.get("tf_keras")
@@ -42,9 +49,7 @@ def check_model(model: Any, *, tool: str) -> None:
         )
 
     keras = load()
-    if not keras_private.OLDEST <= KERAS.release < _NEXT_MAJOR_RELEASE:
-        oldest = ".".join(map(str, keras_private.OLDEST))
-        raise RuntimeError(f"Keras {KERAS.version} is not supported; install keras>={oldest},<4")
+    check_version()
     if not isinstance(model, keras.Model):
         raise TypeError(
             f"expected a keras.Model, got {type(model).__name__}; outside a Keras model, "

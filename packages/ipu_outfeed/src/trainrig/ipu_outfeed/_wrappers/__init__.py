@@ -1,8 +1,7 @@
 """Graphcore's interface: functions that make a Keras loss or metric class feed a queue.
 
 Each function in `enqueuers` returns a subclass that computes what its base does, and enqueues on
-the way. `keras_versions` has the operations that differ between Keras 3 and `tf.keras` 2, and
-`saving` makes the subclass save and copy as the plain class.
+the way. `saving` makes the subclass save and copy as the plain class.
 
 The functions are imported here because pickles from release 0.1.0 look for them in this module.
 """

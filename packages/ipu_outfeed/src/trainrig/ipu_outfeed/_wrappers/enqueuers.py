@@ -9,15 +9,13 @@ from typing import Any, Protocol, TypeVar, cast
 
 from .._backends.keras_private import building_symbolically
 from .._backends.tensorflow.private import no_autograph
-from .._core import tree
+from .._core import delivery
 from .._keras import replicas
-from .keras_versions import Keras3, keras_of
+from .._keras.metric_replay import value_on_batch
+from .._keras.versions import keras_of
 from .saving import save_as_original
 
 C = TypeVar("C", bound=type)
-
-# The attribute of a metric that is true while a wrapper runs a batch through it a second time.
-_REPLAYING = "_replaying_batch"
 
 
 class Queue(Protocol):
@@ -116,14 +114,17 @@ def _wrap_metric(obj_class: C, queue: Queue, num_replicas: int | None) -> C:
     @no_autograph
     def enqueue(metric: Any, update: Callable[[], Any]) -> None:
         # When wrappers are stacked, the outer one's replay passes through the inner ones too.
-        if building_symbolically() or vars(metric).get(_REPLAYING):
+        if building_symbolically() or delivery.replaying_a_metric():
             return
         if not metric.variables:
             raise TypeError(
                 f"{obj_class.__name__} has no variables, so its running value would be lost in "
                 "computing one batch's; keep its state in variables made by add_weight"
             )
-        queue.enqueue(_value_on_batch(metric, update, version, num_replicas))
+        if num_replicas is not None:
+            replicas.check_count(version.backend, num_replicas)
+        of_all_replicas = num_replicas is not None
+        queue.enqueue(value_on_batch(metric, update, version, of_all_replicas=of_all_replicas))
 
     class Enqueuer(obj_class):  # type: ignore[misc, valid-type]
         def update_state(self, *args: Any, **kwargs: Any) -> Any:
@@ -134,42 +135,6 @@ def _wrap_metric(obj_class: C, queue: Queue, num_replicas: int | None) -> C:
 
     save_as_original(Enqueuer, obj_class, version.keras)
     return cast(C, Enqueuer)
-
-
-def _value_on_batch(
-    metric: Any, update: Callable[[], Any], version: Keras3, num_replicas: int | None
-) -> Any:
-    """Return a metric's value on the one batch that `update` adds, and keep its running state.
-
-    A metric reports only on all that it has seen: after batches with errors of 1 and 3, a mean
-    says 2. To get the 3, the batch is run again on a fresh state.
-    """
-    variables = list(metric.variables)
-    running_state = list(map(version.copy, variables))
-    version.reset(metric)
-    vars(metric)[_REPLAYING] = True
-    try:
-        update()
-    finally:
-        vars(metric)[_REPLAYING] = False
-
-    if num_replicas is not None:
-        # A metric's variables are totals and counts, so their sums are those of the whole batch.
-        replicas.check_count(version.backend, num_replicas)
-        own_state = list(map(version.copy, variables))
-        _assign(variables, replicas.total(version.backend, own_state))
-
-    # Through the class, since Keras 2 gives each instance a result() that merges replicas.
-    leaves, spec = tree.flatten(type(metric).result(metric))
-    # A result may be one of the variables itself, which is about to be overwritten.
-    value = tree.unflatten(spec, list(map(version.copy, leaves)))
-    _assign(variables, running_state)
-    return value
-
-
-def _assign(variables: list[Any], values: list[Any]) -> None:
-    for variable, value in zip(variables, values, strict=True):
-        variable.assign(value)
 
 
 def _check_queue(queue: object) -> None:

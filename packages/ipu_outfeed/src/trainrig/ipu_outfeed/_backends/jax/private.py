@@ -1,17 +1,18 @@
-"""Enqueuing as a JAX primitive, which is every use of JAX's private API.
+"""Enqueuing as a JAX primitive. With `nesting_private`, this is every use of JAX's private API.
 
 The primitive has an effect and no result. Its rules keep it exactly once through each of JAX's
 transformations, on the primal values. Compiled, it becomes an ordered host callback.
 
 What every enqueue needs is imported here, and `support` reports a failure of that. What only host
-callbacks or differentiated scans need is looked up when one of those is met.
+callbacks need is looked up when one is met.
 """
 
+import contextlib
 import functools
-import itertools
+import threading
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any, cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,13 +22,11 @@ from jax._src.core import trace_state_clean
 from jax._src.dispatch import runtime_tokens
 from jax._src.interpreters import ad, batching, mlir, partial_eval
 from jax.extend import source_info_util
-from jax.extend.core import Primitive, Var, jaxprs_in_params
-from jax.extend.core.primitives import scan_p
+from jax.extend.core import Primitive, Var, primitives
 
 from ..._core import arrays, delivery, frameworks, stack
 from ..._core.frameworks import JAX
 from ..._core.routes import Route
-from ..._core.stack import Functions
 
 
 class _OutfeedEffect(effects.Effect):
@@ -55,7 +54,9 @@ for _allowed in (
 # The placeholder is there because JAX's rules assume at least one operand.
 outfeed_p = Primitive("outfeed")
 outfeed_p.multiple_results = True
-_PLACEHOLDER = np.False_
+PLACEHOLDER = np.False_
+
+_HOST_CALLBACK = "enqueue through a host callback"
 
 
 def try_enqueue(route: Route, leaves: Sequence[Any]) -> bool:
@@ -63,9 +64,10 @@ def try_enqueue(route: Route, leaves: Sequence[Any]) -> bool:
     if trace_state_clean():
         # Compiled calls return before they finish, and their entries belong before this one.
         if route.sink.buffer is not None:
+            _wait_for_main_thread()
             route.sink.buffer.pull("jax")
         return False
-    outfeed_p.bind(_PLACEHOLDER, *map(_as_array, leaves), route=route)
+    outfeed_p.bind(PLACEHOLDER, *map(_as_array, leaves), route=route)
     return True
 
 
@@ -77,6 +79,12 @@ def _as_array(leaf: Any) -> Any:
     if jnp.issubdtype(array.dtype, jax.dtypes.extended):  # such as a random key
         raise arrays.not_an_array(leaf)
     return array
+
+
+# The order of host callbacks
+
+# The token of the main thread's latest call that enqueues, for other threads to wait on.
+_main_thread_token: Any = None
 
 
 def wait() -> None:
@@ -95,6 +103,47 @@ def wait() -> None:
         warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
+def _wait_for_main_thread() -> None:
+    """In another thread of the user's, wait for the entries that the main thread has on the way."""
+    # XLA's own threads run the user's callbacks, which may be part of the very call in question.
+    if threading.current_thread() is threading.main_thread() or stack.in_a_frameworks_thread():
+        return
+    if _main_thread_token is not None:
+        with contextlib.suppress(jax.errors.JaxRuntimeError):  # the main thread reports that
+            _main_thread_token.block_until_ready()
+
+
+@functools.cache
+def _order_across_threads() -> None:
+    """Extend JAX's ordering of our effect from one thread to all.
+
+    Each thread has tokens of its own, which no other can wait on. So outside the main thread, a
+    call that enqueues starts after the main thread's, and returns only once its entries are in.
+    """
+    tokens = "jax._src.dispatch:RuntimeTokenSet"
+    require = functools.partial(JAX.require, tool=_HOST_CALLBACK)
+    before_call = require(f"{tokens}.get_token_input")
+    after_call = require(f"{tokens}.set_token_result")
+
+    def get_token_input(self: Any, effect: Any, *args: Any) -> Any:
+        if effect is EFFECT:
+            _wait_for_main_thread()
+        return before_call(self, effect, *args)
+
+    def set_token_result(self: Any, effect: Any, token: Any) -> None:
+        global _main_thread_token
+        after_call(self, effect, token)
+        if effect is not EFFECT:
+            return
+        if threading.current_thread() is threading.main_thread():
+            _main_thread_token = token
+        else:
+            wait()
+
+    require(tokens).get_token_input = get_token_input
+    require(tokens).set_token_result = set_token_result
+
+
 # Running and compiling
 
 
@@ -107,7 +156,7 @@ def _run_eagerly(_placeholder: Any, *leaves: Any, route: Route) -> list[Any]:
 def _lower_to_callback(ctx: Any, *operands: Any, route: Route) -> list[Any]:
     """Compile an enqueue that no step returns as a host callback, in order with the others."""
     buffer = route.sink.require_buffer()
-    require = functools.partial(JAX.require, tool="enqueue through a host callback")
+    require = functools.partial(JAX.require, tool=_HOST_CALLBACK)
     sharding_context = require("jax._src.sharding_impls:ShardingContext")
     emit_callback = require("jax._src.callback:emit_python_callback")
     callback_sharding = require("jax._src.callback:_callback_op_sharding")
@@ -115,7 +164,16 @@ def _lower_to_callback(ctx: Any, *operands: Any, route: Route) -> list[Any]:
 
     axes = ctx.module_context.axis_context
     if not isinstance(axes, sharding_context):
-        raise arrays.in_a_map("shard_map or pmap")  # the devices have no order among them
+        raise NotImplementedError(  # the devices have no order among them
+            "cannot enqueue inside shard_map or pmap; wrap the function in collect, or return the "
+            "value from the mapped function and enqueue it outside"
+        )
+    if _spans_hosts(axes):
+        raise NotImplementedError(
+            "cannot enqueue in a computation over several hosts, as only one of them would get "
+            "the entries; wrap the function in collect, which returns them on every host"
+        )
+    _order_across_threads()
     buffer.add_source("jax", wait)
 
     def on_host(_placeholder: Any, *leaves: Any) -> tuple[()]:
@@ -136,6 +194,13 @@ def _lower_to_callback(ctx: Any, *operands: Any, route: Route) -> list[Any]:
     )
     ctx.set_tokens_out(ctx.tokens_in.update_tokens(token_set({EFFECT: token})))
     return []
+
+
+def _spans_hosts(axes: Any) -> bool:
+    if jax.process_count() == 1 or axes.num_devices == 1:
+        return False
+    devices = axes.device_assignment  # None where JAX has not settled on them yet
+    return devices is None or len({device.process_index for device in devices}) > 1
 
 
 # Transformations
@@ -159,25 +224,14 @@ def _batch(operands: Any, mapped_axes: Any, *, route: Route) -> tuple[list[Any],
     return [], []
 
 
-# Partial evaluation splits a program into a "known" part, which runs first, and an "unknown" rest.
-# Differentiation uses it to part the forward pass from the backward one, and there an enqueue
-# belongs in the known part. A scan also uses it to hoist, and there an enqueue must stay behind.
-
-
-def _split(trace: Any, *tracers: Any, route: Route) -> Any:
-    """Place an enqueue as JAX would place any operation, unless that hoists it."""
-    if _hoisting(route):
-        tracers = tuple(map(trace.instantiate_const, tracers))  # makes them count as unknown
-    return trace.default_process_primitive(outfeed_p, tracers, {"route": route})
-
-
 def _split_under_remat(_saveable: Any, unknown: Any, instantiated: Any, eqn: Any) -> Any:
-    """Place an enqueue in one part only, where `jax.checkpoint` would repeat it in both.
+    """Place an enqueue in one pass only, where `jax.checkpoint` would repeat it in both.
 
-    The result is the equation for the known part and that for the unknown part, two lists about
-    results (there are none), and the variables that the unknown part needs to be handed.
+    JAX parts a program into what is "known", the forward pass, and the "unknown" rest. The result
+    is the equation for the known part and that for the unknown part, two lists about results
+    (there are none), and the variables that the unknown part needs to be handed.
     """
-    if not any(unknown) and not _hoisting(eqn.params["route"]):
+    if not any(unknown):
         return eqn, None, [], [], []
     needed = []
     for operand, is_available in zip(eqn.invars, instantiated, strict=True):
@@ -191,89 +245,53 @@ outfeed_p.def_effectful_abstract_eval(lambda *_, route: ([], {EFFECT}))
 mlir.register_lowering(outfeed_p, _lower_to_callback, cacheable=False)
 ad.primitive_jvps[outfeed_p] = _differentiate
 batching.primitive_batchers[outfeed_p] = _batch
-partial_eval.custom_partial_eval_rules[outfeed_p] = _split
 partial_eval.partial_eval_jaxpr_custom_rules[outfeed_p] = _split_under_remat
-
-
-# Hoisting
-
-# The route of the enqueues that `_scans_keep_enqueues` traces. They are never run.
-_SELF_CHECK = cast(Route, "self-check")
-
-
-def _hoisting(route: Route) -> bool:
-    """Whether a scan is looking for work to move out of its loop.
-
-    Under `grad`, JAX 0.10 moves whatever does not depend on the loop out of it, effects included
-    (jax-ml/jax#16637): `enqueue(7)` in a scan of 5 steps would give one entry. JAX 0.12 does not.
-
-    So the functions that hoist may be absent because JAX has no need of them, or because they have
-    moved. A self-check tells which, the first time that a scan with an enqueue is differentiated.
-    """
-    linearizations = JAX.require(
-        "jax._src.interpreters.ad:primitive_linearizations", tool="enqueue under differentiation"
-    )
-    remat_rule = partial_eval.partial_eval_jaxpr_custom_rules.get(scan_p)
-    scan_rules = Functions.of(
-        remat_rule,
-        partial_eval.custom_partial_eval_rules.get(scan_p),
-        linearizations.get(scan_p),
-    )
-    if route is not _SELF_CHECK and scan_rules.running() and not _scans_keep_enqueues():
-        reason = "differentiating a scan moves an enqueue out of the loop"
-        raise JAX.unsupported(reason, tool="enqueue in a differentiated scan")
-
-    hoist = Functions.of(frameworks.lookup("jax._src.lax.control_flow.loops:_scan_known_hoisting"))
-    remat = Functions.of(remat_rule)
-    split = Functions.of(getattr(partial_eval, "partial_eval_jaxpr_nounits", None))
-    self_check = Functions.of(_scans_keep_enqueues)
-    for callee, caller in itertools.pairwise(stack.frames()):
-        if caller in self_check:  # the frames beyond it are busy with the user's scan
-            break
-        if caller in hoist:
-            return True
-        # The rule for `jax.checkpoint` splits twice, and only its direct call of `split` hoists.
-        if caller in remat and callee in split:
-            return True
-    return False
-
-
-@functools.cache
-def _scans_keep_enqueues() -> bool:
-    """Trace the gradients of a scan that enqueues a constant, and see where the enqueue ends up."""
-
-    # The constant is an argument, since `jax.ensure_compile_time_eval` would run a literal's
-    # enqueue at once.
-    def loop(start: Any, constant: Any) -> Any:
-        def body(carry: Any, _: None) -> tuple[Any, None]:
-            outfeed_p.bind(constant, route=_SELF_CHECK)
-            return jax.lax.sin(carry), None
-
-        return jax.lax.scan(body, start, length=2)[0]
-
-    for function in (loop, jax.checkpoint(loop)):
-        # With jit disabled, the scan would be unrolled. The leak checker objects to a constant.
-        with jax.disable_jit(disable=False), jax.check_tracer_leaks(new_val=False):
-            traced = jax.make_jaxpr(jax.grad(function))(1.0, _PLACEHOLDER)
-        in_the_loop = [scan_p in enclosing for _, enclosing in find_enqueues(traced.jaxpr)]
-        if not in_the_loop or not all(in_the_loop):
-            return False
-    return True
 
 
 # Reading and replaying a jaxpr
 
 
+# What `jax.checkpoint` keeps its code in under the flag `jax_remat3`; None if this JAX has no such.
+Remat3: Any = frameworks.lookup("jax._src.ad_checkpoint:RematTraced")
+
+
+def _remat3_of(eqn: Any) -> Any:
+    operation = eqn.params.get("_prim")
+    if Remat3 is not None and isinstance(operation, Remat3):
+        return operation
+    return None
+
+
+def checkpoint_options(eqn: Any) -> dict[str, Any] | None:
+    """Return the arguments of `jax.checkpoint` that gave this equation, or None if it did not."""
+    if eqn.primitive is primitives.remat_p:
+        return {name: eqn.params[name] for name in ("policy", "prevent_cse")}
+    if (operation := _remat3_of(eqn)) is not None:
+        return {"policy": operation.policy}
+    return None
+
+
+def bodies_of(eqn: Any) -> list[Any]:
+    """Return the jaxprs, plain or closed, that an equation runs."""
+    if (operation := _remat3_of(eqn)) is not None:
+        return [operation.jaxpr]
+    bodies = []
+    for value in eqn.params.values():
+        candidates = value if isinstance(value, (tuple, list)) else [value]
+        bodies += [candidate for candidate in candidates if hasattr(candidate, "eqns")]
+    return bodies
+
+
 def find_enqueues(
-    jaxpr: Any, enclosing: tuple[Any, ...] = ()
+    eqns: Sequence[Any], enclosing: tuple[Any, ...] = ()
 ) -> Iterator[tuple[Route, tuple[Any, ...]]]:
-    """Yield the route of each enqueue at any depth, with the primitives that enclose it."""
-    for eqn in jaxpr.eqns:
+    """Yield the route of each enqueue at any depth, with the equations that enclose it."""
+    for eqn in eqns:
         if eqn.primitive is outfeed_p:
             yield eqn.params["route"], enclosing
         elif EFFECT in eqn.effects:
-            for inner in jaxprs_in_params(eqn.params):
-                yield from find_enqueues(inner, (*enclosing, eqn.primitive))
+            for body in bodies_of(eqn):
+                yield from find_enqueues(body.eqns, (*enclosing, eqn))
 
 
 def replay(eqn: Any, operands: Sequence[Any]) -> Sequence[Any]:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
+from ..._core import extras
 from ..._core.frameworks import JAX
 from ..._core.routes import Route
 
@@ -34,18 +35,28 @@ def _refusal(reason: str, *, tool: str) -> RuntimeError:
     return JAX.unsupported(reason, tool=tool)
 
 
-def check_capture(*, tool: str) -> None:
-    """Raise unless a step can return what it enqueues under this JAX."""
-    loaded = _load("harvest")
+def require(name: str, *, tool: str) -> Any:
+    """Return a module of this folder, or raise that `tool` does not fit this JAX."""
+    extras.require("jax", extra="jax", tool=tool)
+    loaded = _load(name)
     if isinstance(loaded, str):
         raise _refusal(loaded, tool=tool)
+    return loaded
+
+
+def check_capture(*, tool: str) -> None:
+    """Raise unless a step can return what it enqueues under this JAX."""
+    require("harvest", tool=tool)
 
 
 def try_enqueue(route: Route, leaves: Sequence[Any]) -> bool:
     """Enqueue through the transformation that is under way; return False if there is none."""
     loaded = _load("private")
     if not isinstance(loaded, str):
-        return bool(loaded.try_enqueue(route, leaves))
+        taken = bool(loaded.try_enqueue(route, leaves))
+        if taken:  # JAX applies the rules of a loop or branch only after it has traced the body
+            require("nesting_private", tool="enqueue in JAX code")
+        return taken
     if JAX.is_running():
         raise _refusal(loaded, tool="enqueue in JAX code")
     return False

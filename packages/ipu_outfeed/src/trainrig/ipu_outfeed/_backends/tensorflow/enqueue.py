@@ -129,7 +129,7 @@ def _call_host(route: Route, replicas: list[list[Any]]) -> None:
         for replica in range(replica_count):
             start = replica * leaf_count
             grouped.append(copies[start : start + leaf_count])
-        buffer.put(Chunk(route.spec, grouped, steps=1), delivery.current_phase())
+        delivery.put(buffer, Chunk(route.spec, grouped, steps=1))
 
     flat = []
     for leaves in replicas:

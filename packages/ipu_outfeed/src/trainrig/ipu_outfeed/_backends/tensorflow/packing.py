@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from ..._core import arrays
+from ..._core import arrays, tree
 from ..._core.arrays import Array
 from ..._core.block import Block, Column
 from ..._core.routes import Entry, Route
@@ -44,6 +44,18 @@ def as_tensor(leaf: Any) -> Any:
     if not (tensor.dtype.is_numeric or tensor.dtype.is_bool):
         raise arrays.not_an_array(leaf)
     return tf.stop_gradient(tensor)
+
+
+def nest_of_tensors(value: Any) -> Any:
+    """Turn the NumPy arrays of a nest into tensors, and uneven shards into a ragged tensor."""
+    leaves, spec = tree.flatten(value)
+    tensors = []
+    for leaf in leaves:
+        if leaf.dtype == object:
+            tensors.append(tf.ragged.stack(list(leaf)))
+        else:
+            tensors.append(tf.convert_to_tensor(leaf))
+    return tree.unflatten(spec, tensors)
 
 
 def to_words(tensor: Any) -> list[Any]:

@@ -35,6 +35,7 @@ class Ring:
         self._buffer = buffer
         self._size = buffer.device_bytes // WORD_BYTES
         self._codec = Codec()
+        self._device = _current_device()
         # The first write is being traced now, and the variables must outlive that graph.
         with tf.init_scope():
             self._data = plain_variable(tf.zeros([self._size], tf.uint32))
@@ -48,6 +49,7 @@ class Ring:
 
     def write(self, entry: Entry) -> None:
         """Add the operations that write one entry to the graph that is being traced."""
+        self._require_same_device()
         record = self._codec.pack([entry])
         head, count = tf.unstack(self._written.read_value())
 
@@ -67,9 +69,18 @@ class Ring:
         self._data.assign(update_slice(self._data, words, indices))
         self._written.assign(tf.stack([start + length, count + 1]))
 
+    def _require_same_device(self) -> None:
+        """XLA code reaches only the variables of its own device."""
+        device = _current_device()
+        if device != self._device:
+            raise NotImplementedError(
+                f"cannot enqueue from XLA code on {device}, as this queue already takes entries "
+                f"from {self._device} and the two have no order; use a queue for each device"
+            )
+
     def read(self) -> None:
         """Move the records that are new to the queue, and report those that were lost."""
-        with self._lock, tf.init_scope():
+        with self._lock, tf.init_scope(), tf.device(self._data.device):
             # Look at the small variable first, to spare copying the large one for nothing.
             _, count = self._written.numpy().tolist()
             if count == self._records_read:
@@ -109,3 +120,9 @@ class Ring:
 
 def _read_variables(data: Any, written: Any) -> tuple[Any, Any]:
     return data.read_value(), written.read_value()
+
+
+def _current_device() -> str:
+    """Return the device of the call for which a function is being traced."""
+    with tf.init_scope():
+        return str(tf.zeros([1]).device)

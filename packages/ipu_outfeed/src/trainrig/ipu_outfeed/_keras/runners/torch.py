@@ -1,7 +1,7 @@
 """Keras on torch: its loop is Python, so each step is collected as it runs."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,33 +10,62 @@ import torch
 from ..._core import delivery
 from ..._core.block import Block, Column
 from ..._core.routes import Entry
-from .base import Runner
+from .. import support
+from ..guard import Backup
+from .base import Execution, Runner
 
 
 class TorchRunner(Runner):
-    """Calls Keras's own function, and notes where each step ends."""
+    """Calls Keras's own function on one batch at a time."""
 
-    def run(self, args: Sequence[Any], blocks: list[Block]) -> Any:
+    def _run(self, args: Sequence[Any], execution: Execution) -> Any:
         (batches,) = args
+        phase = support.PHASE_OF_KIND[self.kind]
         finished_steps: list[list[Entry]] = []
+        with delivery.collecting(phase) as collected:
+            try:
+                if self.kind == "predict":  # whose function joins the outputs of the steps
+                    return self.plain(list(map(self.hooks.begin_step, batches)))
+                logs: Any = {}
+                for batch in batches:
+                    collected.entries = []
+                    logs, undone = self._step(batch, collected.entries)
+                    finished_steps.append(collected.entries)
+                    if undone:
+                        execution.undone_batch = batch
+                        break
+                return logs
+            finally:
+                execution.buffers |= collected.buffers
+                for _, alike in itertools.groupby(finished_steps, _signature):
+                    execution.blocks.append(_stack_steps(list(alike)))
 
-        def one_by_one(entries: list[Entry]) -> Iterator[Any]:
-            for batch in batches:
-                yield batch
-                # Keras is asking for the next batch, so the step on this one has finished.
-                finished_steps.append(entries.copy())
-                entries.clear()
+    def _step(self, batch: Any, entries: list[Entry]) -> tuple[Any, bool]:
+        """Return a step's logs, and whether it was undone. It adds to `entries` as it runs."""
+        guard = self.guard
+        backup = None if guard is None else guard.back_up()
+        logs = self.plain([self.hooks.begin_step(batch)])
+        self.hooks.end_step(logs)
+        if guard is None or backup is None or not guard.is_bad(entries, logs, guard.weights()):
+            return logs, False
+        _restore(backup)
+        return logs, True
 
-        try:
-            with delivery.collecting() as entries:
-                if len(batches) > 1:
-                    return self.plain(one_by_one(entries))
-                result = self.plain(batches)  # before Keras 3.16, this must be a list of one
-                finished_steps.append(entries)
-                return result
-        finally:
-            for _, alike in itertools.groupby(finished_steps, _signature):
-                blocks.append(_stack_steps(list(alike)))
+    def rehearse(self, batch: Any, prepare: Callable[[Any], Any]) -> list[Any]:
+        assert self.guard is not None
+        backup = self.guard.back_up()
+        # Layers of torch's own draw from its global generator, which is no variable of the model.
+        with torch.compiler.set_stance("force_eager"), torch.random.fork_rng():
+            try:
+                self.model.train_step(prepare(batch))
+                return self.guard.non_finite(self.guard.weights())
+            finally:
+                _restore(backup)
+
+
+def _restore(backup: Backup) -> None:
+    for variable, value in backup.items():
+        variable.assign(value)
 
 
 def _signature(step: list[Entry]) -> list[Any]:

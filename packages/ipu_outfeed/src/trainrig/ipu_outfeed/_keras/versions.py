@@ -1,10 +1,10 @@
-"""The few things that the wrappers do differently in Keras 3 and in `tf.keras` 2."""
+"""The few things that are done differently in Keras 3 and in `tf.keras` 2."""
 
 import sys
 from types import ModuleType
 from typing import Any, Literal
 
-from .._keras import replicas
+from . import replicas
 
 # The module of Keras that has each base class.
 _MODULE_OF = {"Loss": "losses", "Metric": "metrics"}

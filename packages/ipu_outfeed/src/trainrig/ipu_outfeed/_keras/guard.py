@@ -1,0 +1,112 @@
+"""What the runners share in undoing a training step that went non-finite.
+
+A step is *bad* if its loss, or any weight after it, is NaN or infinite. The runner then gives every
+variable its value from before that step, and takes no further step of the execution.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .._core import tree
+from .._core.patching import Patch
+from .._core.routes import Entry
+from . import parts, replicas, support, tensors
+from .quantities.names import SINKS
+
+
+class Backup:
+    """The values of some variables at one moment."""
+
+    def __init__(self, variables: Sequence[Any]) -> None:
+        self._backend = support.backend()
+        self._saved: dict[int, tuple[Any, Any]] = {}
+        self.add(variables)
+
+    def add(self, variables: Sequence[Any]) -> None:
+        """Save those of the variables that are not saved yet."""
+        for variable in variables:
+            if id(variable) not in self._saved:
+                self._saved[id(variable)] = variable, tensors.snapshot(self._backend, variable)
+
+    def items(self) -> list[tuple[Any, Any]]:
+        """Return each variable with its saved value."""
+        return list(self._saved.values())
+
+
+class Guard:
+    """Knows which variables a model's step may write, and which of them must stay finite."""
+
+    def __init__(self, model: Any, ignored: frozenset[int]) -> None:
+        self._model = model
+        self._backend = support.backend()
+        # The ids of the weights that are infinite by design, such as a mask for attention.
+        self._ignored = ignored
+        self._optimizers = list(parts.optimizers(model).values())
+        self._latest: Backup | None = None
+        self.find_variables()
+
+    def find_variables(self) -> None:
+        """Look at the model again, as it may have made variables since."""
+        model = self._model
+        self._written = [*model.variables, *model.metrics_variables]
+        checked = list(model.weights)
+        for optimizer in self._optimizers:
+            self._written += optimizer.variables
+            inner = getattr(optimizer, "inner_optimizer", optimizer)
+            if inner.gradient_accumulation_steps:  # a NaN would wait there for some steps
+                checked += optimizer.variables
+        self.checked = [v for v in checked if tensors.is_float(v) and id(v) not in self._ignored]
+
+    def weights(self) -> list[Any]:
+        """Return the present values of the checked variables."""
+        return [tensors.current(self._backend, variable) for variable in self.checked]
+
+    def back_up(self) -> Backup:
+        """Save every variable that the coming step may write."""
+        self._latest = Backup(self._written)
+        return self._latest
+
+    def patches(self) -> list[Patch]:
+        """Return hooks that also save what the first step itself creates, before it is updated."""
+        unbuilt = [optimizer for optimizer in self._optimizers if not optimizer.built]
+        return [Patch(each, "build", self._saving_afterwards(each.build)) for each in unbuilt]
+
+    def _saving_afterwards(self, build: Callable[..., Any]) -> Callable[..., Any]:
+        def build_and_save(*args: Any, **kwargs: Any) -> None:
+            build(*args, **kwargs)
+            self.find_variables()
+            if self._latest is not None:
+                self._latest.add(self._written)
+
+        return build_and_save
+
+    def is_bad(self, entries: Sequence[Entry], logs: Any, weights: Sequence[Any]) -> Any:
+        """Return a scalar tensor that says if a step was bad, on any replica.
+
+        `entries` and `logs` are what it sent and returned, and `weights` the values of `checked`.
+        """
+        ops = support.load().ops
+        values = [ops.convert_to_tensor(loss) for loss in step_losses(entries, logs)]
+        values = [*filter(tensors.is_float, values), *weights]
+        if not values:
+            raise RuntimeError("StopOnNaN has nothing to check: the step has no loss or weights")
+        finite = tensors.all_finite(self._backend, values)
+        if self._backend == "jax" or replicas.count(self._backend) == 1:
+            return ~finite
+        (bad_replicas,) = replicas.total(self._backend, [ops.cast(~finite, "float32")])
+        return bad_replicas > 0
+
+    def non_finite(self, weights: Sequence[Any]) -> list[Any]:
+        """Return the checked variables whose concrete values, `weights`, are not all finite."""
+        pairs = zip(self.checked, weights, strict=True)
+        return [variable for variable, x in pairs if not tensors.all_finite(self._backend, [x])]
+
+
+def step_losses(entries: Sequence[Entry], logs: Any) -> list[Any]:
+    """Return what `compute_loss` gave; or if the step never called it, the losses in its logs."""
+    losses = [leaf for route, leaves in entries if route.sink is SINKS["loss"] for leaf in leaves]
+    if losses or not isinstance(logs, dict):
+        return losses
+    # Other logs may be NaN for a good reason, as a precision is before the first positive.
+    leaves, _ = tree.flatten([value for name, value in logs.items() if "loss" in str(name).lower()])
+    return leaves

@@ -1,0 +1,213 @@
+"""The Keras callback that ranks the training examples."""
+
+import numbers
+import warnings
+from typing import Any
+
+import numpy as np
+
+from .._core.arrays import Array
+from .._core.backlog import Backlog
+from .._core.block import Block
+from .._keras.callback import CapturingCallback
+from .._keras.quantities import reading
+from .._keras.quantities.margins import CLASSIFICATION, COLUMNS
+from .._keras.quantities.names import MarginRequest, Request
+from .._keras.runners.base import Execution
+from .._keras.step_function import Listener
+from . import cut_off, data_map
+from .ledger import Ledger
+
+# With fewer visits than this, a margin says more of when an example came up than of its label.
+_MIN_VISITS = 3
+
+
+class ExampleRanking(CapturingCallback):
+    """Ranks the examples of `fit(numbered(x), y)` by how likely their labels are to be wrong.
+
+    The model's loss tells what its labels and outputs mean. For a classification loss of your own,
+    say whether the outputs are logits with `from_logits`; any other is ranked by its value. For a
+    model with several outputs, name one as `output`.
+
+    >>> import keras
+    >>> from trainrig.ipu_outfeed import numbered
+    >>> x = np.repeat([[-1.0], [1.0]], 50, axis=0)
+    >>> y = np.repeat([0, 1], 50)
+    >>> y[7] = 1
+    >>> model = keras.Sequential([keras.layers.Dense(1, "sigmoid", kernel_initializer="zeros")])
+    >>> model.compile(keras.optimizers.SGD(1.0), "binary_crossentropy")
+    >>> ranking = ExampleRanking()
+    >>> _ = model.fit(numbered(x), y, epochs=10, callbacks=[ranking], verbose=0)
+    >>> ranking.suspects()
+    array([7])
+    """
+
+    _NOT_COPIED = ("_models", "_backlog")
+
+    def __init__(self, *, output: str | None = None, from_logits: bool | None = None) -> None:
+        super().__init__()
+        if output is not None and not isinstance(output, str):
+            raise TypeError(f"output must be the name of one of the outputs, got {output!r}")
+        if from_logits not in (None, True, False):
+            raise TypeError(f"from_logits must be True, False or None, got {from_logits!r}")
+        self._request = MarginRequest(output, from_logits)
+        self._ledger = Ledger()
+        self._task: str | None = None
+
+    def _start_without_model(self) -> None:
+        super()._start_without_model()
+        self._backlog: Backlog[Block] = Backlog(self._add)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._settle()
+        return super().__getstate__()
+
+    # The results
+
+    @property
+    def task(self) -> str | None:
+        """How the output is read: "classification", "regression", or None before the first step."""
+        self._backlog.flush()
+        return self._task
+
+    def scores(self) -> dict[str, Array]:
+        """Return columns with an item for each example that was trained on, in the order of `row`.
+
+        `aum` is the mean margin of the label's logit over the largest other, and `confidence` and
+        `variability` are the mean and the standard deviation of its probability. `suggested_label`
+        is the class that the model preferred, or else `label`. Regression has only `mean_loss`, and
+        `label` if that is one number; the other columns are NaN.
+        """
+        self._require_visits()
+        return self._scores(self._is_suspect())
+
+    def suspects(self, count: int | None = None) -> Array:
+        """Return the rows whose labels are probably wrong, by rising `aum` or falling loss.
+
+        With `count`, return that many of the most suspect, wherever the cut-off lies.
+        """
+        if count is not None and not (isinstance(count, numbers.Integral) and count >= 0):
+            raise ValueError(f"count must be a number of rows or None, got {count!r}")
+        self._require_visits()
+        self._warn_if_untrained()
+        ledger = self._ledger
+        trust = ledger.mean("margin") if self._task == CLASSIFICATION else -ledger.mean("loss")
+        # An example that never counted has NaN, which sorts last.
+        order = np.argsort(trust, kind="stable")[: np.count_nonzero(~np.isnan(trust))]
+        if count is None:
+            return ledger.rows[order[self._is_suspect()[order]]]
+        return ledger.rows[order[:count]]
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw the data map on a Matplotlib `Axes`, or on a new one, and return that."""
+        self._require_visits()
+        is_suspect = self._is_suspect()
+        return data_map.draw(self._scores(is_suspect), is_suspect, ax)
+
+    def _scores(self, is_suspect: Array) -> dict[str, Array]:
+        ledger = self._ledger
+        aum, confidence = ledger.mean("margin"), ledger.mean("confidence")
+        variance = np.maximum(ledger.mean("squared_confidence") - confidence**2, 0)
+        label, suggested = ledger.totals["label"].copy(), np.full(len(aum), np.nan)
+        if self._task == CLASSIFICATION:
+            label = np.nan_to_num(label, nan=-1).astype(np.int64)
+            rival = ledger.totals["rival"].astype(np.int64)
+            suggested = np.where(is_suspect | (aum < 0), rival, label)
+        return {
+            "row": ledger.rows.copy(),
+            "aum": aum,
+            "mean_loss": ledger.mean("loss"),
+            "confidence": confidence,
+            "variability": np.sqrt(variance),
+            "label": label,
+            "suggested_label": suggested,
+        }
+
+    def _is_suspect(self) -> Array:
+        totals = self._ledger.totals
+        seen = totals["visits"] > 0
+        is_suspect = np.zeros(len(seen), bool)
+        if self._task == CLASSIFICATION:
+            columns = self._ledger.mean("margin"), totals["lowest_margin"], totals["label"]
+            is_suspect[seen] = cut_off.of_classes(*[column[seen] for column in columns])
+        else:
+            is_suspect[seen] = cut_off.of_losses(self._ledger.mean("loss")[seen])
+        return is_suspect
+
+    def _require_visits(self) -> None:
+        """Bring the ledger up to date, and say what is wrong with it, if anything."""
+        self._settle()
+        ledger = self._ledger
+        if not ledger.totals["visits"].any():
+            raise RuntimeError(
+                "the ranking has seen no example with a finite loss yet; pass it to "
+                "model.fit(numbered(x), y, callbacks=[ranking])"
+            )
+        if ledger.non_finite:
+            message = f"{ledger.non_finite:,} visits had a NaN or infinite loss, and are left out"
+            warnings.warn(f"{message}; StopOnNaN finds the first", RuntimeWarning, stacklevel=3)
+        if ledger.relabelled_row is not None:
+            warnings.warn(
+                f"row {ledger.relabelled_row!r} came with two different labels, so these scores "
+                "mix up examples. Number the data before anything shuffles it, give each example "
+                "an id of its own, and use a new ranking after changing labels",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+
+    def _warn_if_untrained(self) -> None:
+        """An empty list of suspects must not pass for a clean bill of health."""
+        visits = self._ledger.totals["visits"]
+        if np.median(visits[visits > 0]) < _MIN_VISITS:
+            problem = f"most examples came up fewer than {_MIN_VISITS} times"
+        elif self._task == CLASSIFICATION and np.nanmedian(self._ledger.mean("margin")) <= 0:
+            problem = "the model disagrees with most of the labels"
+        else:
+            return
+        message = f"the suspects are unreliable, as {problem}; train for more epochs"
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+    # What Keras calls
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        request = Request(frozenset(["row"]), frozenset([self._request]))
+        self._listen("train", Listener(request, self._receive))
+
+    def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._take_rows_out_of_validation()
+
+    def on_train_end(self, logs: Any = None) -> None:
+        super().on_train_end(logs)
+        self._settle()
+
+    # From blocks to the ledger
+
+    def _receive(self, execution: Execution) -> None:
+        for block in execution.blocks:
+            if not reading.is_present("row", block):
+                raise ValueError("ExampleRanking needs to know the rows; pass numbered(x) for x")
+            if not reading.has_margins(block):
+                raise RuntimeError(
+                    "ExampleRanking reads the loss that was given to compile(), and the model's "
+                    "train step never computes one; call model.compute_loss(x, y, y_pred) in it"
+                )
+            self._backlog.add(block, block.nbytes)
+
+    def _add(self, block: Block) -> None:
+        rows = reading.rows_of(block)
+        assert rows is not None
+        for task, column in reading.margins_of(self._request, block):
+            measures = reading.whole_batches(column)
+            if measures.shape[:2] != rows.shape:
+                raise ValueError(
+                    f"the step had {rows.shape[1]} examples, but computed a loss for "
+                    f"{measures.shape[1]}; ExampleRanking needs one for each, in their order"
+                )
+            if self._task not in (None, task):
+                raise ValueError(f"this ranking is of {self._task}; use a new one for {task}")
+            self._task = task
+            self._ledger.add(rows.ravel(), measures.reshape(-1, len(COLUMNS)))
+
+    def _settle(self) -> None:
+        self._backlog.flush()
+        self._ledger.settle()

@@ -1,0 +1,66 @@
+"""The Keras callback that stops at a non-finite step."""
+
+import functools
+from typing import Any
+
+from .._keras import support, tensors
+from .._keras.callback import CapturingCallback
+from .._keras.quantities.names import Request
+from .._keras.runners.base import Execution
+from .._keras.step_function import Listener
+from .diagnosis import diagnose
+from .report import NaNReport
+
+
+class StopOnNaN(CapturingCallback):
+    """Stops `fit` at the first step whose loss or new weights are NaN or infinite, and undoes it.
+
+    That holds also inside `steps_per_execution`. The weights, the optimizer and the metrics are
+    left as they were before the step. It prints the first bad layer and, for `numbered` data, the
+    rows, and keeps them in `report`. That is None if every step of the latest `fit` was finite.
+
+    >>> import keras, numpy as np
+    >>> from trainrig.ipu_outfeed import numbered
+    >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, name="head")])
+    >>> model.compile("sgd", "mse")
+    >>> x = numbered(np.array([[1.0], [2.0], [3.0], [np.nan]]))
+    >>> options = {"batch_size": 2, "shuffle": False, "verbose": 0}
+    >>> _ = model.fit(x, np.ones(4), callbacks=[StopOnNaN()], **options)
+    StopOnNaN stopped at step 1 (epoch 0, batch 1), and kept the weights from before it.
+    The input was non-finite, and layer 'head' was the first to pass that on.
+    Rows at fault: 3
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.report: NaNReport | None = None
+        self._steps = 0  # those of this `fit` so far
+        self._request = Request(guard=frozenset())
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self.report = None
+        self._steps = 0
+        # A fixed weight that is infinite already, such as a mask for attention, is so by design.
+        backend = support.backend()
+        ignored = set()
+        for weight in filter(tensors.is_float, self._models["train"].non_trainable_weights):
+            if not tensors.all_finite(backend, [tensors.current(backend, weight)]):
+                ignored.add(id(weight))
+        self._request = Request(guard=frozenset(ignored))
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._listen("train", Listener(self._request, functools.partial(self._receive, batch)))
+
+    def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._take_rows_out_of_validation()
+
+    def _receive(self, first_batch: int, execution: Execution) -> None:
+        steps = sum(block.steps for block in execution.blocks)
+        self._steps += steps
+        if execution.undone_batch is None:
+            return
+        model = self._models["train"]
+        model.stop_training = True
+        found = diagnose(model, execution)
+        self.report = NaNReport(self._epoch, first_batch + steps - 1, self._steps - 1, *found)
+        print(self.report)
