@@ -57,6 +57,26 @@ def compare(label, folder, **options):
     return [label, f"{events:,}", timings[ours], timings[torchs], ratio.at_most(TARGET)]
 
 
+def cost_of_defaults(folder):
+    """Time the steps and the stop of `record`, with its shapes, against recordings without them."""
+    variants = {
+        "record": lambda: ours(folder),
+        "record(shapes=False)": lambda: ours(folder, shapes=False),
+        "torch's default, with no shapes": lambda: torchs(folder, shapes=False),
+    }
+    steps, stops = ({name: Timing() for name in variants} for _ in range(2))
+    for number in range(1 + ROUNDS):
+        for name in random.Random(number).sample(list(variants), len(variants)):
+            start = time.perf_counter()
+            with variants[name]():
+                trained = time.perf_counter()
+            if number:
+                steps[name].seconds.append(trained - start)
+                stops[name].seconds.append(time.perf_counter() - trained)
+    others = list(variants)[1:]
+    return [[name, steps["record"] / steps[name], stops["record"] / stops[name]] for name in others]
+
+
 print_setup("Stopping a torch recording", "torch")
 with tempfile.TemporaryDirectory() as name:
     rows = [
@@ -64,6 +84,7 @@ with tempfile.TemporaryDirectory() as name:
         compare("shapes, as by default", Path(name), shapes=True),
         compare("shapes and memory", Path(name), shapes=True, memory=True),
     ]
+    print_table(["record() against", "steps", "stop"], cost_of_defaults(Path(name)))
     import jax  # noqa: F401
 
     rows.append(compare("ops, with JAX recording too", Path(name), shapes=False))

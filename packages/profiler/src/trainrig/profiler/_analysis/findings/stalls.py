@@ -243,7 +243,7 @@ def _finding(steps: Steps, stalled: Intervals, annotation: str | None, what: str
         message = f"compute waits on {what} for {time_text(lost.sum())}, {share:.0%} of the trace"
     advice = _ADVICE
     if annotation is None:
-        advice = "Put the loop's parts in TraceContext to see which are slow. If it is loading: "
+        advice = "Put the loop's parts in TraceContext to see which are slow. If one loads input: "
         advice += _ADVICE
     elif not (event_names.is_input_name(annotation) or re.match(event_names.INPUT, annotation)):
         advice = f"Do this less often, or off the loop's thread. If it loads input: {advice}"
