@@ -13,7 +13,7 @@ import benchlib
 
 BATCH, MANY = 32, 32
 # Steps in one timed fit, and rounds.
-BACKENDS = {"jax": (4096, 13), "tensorflow": (1024, 9), "torch": (128, 13)}
+BACKENDS = {"jax": (4096, 9), "tensorflow": (1024, 9), "torch": (128, 7)}
 
 
 def measure(backend, folder):

@@ -158,7 +158,7 @@ def cost():
         "ranking": lambda: trainer.by_ranking(x, y, 0),
         "cleanlab": lambda: trainer.by_cleanlab(x, y, 0),
     }
-    timings = benchlib.interleave(variants, rounds=7)
+    timings = benchlib.interleave(variants, rounds=5)
     rows = []
     for name, timing in timings.items():
         ratio = timing / timings["plain fit"]

@@ -4,8 +4,8 @@ A step is *bad* if its loss, or any weight after it, is NaN or infinite. The run
 variable its value from before that step, and takes no further step of the execution.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Container, Sequence
+from typing import Any, NamedTuple
 
 from .._core import tree
 from .._core.patching import Patch
@@ -14,19 +14,26 @@ from . import parts, replicas, support, tensors
 from .quantities.names import SINKS
 
 
+class _Held(NamedTuple):
+    """A Keras variable, and the quickest place to read it from."""
+
+    variable: Any
+    source: Any
+
+
 class Backup:
     """The values of some variables at one moment."""
 
-    def __init__(self, variables: Sequence[Any]) -> None:
+    def __init__(self, variables: Sequence[_Held]) -> None:
         self._backend = support.backend()
         self._saved: dict[int, tuple[Any, Any]] = {}
         self.add(variables)
 
-    def add(self, variables: Sequence[Any]) -> None:
+    def add(self, variables: Sequence[_Held]) -> None:
         """Save those of the variables that are not saved yet."""
-        for variable in variables:
+        for variable, source in variables:
             if id(variable) not in self._saved:
-                self._saved[id(variable)] = variable, tensors.snapshot(self._backend, variable)
+                self._saved[id(variable)] = variable, tensors.snapshot(self._backend, source)
 
     def items(self) -> list[tuple[Any, Any]]:
         """Return each variable with its saved value."""
@@ -48,18 +55,25 @@ class Guard:
     def find_variables(self) -> None:
         """Look at the model again, as it may have made variables since."""
         model = self._model
-        self._written = [*model.variables, *model.metrics_variables]
+        written = [*model.variables, *model.metrics_variables]
         checked = list(model.weights)
         for optimizer in self._optimizers:
-            self._written += optimizer.variables
+            written += optimizer.variables
             inner = getattr(optimizer, "inner_optimizer", optimizer)
             if inner.gradient_accumulation_steps:  # a NaN would wait there for some steps
                 checked += optimizer.variables
         self.checked = [v for v in checked if tensors.is_float(v) and id(v) not in self._ignored]
+        self._written = list(map(self._hold, written))
+        self._checked_sources = [self._hold(variable).source for variable in self.checked]
+
+    def _hold(self, variable: Any) -> _Held:
+        # On torch this runs in every step, and Keras's `value` costs more than a small copy does.
+        # A variable keeps one parameter for life there.
+        return _Held(variable, variable.value if self._backend == "torch" else variable)
 
     def weights(self) -> list[Any]:
         """Return the present values of the checked variables."""
-        return [tensors.current(self._backend, variable) for variable in self.checked]
+        return [tensors.current(self._backend, source) for source in self._checked_sources]
 
     def back_up(self) -> Backup:
         """Save every variable that the coming step may write."""
@@ -85,16 +99,21 @@ class Guard:
 
         `entries` and `logs` are what it sent and returned, and `weights` the values of `checked`.
         """
-        ops = support.load().ops
-        values = [ops.convert_to_tensor(loss) for loss in step_losses(entries, logs)]
+        values = [tensors.current(self._backend, loss) for loss in step_losses(entries, logs)]
         values = [*filter(tensors.is_float, values), *weights]
         if not values:
             raise RuntimeError("StopOnNaN has nothing to check: the step has no loss or weights")
         finite = tensors.all_finite(self._backend, values)
         if self._backend == "jax" or replicas.count(self._backend) == 1:
             return ~finite
-        (bad_replicas,) = replicas.total(self._backend, [ops.cast(~finite, "float32")])
+        as_number = support.load().ops.cast(~finite, "float32")
+        (bad_replicas,) = replicas.total(self._backend, [as_number])
         return bad_replicas > 0
+
+    def check_only(self, ids: Container[int]) -> None:
+        """Leave out of `checked` the variables that a step on JAX is not handed."""
+        self.checked = [variable for variable in self.checked if id(variable) in ids]
+        self._checked_sources = list(self.checked)
 
     def non_finite(self, weights: Sequence[Any]) -> list[Any]:
         """Return the checked variables whose concrete values, `weights`, are not all finite."""

@@ -4,6 +4,7 @@
 """
 
 import functools
+import math
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -51,9 +52,12 @@ def all_finite(backend: str, tensors: Sequence[Any]) -> Any:
     """Return a scalar tensor that says whether there is no NaN or infinity in any of them."""
     if backend == "torch":
         torch = sys.modules["torch"]
-        # `x * 0` is NaN for just those values, and takes fewer operations than `isfinite`.
-        sums = [(tensor.detach() * 0).sum().float().to(tensors[0].device) for tensor in tensors]
-        return torch.stack(sums).sum() == 0
+        # A finite sum settles it in one pass. One that is not may only have overflowed.
+        total = torch.stack([tensor.sum().to(tensors[0].device) for tensor in tensors]).sum()
+        if math.isfinite(total):
+            return total.new_ones((), dtype=torch.bool)
+        exact = all(tensor.isfinite().all() for tensor in tensors)
+        return total.new_full((), exact, dtype=torch.bool)
     if backend == "tensorflow":
         tf = sys.modules["tensorflow"]
         return tf.reduce_all([tf.reduce_all(tf.math.is_finite(tensor)) for tensor in tensors])
@@ -76,7 +80,7 @@ def norms(backend: str, groups: Sequence[Sequence[Any]]) -> Any:
         return ops.cast(_norms_in_tensorflow(groups), dtype)
     if groups[0][0].device.type == "mps":  # Apple's GPUs have no float64
         return _scaled_norms(groups, dtype)
-    return ops.cast(_norms_in_torch(groups), dtype)
+    return _norms_in_torch(groups).to(getattr(sys.modules["torch"], dtype))
 
 
 def _norms_in_tensorflow(groups: Sequence[Sequence[Any]]) -> Any:
@@ -92,7 +96,8 @@ def _norms_in_torch(groups: Sequence[Sequence[Any]]) -> Any:
     device = groups[0][0].device
     found = []
     for group in groups:
-        parts = [torch.linalg.vector_norm(x, dtype=torch.float64).to(device) for x in group]
+        parts = [torch.linalg.vector_norm(x, dtype=torch.float64) for x in group]
+        parts = [part if part.device == device else part.to(device) for part in parts]
         found.append(functools.reduce(torch.hypot, parts))
     return torch.stack(found)
 

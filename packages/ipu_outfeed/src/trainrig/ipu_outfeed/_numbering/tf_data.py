@@ -55,8 +55,9 @@ def _lookup(ids: Any, count: int | None) -> Any:
 
     def look_up(positions: Any) -> Any:
         limit = tf.constant(len(encoded), tf.int64)
-        tf.debugging.assert_less(positions, limit, "the data set has more examples than ids")
-        return tf.gather(encoded, positions)
+        check = tf.debugging.assert_less(positions, limit, "there are more examples than ids")
+        with tf.control_dependencies([check]):
+            return tf.gather(encoded, positions)
 
     return look_up
 

@@ -290,7 +290,7 @@ class JaxRunner(Runner):
         values: dict[int, Any] = {}
         for variables, group in zip(self._variables, state, strict=True):
             values.update(zip(map(id, variables), group, strict=False))
-        self.guard.checked = [variable for variable in self.guard.checked if id(variable) in values]
+        self.guard.check_only(values)
         return [values[id(variable)] for variable in self.guard.checked]
 
 
