@@ -23,6 +23,11 @@ def sequential(shape, *layers, dtype=None):
     return keras.Sequential([keras.Input(shape, dtype=dtype, name="x"), *layers])
 
 
+def function(body, *shapes, dtype="float32"):
+    specs = [tf.TensorSpec(shape, dtype, f"x{i}") for i, shape in enumerate(shapes)]
+    return tf.function(lambda *xs: body(*xs), input_signature=specs, autograph=False)
+
+
 def run(model, *arrays):
     """Run a file, or a ModelProto, on inputs in the order of its own."""
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)

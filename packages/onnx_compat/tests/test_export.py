@@ -28,7 +28,7 @@ def test_report_describes_the_file(path):
     assert (report.path, report.opset, report.verified, report.warnings) == (path, 18, True, ())
     assert report.inputs == (("x", "float32", ("batch", 40)),)
     assert report.outputs == (("scores", "float32", ("batch", 3)),)
-    assert {shapes[0][0] for shapes in report.checked_shapes} == {1, 5, 7}
+    assert {shapes[0][0] for shapes in report.checked_shapes} >= {0, 1, 5, 7}
     assert np.abs(run(path, x)[0] - model(x)).max() <= report.max_error < 1e-5
     assert [file.name for file in path.parent.iterdir()] == [path.name]
 
@@ -123,8 +123,8 @@ def test_threads(tmp_path):
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"opset": 7}, ValueError, "from 13 to 18, not 7"),
-        ({"opset": "18"}, ValueError, "from 13 to 18"),
+        ({"opset": 7}, ValueError, "from 13 to 23, not 7"),
+        ({"opset": "18"}, ValueError, "from 13 to 23"),
         ({"tolerance": float("nan")}, ValueError, "tolerance"),
         ({"sample_inputs": normal(40)}, ValueError, "add the batch axis"),
         ({"sample_inputs": normal(0, 40)}, ValueError, "empty"),

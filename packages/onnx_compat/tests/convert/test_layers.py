@@ -110,15 +110,6 @@ def test_masks_with_gaps_and_empty_sequences(path, make, loops):
     assert op_types(path).count("Loop") == 2 * loops
 
 
-def test_stateful_layer_is_refused(path):
-    model = keras.Sequential(
-        [keras.Input(batch_shape=(2, 5, 3)), layers.GRU(2, stateful=True, name="memory")]
-    )
-    with pytest.raises(ExportError, match="keeps no state") as caught:
-        export(model, path)
-    assert caught.value.layer == "memory"
-
-
 @pytest.mark.parametrize("mode", ["int", "one_hot", "multi_hot", "count"])
 def test_integer_lookup(path, mode):
     lookup = layers.IntegerLookup(vocabulary=[12, 3, 5], num_oov_indices=2, output_mode=mode)

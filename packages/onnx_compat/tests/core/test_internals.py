@@ -76,10 +76,9 @@ def test_private_apis_are_where_we_expect_them():
     )
     op = tensorflow_private.called_graph(call, call.get_attr("f")).outputs[0].op.inputs[0].op
     assert tensorflow_private.run_eagerly(op, [tf.ones([])])[0] == -1
-    for name in ("optimize_transpose", "reshape_optimizer"):
-        fixes, stock = tf2onnx_private.optimizers()[name].__bases__
-        overrides = {key for key in vars(fixes) if not key.startswith("__")}
-        assert overrides - {"_sweep", "STOCK_NAMES"} <= set(fixes.STOCK_NAMES) <= set(dir(stock()))
+    fixes, stock = tf2onnx_private.optimizers()["optimize_transpose"].__bases__
+    overrides = {key for key in vars(fixes) if not key.startswith("__")}
+    assert overrides - {"_sweep", "STOCK_NAMES"} <= set(fixes.STOCK_NAMES) <= set(dir(stock()))
 
 
 @pytest.mark.parametrize(
@@ -87,6 +86,8 @@ def test_private_apis_are_where_we_expect_them():
     [
         "keras.Layer._flatten_layers",
         "keras.layers.RNN.inner_loop",
+        "keras.layers.CenterCrop._center_crop",
+        "keras.Layer._open_name_scope",
         "keras.src.layers.preprocessing.data_layer.DataLayer",
         "tensorflow.python.eager.execute.quick_execute",
         f"{NATIVE}.get_all_opkernel_def",
@@ -94,7 +95,6 @@ def test_private_apis_are_where_we_expect_them():
         "tf2onnx.tfonnx.tensorflow_onnx_mapping",
         "tf2onnx.optimizer._get_optimizers",
         "tf2onnx.optimizer.back_to_back_optimizer._func_map",
-        "tf2onnx.optimizer.reshape_optimizer.ReshapeOptimizer._optimize_reshape",
     ],
 )
 def test_removed_name_stops_export(model, path, monkeypatch, name):
@@ -197,6 +197,7 @@ def test_renamed_entries_of_tables(model, path, monkeypatch):
         "keras.src.export.onnx.get_concrete_fn",
         "tf2onnx.graph.Node.get_value_attr",
         "tf2onnx.optimizer._get_optimizers",
+        "tf2onnx.optimizer.reshape_optimizer.ReshapeOptimizer._optimize_reshape",
         "tf2onnx.convert.from_keras",
     ],
 )
@@ -212,7 +213,6 @@ def test_tools_that_do_not_need_a_name_go_on(model, path, monkeypatch):
     remove(monkeypatch, "keras.src.export.onnx.get_concrete_fn")
     assert export(model, path).verified
     remove(monkeypatch, "tf2onnx.optimizer._get_optimizers")
-    remove(monkeypatch, "tensorflow.python.eager.execute.quick_execute")
     remove(monkeypatch, f"{NATIVE}.get_all_opkernel_def")
     assert verify(model, path).verified
     remove(monkeypatch, "keras.Layer._flatten_layers")

@@ -24,7 +24,7 @@ def test_dicts_keep_their_names(path):
     report = export(model, path)
     assert names(report.inputs) == ["größe 1", "tokens"]
     assert names(report.outputs) == ["alone", "sum"]
-    assert len({shapes[1][1] for shapes in report.checked_shapes}) == 3
+    assert len({shapes[1][1] for shapes in report.checked_shapes}) > 3
     assert export(model, path, {"tokens": [[1, 2, 3]], "größe 1": normal(1, 2)}).verified
 
 

@@ -1,4 +1,4 @@
-"""Run the survey: `python -m tests.survey [--only GLOB ...] [--stock] [--table PAGE]`."""
+"""The survey: `python -m tests.survey [--only GLOB ...] [--stock] [--openvino] [--table PAGE]`."""
 
 import argparse
 import collections
@@ -16,7 +16,8 @@ from trainrig.onnx_compat import export
 
 from . import applications, cases, reported
 from .expectations import REFUSED, STOCK_FAILURES
-from .runner import run_case
+from .runner import in_onnxruntime, run_in_each
+from .second_runtime import OpenVino
 
 WORDS = {
     "ok": "ok",
@@ -84,10 +85,18 @@ def page(results):
     )
 
 
+def show(name, result):
+    print(
+        f"{result.outcome:14}{name:42}{' '.join(str(result.error).split())[:200]}".rstrip(),
+        flush=True,
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(description="Export many small Keras models and check them.")
     parser.add_argument("--only", nargs="+", metavar="GLOB", help="run the matching cases")
     parser.add_argument("--stock", action="store_true", help="use Keras's own exporter")
+    parser.add_argument("--openvino", action="store_true", help="run each file there too")
     parser.add_argument("--table", type=Path, help="write the support page, after a full run")
     args = parser.parse_args()
     chosen = [
@@ -99,17 +108,21 @@ def main():
         parser.error("no case matches")
     logging.disable(logging.ERROR)
     warnings.simplefilter("ignore")
-    results = {}
+    runtimes = [in_onnxruntime, *([OpenVino()] if args.openvino else [])]
+    results, in_openvino = {}, {}
     for case in chosen:
         with tempfile.TemporaryDirectory() as folder:
             path = str(Path(folder, "model.onnx"))
-            outcome, error = results[case.name] = run_case(
-                case, stock if args.stock else export, path
-            )
-        print(
-            f"{outcome:14}{case.name:42}{' '.join(str(error).split())[:200]}".rstrip(), flush=True
-        )
+            first, *others = run_in_each(case, stock if args.stock else export, path, runtimes)
+        results[case.name] = first
+        show(case.name, first)
+        for other in others:
+            if first.outcome == "ok" and case in cases.CASES:
+                in_openvino[case.name] = other
+                show(f"{case.name} in OpenVINO", other)
     print(dict(collections.Counter(result.outcome for result in results.values())))
+    if args.openvino:
+        print("OpenVINO:", dict(collections.Counter(each.outcome for each in in_openvino.values())))
     if args.table and not (args.only or args.stock):
         args.table.write_text(page(results), encoding="utf-8")
     return any(r.outcome != ("refused" if name in REFUSED else "ok") for name, r in results.items())

@@ -117,4 +117,8 @@ def predict(model: keras.Model, arrays: list[np.ndarray]) -> list[np.ndarray]:
         for array, symbol in zip(arrays, model.inputs, strict=True)
     ]
     outputs = model(unwrap(tensors), training=False)
-    return [np.asarray(ops.convert_to_numpy(y)) for y in keras.tree.flatten(outputs)]
+    # onnxruntime cannot hand bfloat16 to NumPy, so a file has to widen it.
+    widened = [
+        ops.cast(y, "float32") if y.dtype == "bfloat16" else y for y in keras.tree.flatten(outputs)
+    ]
+    return [np.asarray(ops.convert_to_numpy(y)) for y in widened]

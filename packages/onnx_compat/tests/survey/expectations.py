@@ -7,11 +7,9 @@ STOCK_FAILURES = dict(row.split("\t") for row in _ROWS)
 
 # Each with what its error must mention.
 REFUSED = {
-    "layers.Dense:mixed_bfloat16": "bfloat16",
     "layers.HashedCrossing": "SparseCross",
     "layers.Hashing": "StringToHashBucketFast",
     "layers.TextVectorization": "StaticRegexReplace",
-    "ops.eigh": "SelfAdjointEigV2",
     "ops.pinv": "Svd",
     "ops.svd": "Svd",
 }

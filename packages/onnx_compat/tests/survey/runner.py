@@ -67,8 +67,20 @@ def feed(session: onnxruntime.InferenceSession, arrays: list[np.ndarray]) -> dic
     return dict(zip(wanted, arrays, strict=True))
 
 
+def in_onnxruntime(path: str, batches: list[list[np.ndarray]]) -> list[list[np.ndarray]]:
+    session = open_session(path)
+    return [session.run(None, feed(session, arrays)) for arrays in batches]
+
+
 def run_case(case: Case, exporter: Callable, path: str) -> Result:
     """`exporter` is called as `exporter(model, path, sample_inputs)`."""
+    return run_in_each(case, exporter, path, [in_onnxruntime])[0]
+
+
+def run_in_each(
+    case: Case, exporter: Callable, path: str, runtimes: list[Callable]
+) -> list[Result]:
+    """Export once, and return a result for each runtime."""
     seed = zlib.crc32(case.name.encode())
     rng = np.random.default_rng(seed)
     keras.utils.set_random_seed(seed)
@@ -77,15 +89,19 @@ def run_case(case: Case, exporter: Callable, path: str) -> Result:
         [spec.draw(size, rng) for spec in case.inputs] for size in (SAMPLE_BATCH, *CHECK_BATCHES)
     )
     expected = [predict(model, arrays) for arrays in batches]
-    outcome = "refused"
     try:
         exporter(model, path, sample)
-        outcome = "invalid-model"
-        session = open_session(path)
-        actual = [session.run(None, feed(session, arrays)) for arrays in batches]
     except Exception as error:
-        return Result(outcome, error)
-    for size, want, got in zip(CHECK_BATCHES, expected, actual, strict=True):
-        if problem := difference(case, want, got):
-            return Result("WRONG", f"batch {size}: {problem}")
-    return Result("ok")
+        return [Result("refused", error)] * len(runtimes)
+
+    def result_in(runtime: Callable) -> Result:
+        try:
+            actual = runtime(path, batches)
+        except Exception as error:
+            return Result("invalid-model", error)
+        for size, want, got in zip(CHECK_BATCHES, expected, actual, strict=True):
+            if problem := difference(case, want, got):
+                return Result("WRONG", f"batch {size}: {problem}")
+        return Result("ok")
+
+    return list(map(result_in, runtimes))

@@ -1,10 +1,11 @@
 """Keras to ONNX, verified or refused, never silently wrong.
 
-`export` takes a model through three folders, and then puts the file in place:
+`export` takes a model through these folders, and then puts the file in place:
 
 1. `_model` loads it, settles its inputs and traces it to a TensorFlow graph.
 2. `_convert` freezes that graph, and drives tf2onnx with this package's op handlers.
 3. `_check` runs the file in onnxruntime against the model, and names the layer that differs.
+4. With a `precision`, `_quantize` reduces that file, and `_check` judges the result.
 
 `verify` is steps 1 and 3, for a file from any exporter. `_patch` lends step 2 to code that calls
 tf2onnx itself. `_cli` is the `trainrig-onnx` command, and `_core` is what all of them share.
@@ -19,7 +20,7 @@ from ._errors import ExportError, ExportWarning, VerificationError
 from ._errors import IncompatibleFramework as IncompatibleFramework
 from ._errors import NodeError as NodeError
 from ._errors import UnknownObject as UnknownObject
-from ._report import Report, TensorInfo
+from ._report import Report, State, TensorInfo
 
 if TYPE_CHECKING:
     from ._export import export
@@ -33,6 +34,7 @@ __all__ = [
     "ExportWarning",
     "Patch",
     "Report",
+    "State",
     "TensorInfo",
     "VerificationError",
     "export",

@@ -44,10 +44,11 @@ class IncompatibleFramework(ExportError):
 
 
 @_public
-class NodeError(ExportError):
+class NodeError(ExportError, ValueError):
     """One TensorFlow node cannot be converted. Callers that know its layer say so instead.
 
-    `reason` continues the sentence "its op Zeta ...", as in "has no ONNX handler".
+    `reason` continues the sentence "its op Zeta ...", as in "has no ONNX handler". It is a
+    ValueError too, since that is what the callers of tf2onnx catch, and `patch_tf2onnx` raises it.
     """
 
     def __init__(self, node: str, op: str = "", reason: str = "") -> None:

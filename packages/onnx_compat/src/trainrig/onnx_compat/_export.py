@@ -1,33 +1,35 @@
 """`export`: convert, check, and only then put the file in place."""
 
 import contextlib
+import dataclasses
 import os
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import onnx
 
-from ._check.checker import Checker, Failure, check_nodes
+from ._check.checker import Checker, check_nodes
 from ._check.diagnose import explain
-from ._check.probes import with_output_ranks
-from ._check.tolerance import Tolerance, tolerance_for
-from ._convert.driver import OPSETS, OptimizerCrash, convert
-from ._convert.handlers.kernels import NARROWED
-from ._convert.tf2onnx_private import optimizers
+from ._check.probing.probes import with_output_ranks
+from ._check.session import start_early
+from ._check.verdict import Failure
+from ._convert.driver import OPSETS, REWRITE, OptimizerCrash, convert, pass_names
 from ._convert.weights import exceeds_protobuf, write
 from ._core.internals import naming_tool
 from ._core.log import logger
-from ._core.protos import all_nodes
+from ._core.protos import CHANNELS_FIRST_KEY, narrowed_outputs
 from ._model.graph_queries import computed_dtypes
-from ._model.source import resolve
+from ._model.request import Request
+from ._model.serving import read_dynamic_axes
+from ._model.source import Source
 from ._model.tracing import trace
+from ._model.twin import with_source
+from ._precision import Reduction
 from ._report import Report
-from ._verify import check_tolerance, describe_file, issue_warnings
-
-_MODEL_SUFFIXES = (".keras", ".h5", ".hdf5")
+from ._target import check_target, data_path_for, move_into_place, staging_folder
+from ._verify import check_tolerance, checked_precision, describe_file, issue_warnings
 
 
 def export(
@@ -40,6 +42,10 @@ def export(
     input_signature: Any = None,
     tolerance: float | None = None,
     external_data: bool = False,
+    precision: str | None = None,
+    min_cosine: float | None = None,
+    dynamic_axes: Mapping[str, Mapping[int, str] | Sequence[int]] | None = None,
+    channels_first: bool = False,
 ) -> Report:
     """Write a model's inference pass to an ONNX file that is known to compute the same, or raise.
 
@@ -49,6 +55,10 @@ def export(
     dict of shapes by input name, or tf.TensorSpecs in the form of the samples. `tolerance` replaces
     the relative tolerance that the model's dtypes imply. Weights go to the file `<path>.data` if
     `external_data` is true or if they pass ONNX's limit of 2 GB.
+
+    `precision` is "float16", "int8" or "int4". Layers stay in float as far as it takes to reach
+    `min_cosine` against the model. `dynamic_axes` frees and names axes, as in
+    {"tokens": {0: "batch", 1: "length"}}. With `channels_first`, the file takes images as NCHW.
 
     Raises ExportError if an op cannot be converted, and its subclass VerificationError if the
     result is wrong. Either way, whatever was at `path` is left untouched.
@@ -65,82 +75,81 @@ def export(
             f"opset must be an integer from {OPSETS[0]} to {OPSETS[-1]}, not {opset!r}"
         )
     check_tolerance(tolerance)
+    precision = checked_precision(precision, min_cosine)
+    request = Request(
+        sample_inputs=sample_inputs,
+        input_signature=input_signature,
+        channels_first=channels_first,
+        dynamic_axes=read_dynamic_axes(dynamic_axes),
+    )
     if os.fspath(path).endswith(("/", os.sep)):  # Path() would drop the slash.
         raise IsADirectoryError(f"{path} is a folder; name the file, as in {path}model.onnx")
     path = Path(path).expanduser()
-    _check_target(path, model)
+    check_target(path, model)
 
-    with naming_tool("export"), _staging_folder(path) as folder:
-        source = resolve(model, sample_inputs, input_signature)
-        logger.info("tracing %s", source.name)
-        traced = with_output_ranks(source, trace(source))
-        exporter = _Exporter(
-            checker=Checker(source, traced),
+    with naming_tool("export"), staging_folder(path) as folder:
+        job = _Job(
+            # The samples need not travel with the job.
+            request=dataclasses.replace(request, sample_inputs=None),
             path=path,
-            staged=folder / path.name,
+            staged=folder / path.resolve().name,
             opset=int(opset),
             verify=verify,
-            relative_tolerance=tolerance,
+            tolerance=tolerance,
             external_data=external_data,
+            precision=precision,
+            min_cosine=min_cosine,
         )
-        report = exporter.run()
-        _move_into_place(exporter.staged, report)
+        report = with_source(model, request, job.run)
+        move_into_place(job.staged, path, report.external_data)
     issue_warnings(report)
     return report
 
 
-def _check_target(path: Path, model: Any) -> None:
-    """Refuse a path that cannot or should not be written, before the work starts."""
-    target = path.resolve()
-    if target.is_dir():
-        raise IsADirectoryError(f"{path} is a folder; name the file, as in {path / 'model.onnx'}")
-    if isinstance(model, str | os.PathLike) and Path(model).expanduser().resolve() == target:
-        raise ValueError(f"{path} is the model itself; name another file to write")
-    # Swapped arguments must not cost anyone a trained model.
-    if target.suffix.lower() in _MODEL_SUFFIXES or target.name.startswith("saved_model.pb"):
-        raise ValueError(f"{path} is the name of a Keras or TensorFlow model; write a .onnx file")
-    if target.exists() and not (target.is_file() and os.access(target, os.W_OK)):
-        raise PermissionError(f"cannot write {path}: it is read-only, or not a regular file")
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
+@dataclass(frozen=True, kw_only=True)
+class _Job:
+    """The options of an export, and all of its work that needs Keras's TensorFlow back end."""
 
-
-@contextlib.contextmanager
-def _staging_folder(path: Path) -> Iterator[Path]:
-    """Make a temporary folder beside the target, from which a file can be moved in one step."""
-    try:
-        staging = tempfile.TemporaryDirectory(prefix=".trainrig-onnx-", dir=path.resolve().parent)
-    except OSError as error:
-        raise type(error)(f"cannot write {path}: {error.strerror}") from error
-    with staging as folder:
-        yield Path(folder)
-
-
-def _move_into_place(staged: Path, report: Report) -> None:
-    target = report.path.resolve()
-    if report.external_data:
-        # Should we die in between, no file is better than an old graph with new weights.
-        target.unlink(missing_ok=True)
-        staged.with_name(report.external_data.name).replace(report.external_data)
-    staged.replace(target)
-
-
-@dataclass(kw_only=True)
-class _Exporter:
-    """Converts one model as often as it takes, until a file at `staged` passes the checks."""
-
-    checker: Checker
+    request: Request
     path: Path
     """Where the file will end up, which is what the report says."""
     staged: Path
+    """Where it is written and checked."""
     opset: int
     verify: bool
-    relative_tolerance: float | None
+    tolerance: float | None
     external_data: bool
+    precision: str | None
+    min_cosine: float | None
 
-    # Each attempt leaves these behind, for use if it fails.
+    def run(self, source: Source) -> Report:
+        if self.verify:
+            start_early()
+        logger.info("tracing %s", source.name)
+        traced = self.request.with_axis_names(source, with_output_ranks(source, trace(source)))
+        checker = Checker(source, traced, self.tolerance)
+        report = _Exporter(self, checker).run()
+        if self.precision is None:
+            return report
+        reduction = Reduction(
+            checker=checker,
+            staged=self.staged,
+            precision=self.precision,
+            min_cosine=self.min_cosine,
+            verify=self.verify,
+        )
+        return reduction.run(report)
+
+
+@dataclass
+class _Exporter:
+    """Converts one model as often as it takes, until the staged file passes the checks."""
+
+    job: _Job
+    checker: Checker
+
+    # Each attempt leaves this behind, for use if it fails.
     _active_optimizers: list[str] = field(init=False)
-    _tolerance: Tolerance = field(init=False)
 
     def run(self) -> Report:
         """Try with all optimizer passes; on failure, find the one to do without."""
@@ -149,12 +158,12 @@ class _Exporter:
         suspects = self._active_optimizers
 
         # If the file is wrong without any pass too, the fault lies elsewhere.
-        every_pass = list(optimizers())
+        every_pass = pass_names()
         try:
             self._attempt(skipped=every_pass)
         except Failure as failure:
             lead = f"cannot export {self.checker.trace.name!r}, as the result fails verification"
-            raise explain(failure, self.staged, self.checker, self._tolerance, lead) from None
+            raise explain(failure, self.job.staged, self.checker, lead) from None
 
         for name in suspects:
             with contextlib.suppress(Failure):
@@ -169,51 +178,51 @@ class _Exporter:
         else:
             logger.info("converting")
         try:
-            converted = convert(self.checker.trace, self.opset, skipped)
+            converted = convert(self.checker.trace, self.job.opset, skipped)
         except OptimizerCrash as crash:
             return self._attempt([*skipped, crash.name])
         self._active_optimizers = converted.active_optimizers
         model = converted.model
+        if self.job.request.channels_first:
+            model.metadata_props.add(key=CHANNELS_FIRST_KEY, value="true")
 
         warnings = []
         if skipped:
+            whose = "the pass" if REWRITE in skipped else "tf2onnx's"
             warnings.append(
-                f"converted without tf2onnx's {', '.join(skipped)}, which broke the graph"
+                f"converted without {whose} {', '.join(skipped)}, which broke the graph"
             )
-        dtypes, precision_warnings = self._precision(model)
-        warnings += precision_warnings
-        self._tolerance = tolerance_for(dtypes, self.relative_tolerance)
+        warnings += self._precision_warnings(model)
 
         data_path = None
         staged_data = None
-        if self.external_data or exceeds_protobuf(model, converted.weights):
-            data_name = f"{self.path.name}.data"
-            data_path = self.path.resolve().with_name(data_name)
-            staged_data = self.staged.with_name(data_name)
-        logger.info("writing %s", self.path)
-        write(model, converted.weights, self.staged, staged_data)
+        if self.job.external_data or exceeds_protobuf(model, converted.weights):
+            data_path = data_path_for(self.job.path)
+            staged_data = self.job.staged.with_name(data_path.name)
+        logger.info("writing %s", self.job.path)
+        write(model, converted.weights, self.job.staged, staged_data)
 
         report = describe_file(
-            self.path,
+            self.job.path,
             model,
+            self.checker,
             external_data=data_path,
             skipped_optimizers=tuple(skipped),
             warnings=tuple(warnings),
         )
-        if self.verify:
-            return self.checker.check(self.staged, model, self._tolerance, report)
+        if self.job.verify:
+            return self.checker.check(self.job.staged, model, report)
         check_nodes(model)
         return report
 
-    def _precision(self, model: onnx.ModelProto) -> tuple[set[str], list[str]]:
-        """Name the dtypes that the model or the file computes in, and warn where they differ."""
+    def _precision_warnings(self, model: onnx.ModelProto) -> list[str]:
+        """Warn where the file computes in another dtype than the model."""
         dtypes = computed_dtypes(self.checker.trace.function.graph)
         warnings = []
         if "bfloat16" in dtypes:
             warnings.append("the file uses float32 for bfloat16, which onnxruntime lacks on CPUs")
-        if any(NARROWED in node.name for node in all_nodes(model)):
-            dtypes.add("float32")
+        if narrowed_outputs(model):
             warnings.append(
                 "some float64 ops run in float32, as onnxruntime has no kernel for them"
             )
-        return dtypes, warnings
+        return warnings

@@ -25,6 +25,13 @@ class TensorInfo(NamedTuple):
         return f"{self.name}: {self.dtype}[{', '.join(axes)}]"
 
 
+class State(NamedTuple):
+    """The names of one state of a stateful RNN. Feed zeros first, then the last run's output."""
+
+    input: str
+    output: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class Report:
     """What was written, and how it was checked. `print(report)` gives a short summary."""
@@ -33,11 +40,26 @@ class Report:
     opset: int
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
+    state: tuple[State, ...] = ()
+    """The last inputs and outputs, in pairs, if they carry the state of stateful RNNs."""
     verified: bool = False
     max_error: float | None = None
-    """The largest absolute difference from the model, over all outputs and runs."""
+    """The largest absolute difference from the model, over all outputs and all runs on ordinary
+    values."""
     checked_shapes: tuple[tuple[tuple[int, ...], ...], ...] = ()
     """For each run, the shape of each input."""
+    covered: tuple[str, ...] = ()
+    """What the check went through, in words."""
+    not_covered: tuple[str, ...] = ()
+    """What it could not try, or could not judge."""
+    precision: str | None = None
+    """Either "float16", "int8" or "int4", or None if the file computes as the model does."""
+    cosine: float | None = None
+    """With a precision, the cosine between the file's output and the model's; the lowest one."""
+    top1_agreement: float | None = None
+    """With a precision, the share of rows whose largest value is in the same place; the lowest."""
+    float_layers: tuple[str, ...] = ()
+    """The layers that stayed in float, since they lost too much at that precision."""
     external_data: Path | None = None
     """The file that holds the weights, if they are not inside the ONNX file."""
     skipped_optimizers: tuple[str, ...] = ()
@@ -56,8 +78,26 @@ class Report:
             lines.append(f"  input   {tensor}")
         for tensor in self.outputs:
             lines.append(f"  output  {tensor}")
+        for state in self.state:
+            lines.append(f"  state   {state.output} goes back into {state.input}")
+        if self.precision:
+            lines.append(f"  {self.precision:8}{self._agreement_text()}")
+        if self.float_layers:
+            lines.append(f"  float   {', '.join(self.float_layers)}")
         if self.external_data:
             lines.append(f"  weights {self.external_data}")
+        for text in self.covered:
+            lines.append(f"  covered {text}")
+        for text in self.not_covered:
+            lines.append(f"  not covered: {text}")
         for text in self.warnings:
             lines.append(f"  warning {text}")
         return "\n".join(lines)
+
+    def _agreement_text(self) -> str:
+        figures = []
+        if self.cosine is not None:
+            figures.append(f"cosine {self.cosine:.5f}")
+        if self.top1_agreement is not None:
+            figures.append(f"top-1 agreement {self.top1_agreement:.1%}")
+        return ", ".join(figures) or "not judged"

@@ -1,5 +1,6 @@
 """`verify`: check any ONNX file against the model that it should compute."""
 
+import functools
 import math
 import os
 import warnings
@@ -9,17 +10,29 @@ from typing import Any
 import onnx
 from google.protobuf.message import DecodeError
 
-from ._check.checker import Checker, Failure
+from ._check.agreement import BARS
+from ._check.backends import backend_warnings
+from ._check.checker import Checker
 from ._check.diagnose import explain
-from ._check.tolerance import tolerance_for
+from ._check.reduced import ReducedChecker
+from ._check.session import start_early
+from ._check.verdict import Failure
 from ._core.internals import naming_tool
 from ._core.log import logger
-from ._core.protos import inputs_of, opset_of, outputs_of
+from ._core.protos import (
+    CHANNELS_FIRST_KEY,
+    PRECISION_KEY,
+    external_data_of,
+    inputs_of,
+    opset_of,
+    outputs_of,
+)
 from ._errors import ExportWarning
-from ._model.graph_queries import computed_dtypes
-from ._model.source import resolve
+from ._model.request import Request
+from ._model.source import Source
 from ._model.tracing import trace
-from ._report import Report
+from ._model.twin import with_source
+from ._report import Report, State
 
 
 def verify(
@@ -29,30 +42,70 @@ def verify(
     *,
     input_signature: Any = None,
     tolerance: float | None = None,
+    precision: str | None = None,
+    min_cosine: float | None = None,
+    channels_first: bool = False,
 ) -> Report:
     """Check an ONNX file, from any exporter, as `export` checks its own.
 
-    The arguments are those of `export`. The file's inputs and outputs are matched with the model's
-    by name, or by position if the names differ. Raises VerificationError if the file is invalid or
-    computes something else, and ValueError if it is not an ONNX file.
+    The arguments are those of `export`. A file that `export` wrote tells its own `precision` and
+    `channels_first`. The file's inputs and outputs are matched with the model's by name, or by
+    position if the names differ. Raises VerificationError if the file is invalid or computes
+    something else, and ValueError if it is not an ONNX file.
     """
     check_tolerance(tolerance)
     path = Path(path).expanduser()
-    proto = _read_without_weights(path)
+    metadata = {entry.key: entry.value for entry in _read_without_weights(path).metadata_props}
+    if precision is None and tolerance is None:
+        precision = metadata.get(PRECISION_KEY)
+    precision = checked_precision(precision, min_cosine)
 
+    request = Request(
+        sample_inputs=sample_inputs,
+        input_signature=input_signature,
+        channels_first=channels_first or CHANNELS_FIRST_KEY in metadata,
+    )
+    work = functools.partial(_check_file, path, tolerance, precision, min_cosine)
     with naming_tool("verify"):
-        source = resolve(model, sample_inputs, input_signature)
-        logger.info("tracing %s", source.name)
-        # The reference is the model itself. The trace gives the names, dtypes and layer scopes.
-        traced = trace(source)
-        checker = Checker(source, traced)
-        allowed = tolerance_for(computed_dtypes(traced.function.graph), tolerance)
-        try:
-            report = checker.check(path, proto, allowed, describe_file(path, proto))
-        except Failure as failure:
-            raise explain(failure, path, checker, allowed, f"{path} fails verification") from None
+        report = with_source(model, request, work)
     issue_warnings(report)
     return report
+
+
+def _check_file(
+    path: Path,
+    tolerance: float | None,
+    precision: str | None,
+    min_cosine: float | None,
+    source: Source,
+) -> Report:
+    start_early()
+    logger.info("tracing %s", source.name)
+    # The reference is the model itself. The trace gives the names, dtypes and layer scopes.
+    checker = Checker(source, trace(source), tolerance)
+
+    file = path.resolve()  # The weights of a linked file lie beside the file itself.
+    proto = _read_without_weights(file)
+    data_paths = [file.parent / name for name in external_data_of(proto)]
+    report = describe_file(path, proto, checker, external_data=next(iter(data_paths), None))
+    try:
+        if precision is None:
+            return checker.check(file, proto, report)
+        return ReducedChecker(checker, proto, precision, min_cosine).check(file, proto, report)
+    except Failure as failure:
+        raise explain(failure, file, checker, f"{path} fails verification") from None
+
+
+def checked_precision(precision: str | None, min_cosine: float | None) -> str | None:
+    """Return the precision, or None for the model's own. Raise ValueError for bad arguments."""
+    if precision not in (None, "float32", *BARS):
+        raise ValueError(f"precision must be one of {', '.join(BARS)}, not {precision!r}")
+    precision = None if precision == "float32" else precision
+    if min_cosine is not None and (precision is None or not 0 <= min_cosine < 1):
+        raise ValueError(
+            f"min_cosine needs a precision, and is from 0 to under 1, not {min_cosine}"
+        )
+    return precision
 
 
 def check_tolerance(tolerance: float | None) -> None:
@@ -61,13 +114,18 @@ def check_tolerance(tolerance: float | None) -> None:
         raise ValueError(f"tolerance must be a finite number that is not negative, not {tolerance}")
 
 
-def describe_file(path: Path, proto: onnx.ModelProto, **fields: Any) -> Report:
+def describe_file(path: Path, proto: onnx.ModelProto, checker: Checker, **fields: Any) -> Report:
     """Return the report on a file that is not verified yet. `fields` are further fields of it."""
+    inputs, outputs = inputs_of(proto), outputs_of(proto)
+    count = len(checker.source.state)
+    pairs = zip(inputs[::-1][:count], outputs[::-1][:count], strict=False)
     return Report(
         path=path,
         opset=opset_of(proto),
-        inputs=inputs_of(proto),
-        outputs=outputs_of(proto),
+        inputs=inputs,
+        outputs=outputs,
+        state=tuple(State(before.name, after.name) for before, after in pairs)[::-1],
+        warnings=(*fields.pop("warnings", ()), *backend_warnings(checker)),
         **fields,
     )
 

@@ -116,3 +116,13 @@ def test_least_squares_by_decomposition_is_refused(path):
 
     with pytest.raises(ExportError, match="needs fast=True"):
         export(tf.function(solve, autograph=False), path, normal(2, 3, 3))
+
+
+@pytest.mark.parametrize("size", [1, 2, 5, 12])
+def test_symmetric_eigendecomposition(path, size):
+    def decomposed(x):
+        values, vectors = tf.linalg.eigh(x)
+        rebuilt = (vectors * values[:, None]) @ tf.linalg.matrix_transpose(vectors)
+        return [values, tf.linalg.eigvalsh(x), rebuilt]
+
+    assert_converts(path, decomposed, normal(3, size, size), atol=1e-4)

@@ -1,44 +1,33 @@
 """Checks ONNX files against one model."""
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import onnx
 
 from .._core.log import logger
-from .._core.onnxruntime_private import session_errors
-from .._core.protos import all_nodes, inputs_of, opset_of, outputs_of
+from .._core.protos import all_nodes, inputs_of, narrowed_outputs, opset_of, outputs_of
 from .._core.types import Array
-from .._errors import VerificationError, summary
+from .._model.dataflow import Node
 from .._model.source import Source
-from .._model.structures import to_array
 from .._model.tracing import Trace
 from .._report import Report
-from .inputs import nudged
-from .probes import Probe, make_probes
-from .session import open_session
-from .tolerance import Tolerance, errors, outliers, same_result, same_results
-
-_RERUNS = 3  # How often the model is run on nudged inputs, to see how far rounding moves it.
-
-
-class Failure(Exception):
-    """A file failed a check. Callers either try another file, or hand this to `diagnose.explain`.
-
-    `probe` is set if the file ran but gave other results. Otherwise `node` and `op` may be set, to
-    the name and type of the ONNX node at fault.
-    """
-
-    def __init__(
-        self, message: str, *, probe: Probe | None = None, node: str = "", op: str | None = None
-    ) -> None:
-        super().__init__(message)
-        self.probe = probe
-        self.node = node
-        self.op = op
+from .branches import branch_count, file_thresholds
+from .coverage import Coverage, weakness
+from .facts import Facts
+from .probing.axes import Axes
+from .probing.probe import Kind, Notes, Probe
+from .probing.probes import FileHints, Probes
+from .probing.sweep import Sweep
+from .probing.tables import find_tables
+from .session import Rejected, Session
+from .state import chunks
+from .tolerance import Tolerance, peak, tolerance_for
+from .verdict import Failure, Judge, Runner, rejection
+from .weights import Comparison, compare_weights, weights_of
 
 
 def check_nodes(model: onnx.ModelProto) -> None:
@@ -51,176 +40,163 @@ def check_nodes(model: onnx.ModelProto) -> None:
 
 
 class Checker:
-    """Runs the model once on each probe, however many candidate files are checked."""
+    """Chooses the probes once, however many candidate files are checked.
 
-    def __init__(self, source: Source, trace: Trace) -> None:
+    Wherever a method takes a `path` and a `model`, the model is the content of that file, and needs
+    no weights. `relative` is the user's own tolerance.
+    """
+
+    def __init__(self, source: Source, trace: Trace, relative: float | None) -> None:
         self.source = source
         self.trace = trace
-        # Both are made for the first file that is checked.
-        self._probes: list[Probe] = []
-        self._probe_warnings: list[str] = []
-        # By the id of a probe, the outputs of each run on its nudged inputs.
-        self._reruns: dict[int, list[list[Array]]] = {}
+        self.tolerances: list[Tolerance] = []
+        """One for each output, as the last check applied them."""
+        self._relative = relative
+        self._probes: Probes | None = None
+        self._fixed_axes: list[str] = []
 
-    def check(
-        self, path: Path, model: onnx.ModelProto, tolerance: Tolerance, report: Report
-    ) -> Report:
-        """Fill in the report on the file at `path`, or raise Failure.
+    def check(self, path: Path, model: onnx.ModelProto, report: Report) -> Report:
+        """Fill in the report on a file, or raise Failure."""
+        with self.running(path, model) as runner:
+            comparisons = compare_weights(self.facts.flow, path)
+            exact = {weight for weight, each in comparisons.items() if each.difference is None}
+            probes = self.probes(model, exact)
 
-        `model` is the content of that file, and needs no weights.
-        """
-        check_nodes(model)
-        file_outputs = [tensor.name for tensor in outputs_of(model)]
-        output_names = _line_up(self.trace.output_names, file_outputs, "output")
-        if not self._probes:
-            logger.info("running the model")
-            self._make_probes(model)
+            logger.info("checking the file in onnxruntime")
+            notes = Notes(warnings=list(self._fixed_axes))
+            judge = Judge(runner, probes, self.tolerances, self._relative is not None, notes)
+            coverage = Coverage(probes, runner)
+            for probe in probes.all(notes):
+                if judge.passes(probe):
+                    coverage.count(probe)
+            for probe, results in chunks(probes, runner, notes):
+                judge.agrees(probe, results)
+        self._judge_weights(comparisons, notes)
+        _check_axis_names(model, runner, probes.kept)
+        coverage.add_notes(notes, path)
+        notes.warnings += weakness(probes, self.tolerances)
 
-        logger.info("checking the file in onnxruntime")
-        session = _open_valid_file(path, model)
-        max_error = 0.0
-        warnings = list(self._probe_warnings)
-        for probe in self._probes:
-            try:
-                results = session.run(output_names, self.feeds(model, probe))
-            except session_errors() as error:
-                what = f"onnxruntime fails on shape {_shapes_text(probe)}"
-                raise _rejected(what, error, model) from error
-            for position, result in enumerate(map(to_array, results)):
-                warnings += self._compare(probe, position, result, tolerance)
-                gaps = errors(probe.expected[position], result)
-                max_error = max(max_error, float(gaps.max(initial=0)))
-        warnings += self._weakness(tolerance)
-
+        # Several probes may have given the same note.
         return dataclasses.replace(
             report,
             verified=True,
-            max_error=max_error,
-            checked_shapes=tuple(probe.shapes for probe in self._probes),
-            # Several probes may have given the same warning.
-            warnings=(*report.warnings, *dict.fromkeys(warnings)),
+            max_error=judge.max_error,
+            checked_shapes=tuple(coverage.shapes),
+            covered=tuple(dict.fromkeys(notes.covered)),
+            not_covered=tuple(dict.fromkeys(notes.not_covered)),
+            warnings=(*report.warnings, *dict.fromkeys(notes.warnings)),
         )
 
-    def feeds(self, model: onnx.ModelProto, probe: Probe) -> dict[str, Array]:
-        """Return a probe's inputs by the names that they have in `model`."""
-        return dict(zip(self._input_names(model), probe.inputs, strict=True))
+    @contextlib.contextmanager
+    def running(self, path: Path, model: onnx.ModelProto) -> Iterator[Runner]:
+        """Load a file, or raise Failure if it is invalid or has other inputs or outputs."""
+        check_nodes(model)
+        file_outputs = [tensor.name for tensor in outputs_of(model)]
+        output_names = _line_up(self.trace.output_names, file_outputs, "output")
+        input_names = self.input_names(model)
+        try:
+            onnx.checker.check_model(path)
+        except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+            raise rejection("the ONNX checker rejects it", error, model) from error
 
-    def _input_names(self, model: onnx.ModelProto) -> list[str]:
+        with contextlib.ExitStack() as stack:
+            try:
+                session = stack.enter_context(Session(path))
+            except Rejected as error:
+                raise rejection("onnxruntime cannot load it", error, model) from error
+            yield Runner(session, model, input_names, output_names)
+
+    def input_names(self, model: onnx.ModelProto) -> list[str]:
+        """Return what the file calls each input of the model."""
         file_inputs = [tensor.name for tensor in inputs_of(model)]
         return _line_up(self.trace.input_names, file_inputs, "input")
 
-    def _make_probes(self, model: onnx.ModelProto) -> None:
-        """Make probes that both the model and the file accept.
+    @cached_property
+    def facts(self) -> Facts:
+        return Facts(self.trace)
+
+    def probes(self, model: onnx.ModelProto, exact: Collection[Node] = ()) -> Probes:
+        """Return probes that both the model and the file accept, and settle the tolerances.
+
+        `exact` are the weights of which the file has an exact copy.
+        """
+        if self._probes is not None:
+            return self._probes
+        logger.info("running the model")
+
+        facts, narrowed = self.facts, narrowed_outputs(model)
+        tolerances = []
+        for name, path in zip(self.trace.output_names, facts.paths, strict=True):
+            dtypes = path.dtypes | ({"float32"} if name in narrowed else set())
+            tolerances.append(tolerance_for(dtypes, self._relative))
+
+        axes, source = self._fitted_to(model)
+        sweep = Sweep(facts, axes, find_tables(facts.flow), exact)
+        hints = FileHints(file_thresholds(model), has_branches=branch_count(model) > 0)
+        self._probes = Probes(source, facts, axes, sweep, hints, tolerances)
+
+        ordinary = [probe.outputs for probe in self._probes.kept if probe.kind is Kind.ORDINARY]
+        for tolerance, results in zip(tolerances, zip(*ordinary, strict=True), strict=True):
+            self.tolerances.append(tolerance.for_peak(max(map(peak, results))))
+        return self._probes
+
+    def _fitted_to(self, model: onnx.ModelProto) -> tuple[Axes, Source]:
+        """Return the axes that vary in the file too, and the source with samples that fit those.
 
         Another exporter may have fixed an axis that the model leaves dynamic, most often the batch
         size at 1. That is no fault, but users should know.
         """
         file_shapes = {tensor.name: tensor.shape for tensor in inputs_of(model)}
-        samples = list(self.source.samples or ())
+        samples: list[Array] = list(self.source.samples or ())
         shapes = []
-        warnings = []
-        for position, name in enumerate(self._input_names(model)):
+        names = {}
+        for position, name in enumerate(self.input_names(model)):
             shape = self.trace.inputs[position].shape.as_list()
-            for axis, size in _sizes_fixed_by_file(shape, file_shapes[name]).items():
+            for axis, size in _dynamic_axes_in_file(shape, file_shapes[name]).items():
+                if isinstance(size, str):
+                    names[position, axis] = size
+                    continue
                 shape[axis] = size
-                warnings.append(f"the file fixes the dynamic axis {axis} of {name!r} at {size}")
-                if samples:  # Cut or repeat the sample to that size.
+                self._fixed_axes.append(
+                    f"the file fixes the dynamic axis {axis} of {name!r} at {size}"
+                )
+                # Cut or repeat the sample to that size. Further rows make further batches.
+                if samples and (axis > 0 or len(samples[position]) < size):
                     samples[position] = samples[position].take(range(size), axis, mode="wrap")
             shapes.append(shape)
 
-        source = self.source
-        if samples:
-            source = dataclasses.replace(source, samples=tuple(samples))
-        self._probes, probe_warnings = make_probes(source, self.trace, shapes)
-        self._probe_warnings = [*probe_warnings, *warnings]
+        source = dataclasses.replace(self.source, samples=tuple(samples) or None)
+        return Axes(shapes, names), source
 
-    def _compare(
-        self, probe: Probe, position: int, actual: Array, tolerance: Tolerance
-    ) -> list[str]:
-        """Raise Failure if one output of the file is wrong. Return warnings on a near miss."""
-        name = self.trace.outputs[position].name
-        expected = probe.expected[position]
+    def _judge_weights(self, comparisons: Mapping[Node, Comparison], notes: Notes) -> None:
+        for result in comparisons.values():
+            if result.difference is None:
+                continue
+            message = f"its copy of a weight differs from the model's in {result.difference}"
+            if self._relative is None:
+                raise Failure(message, node=result.reader.name)
+            notes.warnings.append(f"the file is within the tolerance, but {message}")
 
-        def failure(problem: str) -> Failure:
-            message = f"for inputs of shape {_shapes_text(probe)}, output {name!r} {problem}"
-            return Failure(message, probe=probe)
+        exact_count = sum(result.difference is None for result in comparisons.values())
+        if exact_count:
+            total = len(weights_of(self.facts.flow))
+            notes.covered.append(f"{exact_count} of {total} weight matrices, value by value")
 
-        if actual.dtype != expected.dtype:
-            raise failure(f"has dtype {actual.dtype} instead of {expected.dtype}")
-        if actual.shape != expected.shape:
-            raise failure(f"has shape {actual.shape} instead of {expected.shape}")
-        if not outliers(expected, actual, tolerance).any():
-            return []
 
-        # Before blaming the file, see how far rounding alone moves the model's own result.
-        reruns = []
-        for outputs in self._nudged_runs(probe, tolerance):
-            if outputs[position].shape == actual.shape:
-                reruns.append(outputs[position])
-        wrong = outliers(expected, actual, tolerance, reruns)
-        if wrong.any():
-            worst = np.argmax(np.where(wrong, errors(expected, actual), -1))
-            raise failure(
-                f"differs in {wrong.sum()} of {wrong.size} values, at worst "
-                f"{actual.flat[worst]} instead of {expected.flat[worst]}"
-            )
-        return [
-            f"output {name!r} is outside the usual tolerance, but the model itself varies that "
-            "much when its inputs move by a rounding error"
-        ]
-
-    def _nudged_runs(self, probe: Probe, tolerance: Tolerance) -> list[list[Array]]:
-        """Return the model's outputs for a few inputs within a rounding error of the probe's."""
-        if id(probe) in self._reruns:
-            return self._reruns[id(probe)]
-
-        # Randomness would pass for rounding noise, and excuse any file.
-        if not same_results(probe.expected, self.source.run(probe.inputs), tolerance):
-            raise VerificationError(
-                f"{self.trace.name!r} gives different results for the same input, so no file "
-                "can be verified against it. Remove its randomness, or export with verify=False"
-            )
-
-        runs = []
-        if tolerance.epsilon:
-            rng = np.random.default_rng(0)
-            for _ in range(_RERUNS):
-                runs.append(self.source.run(nudged(probe.inputs, rng, tolerance.epsilon)))
-        self._reruns[id(probe)] = runs
-        return runs
-
-    def _weakness(self, tolerance: Tolerance) -> list[str]:
-        """Warn if no probe changed the outputs, as then a file that ignores its inputs would pass.
-
-        A deep model with untrained batch normalization is the usual case.
-        """
-        first, *others = self._probes
-        same_shaped = [probe for probe in others if probe.shapes == first.shapes]
-        if not first.inputs or self._rows_differ(tolerance):
-            return []
-        for probe in same_shaped:
-            if not same_results(first.expected, probe.expected, tolerance):
-                return []
-
-        if not same_shaped:
-            return ["the model accepted no other values than the sample's, so the check is weak"]
-        return [
-            "the outputs do not depend on the inputs that were tried, so the check says little; "
-            "export a trained model, and pass realistic sample_inputs"
-        ]
-
-    def _rows_differ(self, tolerance: Tolerance) -> bool:
-        """Tell whether the rows of any batch of outputs differ.
-
-        That shows a dependence on the inputs too, where two probes of an argmax over a few classes
-        may agree by chance.
-        """
-        for probe in self._probes:
-            for output, spec in zip(probe.expected, self.trace.outputs, strict=True):
-                has_batch_axis = spec.shape.rank and spec.shape[0] is None
-                if has_batch_axis and not same_result(output[:-1], output[1:], tolerance):
-                    return True
-        return False
+def _check_axis_names(model: onnx.ModelProto, runner: Runner, probes: Sequence[Probe]) -> None:
+    """Raise Failure if an output's axis has the name of an input's, but not always its size."""
+    shapes = {tensor.name: tensor.shape or () for tensor in (*inputs_of(model), *outputs_of(model))}
+    for probe in probes:
+        sizes: dict[object, int] = {}
+        for name, array in zip(runner.input_names, probe.inputs, strict=True):
+            sizes.update(zip(shapes[name], array.shape, strict=False))
+        for name, array in zip(runner.output_names, probe.outputs, strict=False):
+            for label, size in zip(shapes[name], array.shape, strict=False):
+                if isinstance(label, str) and size and sizes.get(label, size) not in (0, size):
+                    raise Failure(
+                        f"for {probe}, output {name!r} has {size} on its axis {label!r}, but an "
+                        f"input has {sizes[label]} on an axis of that name"
+                    )
 
 
 def _line_up(wanted: Sequence[str], found: Sequence[str], what: str) -> list[str]:
@@ -240,41 +216,14 @@ def _line_up(wanted: Sequence[str], found: Sequence[str], what: str) -> list[str
     return list(found)
 
 
-def _sizes_fixed_by_file(
+def _dynamic_axes_in_file(
     model_shape: Sequence[int | None], file_shape: Sequence[int | str | None] | None
-) -> dict[int, int]:
-    """Return, by axis, the sizes that are static in the file but dynamic in the model."""
+) -> dict[int, int | str]:
+    """Return, by axis, the size or name that the file gives to the model's dynamic axes."""
     if file_shape is None or len(file_shape) != len(model_shape):
         return {}
     sizes = {}
     for axis, size in enumerate(file_shape):
-        if model_shape[axis] is None and isinstance(size, int):
+        if model_shape[axis] is None and size is not None:
             sizes[axis] = size
     return sizes
-
-
-def _open_valid_file(path: Path, model: onnx.ModelProto) -> Any:
-    """Return a session for the file, or raise Failure if ONNX's checker or onnxruntime objects."""
-    try:
-        onnx.checker.check_model(path)
-    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
-        raise _rejected("the ONNX checker rejects it", error, model) from error
-    try:
-        return open_session(str(path))
-    except session_errors() as error:
-        raise _rejected("onnxruntime cannot load it", error, model) from error
-
-
-def _rejected(what: str, error: Exception, model: onnx.ModelProto) -> Failure:
-    """Restate another library's error, and blame the node that it mentions, if any."""
-    text = str(error)
-    # The longest name wins, since a mention of "dense/Add_1" also contains "dense/Add".
-    blamed = onnx.NodeProto()
-    for node in all_nodes(model):
-        if len(node.name) > len(blamed.name) and node.name in text:
-            blamed = node
-    return Failure(f"{what}: {summary(error)}", node=blamed.name, op=blamed.op_type or None)
-
-
-def _shapes_text(probe: Probe) -> str:
-    return ", ".join(map(str, probe.shapes))

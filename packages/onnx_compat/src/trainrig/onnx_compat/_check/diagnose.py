@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +11,17 @@ import onnx
 import tensorflow as tf
 
 from .._core.log import logger
-from .._core.onnxruntime_private import session_errors
+from .._core.quiet import quietly
 from .._core.types import Array
 from .._errors import VerificationError
 from .._model.source import Source
 from .._model.structures import to_array
-from .._model.tracing import Trace, describe, observing_layers
-from .checker import Checker, Failure
-from .probes import Probe
-from .session import open_session
+from .._model.tracing import Trace, describe, layer_results, observing_layers
+from .checker import Checker
+from .probing.probe import Probe
+from .session import Rejected, Session
 from .tolerance import Tolerance, outliers, same_results
+from .verdict import Failure
 
 # What these call sees one time step at a time, which no tensor of the file does.
 _STEPWISE_LAYERS = (keras.layers.RNN, keras.layers.TimeDistributed)
@@ -41,9 +42,7 @@ class _Call:
     """Whether the file is known to compute this call correctly."""
 
 
-def explain(
-    failure: Failure, path: Path, checker: Checker, tolerance: Tolerance, lead: str
-) -> VerificationError:
+def explain(failure: Failure, path: Path, checker: Checker, lead: str) -> VerificationError:
     """Return the error for users about the file at `path`. Its message starts with `lead`."""
     message = f"{lead}: {failure}"
     probe = failure.probe
@@ -51,12 +50,19 @@ def explain(
         layer = checker.trace.layer_of(failure.node)
         if layer is not None:
             message += f". The fault is in {describe(layer)}"
+    elif (layer := _first_backend_difference(checker, probe)) is not None:
+        assert checker.source.original is not None
+        backend = checker.source.original.backend
+        message += (
+            f". Keras computes {describe(layer)} otherwise on its {backend} "
+            "back end than on TensorFlow, which the file follows"
+        )
     else:
         logger.info("looking for the first layer that diverges")
-        layer = _first_divergence(path, checker, probe, tolerance)
+        layer = _first_divergence(path, checker, probe)
         if layer is not None:
             message += f". The first to diverge is {describe(layer)}"
-        if _tracing_differs(checker.trace, probe, tolerance):
+        if _tracing_differs(checker.trace, probe, checker.tolerances):
             message += (
                 ". The model already behaves differently under tf.function than when called "
                 "directly; static sizes in input_signature may help"
@@ -64,16 +70,41 @@ def explain(
     return VerificationError(message, layer=getattr(layer, "name", None), op=failure.op)
 
 
-def _tracing_differs(trace: Trace, probe: Probe, tolerance: Tolerance) -> bool:
+def _first_backend_difference(checker: Checker, probe: Probe) -> Any:
+    """Find the first layer in which the user's model and its twin differ, or return None."""
+    source = checker.source
+    if source.original is None:
+        return None
+    try:
+        with quietly():
+            calls = zip(
+                source.original.layer_results(probe.inputs),
+                layer_results(source, probe.inputs),
+                strict=False,
+            )
+    except Exception:  # One of the two has no result, and that is in the message already.
+        return None
+    for (place, expected), (_, actual) in calls:
+        if not same_results(expected, actual, [_inner_tolerance(checker)] * len(expected)):
+            return source.layers[place]
+    return None
+
+
+def _inner_tolerance(checker: Checker) -> Tolerance:
+    loosest = max(checker.tolerances, key=lambda tolerance: tolerance.relative)
+    return replace(loosest, relative=_INNER_TOLERANCE_FACTOR * loosest.relative)
+
+
+def _tracing_differs(trace: Trace, probe: Probe, tolerances: Sequence[Tolerance]) -> bool:
     """Tell whether the fault came before conversion, as when a layer branches in Python."""
     try:
         results = trace.function(*map(tf.constant, probe.inputs))
     except tf.errors.OpError:
         return True
-    return not same_results(probe.expected, list(map(to_array, results)), tolerance)
+    return not same_results(probe.outputs, list(map(to_array, results)), tolerances)
 
 
-def _first_divergence(path: Path, checker: Checker, probe: Probe, tolerance: Tolerance) -> Any:
+def _first_divergence(path: Path, checker: Checker, probe: Probe) -> Any:
     """Find the first layer whose result is nowhere in the file, or return None.
 
     Tensors are matched by value, so this needs no names and works on any exporter's file.
@@ -83,10 +114,10 @@ def _first_divergence(path: Path, checker: Checker, probe: Probe, tolerance: Tol
         return None
     try:
         tensors = _file_tensors(path, checker, probe)
-    except session_errors():
+    except Rejected:
         return None
 
-    loose = Tolerance(_INNER_TOLERANCE_FACTOR * tolerance.relative, tolerance.floor, epsilon=0)
+    loose = _inner_tolerance(checker)
     for call in calls:
         call.agrees = all(_is_among(tensors, to_array(output), loose) for output in call.outputs)
     _excuse_fused_layers(calls)
@@ -154,8 +185,8 @@ def _record_calls(source: Source, probe: Probe) -> list[_Call]:
             finished.append(call)
         return result
 
-    with observing_layers(record):
-        source.run(probe.inputs)
+    with quietly(), observing_layers(record):
+        source.run_here(probe.inputs)
     return finished
 
 
@@ -167,8 +198,9 @@ def _file_tensors(path: Path, checker: Checker, probe: Probe) -> dict[int, list[
     """Run the file, and return every tensor that could be a layer's result, grouped by size."""
     model = onnx.load(path, format="protobuf", load_external_data=False)
     _expose_layer_results(model.graph, checker.trace)
-    session = open_session(model.SerializeToString(), data_folder=path.parent)
-    results = session.run(None, checker.feeds(model, probe))
+    feeds = dict(zip(checker.input_names(model), probe.inputs, strict=True))
+    with Session(model.SerializeToString(), data_folder=path.parent) as session:
+        results = session.run(None, feeds)
 
     by_size = defaultdict(list)
     for result in [*results, *probe.inputs]:

@@ -1,7 +1,7 @@
 """Decides whether two results agree."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -19,7 +19,24 @@ class Tolerance:
     relative: float
     floor: float
     epsilon: float
-    """The rounding error of one operation. 0 turns off the allowance for rounding noise."""
+    """The rounding error of one operation."""
+    floor_share: float = 1.0
+    """How much of `floor` applies, which is less for an output that is always small."""
+
+    def for_peak(self, largest: float) -> "Tolerance":
+        """Adapt to an output whose largest value on ordinary inputs is `largest`."""
+        lacks_small_numbers = self.epsilon == _TOLERANCES["float16"].epsilon
+        if not largest or lacks_small_numbers:
+            return self
+        share = max(min(largest / _SMALLEST_PEAK_FOR_FULL_FLOOR, 1.0), _SMALLEST_FLOOR_SHARE)
+        return replace(self, floor_share=share)
+
+    def with_noise(self, movement: float) -> "Tolerance":
+        """Raise a lowered floor again, to what rounding errors do on ordinary inputs."""
+        if not self.floor:
+            return self
+        share = min(_NOISE_FACTOR * movement / self.floor, 1.0)
+        return replace(self, floor_share=max(self.floor_share, share))
 
 
 # From the least precise to the most.
@@ -29,12 +46,16 @@ _TOLERANCES = {
     "float32": Tolerance(relative=2e-4, floor=1e-6, epsilon=2**-22),
     "float64": Tolerance(relative=1e-9, floor=1e-14, epsilon=2**-51),
 }
+_SMALLEST_PEAK_FOR_FULL_FLOOR = 0.1
+_SMALLEST_FLOOR_SHARE = 1e-30  # TensorFlow rounds float32 below 1e-38 to 0.
 
 # The allowance for rounding noise: this many times the model's own movement, taken at this
 # quantile over the elements, and at most this many times the usual tolerance.
 _NOISE_FACTOR = 10
 _NOISE_QUANTILE = 0.9
 _NOISE_CAP = 100
+# The same for the largest movement along the last axis, as noise may strike a few rows only.
+_ROW_NOISE_FACTOR = 4
 
 # One element in this many may sit on a tie, and be off by this many times its own movement.
 _ELEMENTS_PER_TIE = 100
@@ -42,9 +63,9 @@ _TIE_FACTOR = 2
 
 
 def tolerance_for(dtypes: Collection[str], relative: float | None) -> Tolerance:
-    """Choose by the least precise float type that the model computes in.
+    """Choose by the least precise float type that an output is computed in.
 
-    `relative` is the user's own tolerance, which is then applied as it is.
+    `relative` is the user's own tolerance, which replaces that of the type.
 
     >>> tolerance_for({"float32", "float16", "int32"}, None).relative
     0.01
@@ -56,7 +77,14 @@ def tolerance_for(dtypes: Collection[str], relative: float | None) -> Tolerance:
             break
     if relative is None:
         return chosen
-    return Tolerance(relative, floor=min(chosen.floor, relative), epsilon=0)
+    return replace(chosen, relative=relative, floor=min(chosen.floor, relative))
+
+
+def peak(result: Array) -> float:
+    """Return the largest finite magnitude in a result, or 0 if it holds no floats."""
+    if result.dtype.kind != "f":
+        return 0.0
+    return float(np.abs(result[np.isfinite(result)]).max(initial=0))
 
 
 def errors(expected: Array, actual: Array) -> Array:
@@ -76,29 +104,46 @@ def errors(expected: Array, actual: Array) -> Array:
         return np.where(same, 0.0, gap)
 
 
-def outliers(
-    expected: Array, actual: Array, tolerance: Tolerance, reruns: Sequence[Array] = ()
-) -> Array:
-    """Mark the elements that disagree. Anything but floats has to be equal.
+def outliers(expected: Array, actual: Array, tolerance: Tolerance) -> Array:
+    """Mark the elements that disagree. Anything but floats has to be equal."""
+    return np.asarray(errors(expected, actual) > _allowed(expected, tolerance))
 
-    `reruns` are the model's own results on inputs moved by one rounding error. They excuse two
+
+def outliers_despite_noise(
+    expected: Array, actual: Array, tolerance: Tolerance, movement: Array, *, capped: bool
+) -> Array:
+    """Mark the elements that disagree by more than rounding explains.
+
+    `movement` is how far rounding errors move each of the model's own results. It excuses two
     kinds of difference that no exporter could avoid:
 
     - Noise. `sin(4096 * x)` amplifies a rounding error in `x` 4096 times, in every element.
     - Ties. An argmax over two nearly equal scores may flip, in a few elements.
+
+    If `capped`, there is a limit to both, since a check that excuses everything shows nothing.
     """
     gap = errors(expected, actual)
-    movement = None
-    if reruns:
-        movement = np.max([errors(expected, rerun) for rerun in reruns], axis=0)
-
-    wrong: Array = gap > _allowed(expected, tolerance, movement)
+    allowed = _allowed(expected, tolerance)
+    if expected.dtype.kind == "f":
+        finite = np.where(np.isfinite(movement), movement, 0)
+        overall = _NOISE_FACTOR * np.quantile(finite, _NOISE_QUANTILE, method="lower")
+        in_row = _ROW_NOISE_FACTOR * np.atleast_1d(finite).max(axis=-1, keepdims=True)
+        noise = np.maximum(overall, in_row)
+        if capped:
+            usual = tolerance.relative * _typical_size(expected) + tolerance.floor
+            noise = np.minimum(noise, _NOISE_CAP * usual)
+        allowed = allowed + noise
+    wrong = np.reshape(gap > allowed, gap.shape)
 
     are_few = wrong.sum() <= max(1, wrong.size // _ELEMENTS_PER_TIE)
-    if movement is not None and are_few:
-        on_a_tie = np.isfinite(gap) & (gap <= _TIE_FACTOR * movement)
-        wrong &= ~on_a_tie
-    return np.asarray(wrong)
+    if not are_few and capped:
+        return wrong
+    if expected.dtype.kind != "f":
+        return np.asarray(wrong & (movement == 0))
+    on_a_tie = gap <= _TIE_FACTOR * movement
+    if capped:
+        on_a_tie &= np.isfinite(gap)
+    return np.asarray(wrong & ~on_a_tie)
 
 
 def same_result(first: Array, second: Array, tolerance: Tolerance) -> bool:
@@ -106,26 +151,20 @@ def same_result(first: Array, second: Array, tolerance: Tolerance) -> bool:
     return first.shape == second.shape and not outliers(first, second, tolerance).any()
 
 
-def same_results(firsts: Sequence[Array], seconds: Sequence[Array], tolerance: Tolerance) -> bool:
+def same_results(
+    firsts: Sequence[Array], seconds: Sequence[Array], tolerances: Sequence[Tolerance]
+) -> bool:
     """Tell whether two runs agree in every output."""
-    pairs = zip(firsts, seconds, strict=True)
-    return all(same_result(first, second, tolerance) for first, second in pairs)
+    return all(same_result(*each) for each in zip(firsts, seconds, tolerances, strict=True))
 
 
-def _allowed(expected: Array, tolerance: Tolerance, movement: Array | None) -> Array:
+def _allowed(expected: Array, tolerance: Tolerance) -> Array:
     """Return how far each element may be off."""
     if expected.dtype.kind != "f":
         return np.zeros(())
-
-    typical = _typical_size(expected)
     sizes = np.where(np.isfinite(expected), np.abs(expected.astype(np.float64)), 0)
-    allowed: Array = tolerance.relative * (sizes + typical) + tolerance.floor
-    if movement is None or not movement.size:
-        return allowed
-
-    noise = _NOISE_FACTOR * float(np.quantile(movement, _NOISE_QUANTILE, method="lower"))
-    cap = _NOISE_CAP * (tolerance.relative * typical + tolerance.floor)
-    return allowed + min(noise, cap)
+    floor = tolerance.floor * tolerance.floor_share
+    return np.asarray(tolerance.relative * (sizes + _typical_size(expected)) + floor)
 
 
 def _typical_size(expected: Array) -> float:

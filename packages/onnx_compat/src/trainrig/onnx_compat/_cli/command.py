@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from .._errors import ExportError, IncompatibleFramework, UnknownObject, summary
 from .._report import Report
 from .console import Output, load_tensorflow, session
-from .options import read_definitions, read_samples, read_shapes
+from .options import read_definitions, read_dynamic_axes, read_samples, read_shapes
 
 # Exit statuses.
 _OK = 0
@@ -30,6 +30,9 @@ _OPTION_FOR_ARGUMENT = {
     "sample_inputs": "--inputs",
     "input_signature": "--shape",
     "verify=False": "--no-verify",
+    "dynamic_axes": "--dynamic-axes",
+    "channels_first": "--channels-first",
+    "min_cosine": "--min-cosine",
 }
 
 
@@ -52,9 +55,17 @@ def parser() -> argparse.ArgumentParser:
 
     export = commands.add_parser("export", help="convert a model and verify the result")
     _add_model_arguments(export, path_name="OUT.onnx")
-    export.add_argument("--opset", type=int, default=18, help="13 to 18 (default: 18)")
+    export.add_argument("--opset", type=int, default=18, help="13 to 23 (default: 18)")
     export.add_argument("--no-verify", action="store_true", help="convert without checking")
     export.add_argument("--external-data", action="store_true", help="put weights in OUT.onnx.data")
+
+    export.add_argument(
+        "--dynamic-axes",
+        action="append",
+        default=[],
+        metavar="NAME=AXES",
+        help="free and name axes, as in tokens=0:batch,1:length; may be repeated",
+    )
 
     verify = commands.add_parser("verify", help="check an ONNX file against a model")
     _add_model_arguments(verify, path_name="FILE.onnx")
@@ -93,14 +104,28 @@ def _add_model_arguments(command: argparse.ArgumentParser, path_name: str) -> No
         help="module or .py file that defines custom layers; may be repeated",
     )
     command.add_argument("--tolerance", type=float, help="relative (default: by dtype)")
+    command.add_argument(
+        "--precision",
+        choices=["float32", "float16", "int8", "int4"],
+        help="of the file, which is then judged by cosine and top-1 agreement",
+    )
+    command.add_argument("--min-cosine", type=float, help="to reach (default: by precision)")
+    command.add_argument(
+        "--channels-first", action="store_true", help="the file takes images as NCHW"
+    )
+    command.add_argument(
+        "--backend",
+        choices=["tensorflow", "jax", "torch"],
+        help="the Keras back end that the model was trained on, and is checked on",
+    )
     command.add_argument("-q", "--quiet", action="store_true", help="show no progress")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
     args = parser().parse_args(argv)
-    # A model's file does not depend on the back end that saved it, but tracing needs this one.
-    os.environ["KERAS_BACKEND"] = "tensorflow"
+    # A model's file does not say which back end saved it, and only this one needs no twin.
+    os.environ["KERAS_BACKEND"] = getattr(args, "backend", None) or "tensorflow"
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
     try:
@@ -132,9 +157,18 @@ def _doctor() -> Output:
 def _export_or_verify(args: argparse.Namespace) -> Output:
     # All that can be checked before the seconds that TensorFlow takes to load.
     samples = read_samples(args.inputs) if args.inputs else None
-    options = {"input_signature": read_shapes(args.shapes), "tolerance": args.tolerance}
+    options = {
+        "input_signature": read_shapes(args.shapes),
+        "tolerance": args.tolerance,
+        "precision": args.precision,
+        "min_cosine": args.min_cosine,
+        "channels_first": args.channels_first,
+    }
     if not Path(args.model).exists():
         raise FileNotFoundError(f"{args.model} does not exist")
+    if args.command == "export":
+        _check_is_no_input(Path(args.path), [args.inputs, *args.modules])
+        options["dynamic_axes"] = read_dynamic_axes(args.dynamic_axes)
     load_tensorflow()
 
     tool: Callable[..., Report]
@@ -150,8 +184,22 @@ def _export_or_verify(args: argparse.Namespace) -> Output:
         tool = verify
 
     report = _with_imports(args.modules, lambda: tool(args.model, args.path, samples, **options))
-    report = dataclasses.replace(report, warnings=tuple(map(_as_options, report.warnings)))
+    report = dataclasses.replace(
+        report,
+        warnings=tuple(map(_as_options, report.warnings)),
+        not_covered=tuple(map(_as_options, report.not_covered)),
+    )
     return Output(fields=_json_fields(report), text=str(report))
+
+
+def _check_is_no_input(path: Path, inputs: Sequence[Path | str | None]) -> None:
+    """Refuse to write over a file that an option names. `export` itself looks after the model."""
+    target = path.expanduser()
+    for name in filter(None, inputs):
+        # --import also takes the name of a module in the current folder.
+        for file in (Path(name), Path(f"{str(name).replace('.', '/')}.py")):
+            if target.exists() and file.exists() and target.samefile(file):
+                raise ValueError(f"{path} is an input of this command; name another file to write")
 
 
 def _with_imports(modules: Sequence[str], work: Callable[[], Report]) -> Report:
@@ -189,6 +237,7 @@ def _json_fields(report: Report) -> dict[str, Any]:
     # As objects, since JSON would make a list of each named tuple.
     fields["inputs"] = [tensor._asdict() for tensor in report.inputs]
     fields["outputs"] = [tensor._asdict() for tensor in report.outputs]
+    fields["state"] = [state._asdict() for state in report.state]
     return fields
 
 

@@ -1,4 +1,4 @@
-"""Reads the values of the command's options: --shape, --inputs and --import.
+"""Reads the values of the command's options: --shape, --dynamic-axes, --inputs and --import.
 
 Each function raises ValueError or OSError, with one line for the user, if a value is bad.
 """
@@ -6,8 +6,6 @@ Each function raises ValueError or OSError, with one line for the user, if a val
 import importlib
 import runpy
 import sys
-import zipfile
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -50,6 +48,26 @@ def _read_sizes(sizes: str, option_text: str) -> tuple[int | None, ...]:
     return tuple(shape)
 
 
+def read_dynamic_axes(texts: Sequence[str]) -> dict[str, dict[int, str | None]]:
+    """Turn the values of --dynamic-axes into the argument of that name.
+
+    >>> read_dynamic_axes(["tokens=0:batch,1"])
+    {'tokens': {0: 'batch', 1: None}}
+    """
+    result: dict[str, dict[int, str | None]] = {}
+    for text in texts:
+        name, _, entries = text.rpartition("=")
+        for entry in entries.split(","):
+            axis, _, label = map(str.strip, entry.partition(":"))
+            if not name or not axis.removeprefix("-").isdecimal():
+                raise ValueError(
+                    f"--dynamic-axes is {text!r}; expected a name and axes, as in "
+                    "tokens=0:batch,1:length"
+                )
+            result.setdefault(name, {})[int(axis)] = label or None
+    return result
+
+
 def read_definitions(module: str) -> dict[str, Any]:
     """Run a module or a .py file, and return its classes and functions by name."""
     is_file = module.endswith(".py")
@@ -87,7 +105,7 @@ def read_samples(path: Path) -> Any:
             raise ValueError("a zip file of something else")
     except OSError as error:
         raise type(error)(f"cannot read {path}: {error.strerror}") from error
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except Exception as error:  # A damaged header can fail anywhere in Python's own parser.
         raise ValueError(
             f"cannot read {path}: expected a complete .npy or .npz file without Python objects; "
             "save text with array.astype(str)"

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import onnx
-from tf2onnx import tf_loader, tfonnx
+from tf2onnx import constants, tf_loader, tfonnx
 
-from .._core.protos import inputs_of, outputs_of
+from .._core.protos import inputs_of
 from .._core.swap import LOCK, swapped, wrapped
 from .._core.types import FIRST_OPSET, Array
 from .._errors import ExportError, summary
@@ -17,13 +17,25 @@ from .._model.tracing import Trace
 from .folding import fold_constants
 from .freeze import Frozen, freeze
 from .handlers import with_handlers
+from .rewriting.rewrite import rewrite
+from .rewriting.sizes import Formula, Size
 from .tf2onnx_private import keeping_lossy_casts, logging_gemm_warnings_to, optimizers, run_pass
 from .weights import settle_weights
 
-LAST_OPSET = 18
-"""The newest opset that tf2onnx can write."""
+DEFAULT_OPSET = 18
+"""The newest opset that tf2onnx knows."""
 
-OPSETS = range(FIRST_OPSET, LAST_OPSET + 1)
+# The later ones, with the version of ONNX's file format that each came with. Of the ops that the
+# handlers write, only DFT has changed in them; the others just take more dtypes.
+_LATER_OPSETS = {19: 9, 20: 9, 21: 10, 22: 10, 23: 11}
+
+OPSETS = range(FIRST_OPSET, max(_LATER_OPSETS) + 1)
+
+REWRITE = "rewrite_shapes"
+"""What our own pass is called among tf2onnx's."""
+
+# It spells sizes in a way that fails on an empty batch. `rewriting` does its work.
+_REPLACED_PASS = "reshape_optimizer"
 
 
 @dataclass(frozen=True)
@@ -45,17 +57,23 @@ class OptimizerCrash(Exception):
         self.name = name
 
 
+def pass_names() -> list[str]:
+    """Name the optimizer passes of an export, in the order in which they run."""
+    return [*(name for name in optimizers() if name != _REPLACED_PASS), REWRITE]
+
+
 def convert(trace: Trace, opset: int, skipped: Collection[str] = ()) -> Converted:
     """Convert a trace, with every optimizer pass but the `skipped` ones.
 
     Raises ExportError, naming the layer if possible, or OptimizerCrash. tf2onnx is patched only
     while this runs.
     """
-    passes = [name for name in optimizers() if name not in skipped]
+    passes = [name for name in pass_names() if name not in (*skipped, REWRITE)]
     with (
         LOCK,
         wrapped(tfonnx, "tensorflow_onnx_mapping", with_handlers),
         swapped(tfonnx, "rewrite_constant_fold", fold_constants),
+        wrapped(constants, "OPSET_TO_IR_VERSION", lambda known: _LATER_OPSETS | known),
         keeping_lossy_casts(),
         muted_tf2onnx(),  # What it logs ends in an error of ours, or is settled by verification.
         trace.naming_layers(),
@@ -72,8 +90,15 @@ def convert(trace: Trace, opset: int, skipped: Collection[str] = ()) -> Converte
         model = graph.make_model(f"converted from {trace.name}", graph_name=trace.name)
 
     weights = settle_weights(model, frozen.held_out)
-    _declare_shapes(model, trace)
-    return Converted(model, weights, active)
+    _name_input_axes(model, trace)
+    shapes = _rewritten(model, weights, is_wanted=REWRITE not in skipped)
+    _name_output_axes(model, trace, shapes)
+    used = {
+        tensor.name: weights[tensor.name]
+        for tensor in model.graph.initializer
+        if tensor.name in weights
+    }
+    return Converted(model, used, [REWRITE, *active])
 
 
 def run_tf2onnx(
@@ -149,33 +174,39 @@ def _optimize(graph: Any, names: Sequence[str]) -> list[str]:
     return active
 
 
-def _declare_shapes(model: onnx.ModelProto, trace: Trace) -> None:
-    """Give the inputs and outputs TensorFlow's shapes, with a name for each dynamic axis.
+def _rewritten(
+    model: onnx.ModelProto, weights: dict[str, Array], *, is_wanted: bool
+) -> Mapping[str, Sequence[Size]]:
+    """Run our own pass, and return the shapes that it found."""
+    if not is_wanted:
+        return {}
+    try:
+        return rewrite(model, weights).shapes
+    except Exception as error:  # A fault in an optional pass must not cost the export.
+        raise OptimizerCrash(REWRITE, error) from error
 
-    Equal names promise equal sizes. So several inputs do not share "batch", and an output takes
-    an input's name for an axis only where shape inference proves it.
+
+def _name_input_axes(model: onnx.ModelProto, trace: Trace) -> None:
+    """Give the inputs TensorFlow's shapes, with a name for each dynamic axis.
+
+    Equal names promise equal sizes, so several inputs do not share "batch" unless the user says so.
     """
     first_axis = {0: "batch"} if len(trace.inputs) == 1 else {}
     for info, spec in zip(model.graph.input, trace.inputs, strict=False):
-        _set_shape(info, spec, first_axis)
+        _set_shape(info, spec, first_axis | dict(trace.axis_names.get(spec.name, {})))
 
-    input_axes: set[int | str | None] = set()
-    for tensor in inputs_of(model):
-        input_axes.update(tensor.shape or ())
 
-    # Shape inference would keep the names that tf2onnx made up for the outputs' axes.
-    for info in model.graph.output:
-        info.type.tensor_type.ClearField("shape")
-    inferred_outputs = outputs_of(onnx.shape_inference.infer_shapes(model))
-
-    for info, spec, inferred in zip(
-        model.graph.output, trace.outputs, inferred_outputs, strict=True
-    ):
-        proven = {}
-        for axis, size in enumerate(inferred.shape or ()):
-            if isinstance(size, str) and size in input_axes:
-                proven[axis] = size
-        _set_shape(info, spec, proven)
+def _name_output_axes(
+    model: onnx.ModelProto, trace: Trace, shapes: Mapping[str, Sequence[Size]]
+) -> None:
+    """An output takes an input's name for an axis where `shapes` proves the sizes equal."""
+    input_axes = {size for tensor in inputs_of(model) for size in tensor.shape or ()}
+    for info, spec in zip(model.graph.output, trace.outputs, strict=True):
+        names = {}
+        for axis, size in enumerate(shapes.get(info.name, ())):
+            if isinstance(size, Formula) and size.name and size.name in input_axes:
+                names[axis] = size.name
+        _set_shape(info, spec, names | dict(trace.axis_names.get(spec.name, {})))
 
 
 def _set_shape(info: onnx.ValueInfoProto, spec: Any, axis_names: Mapping[int, str]) -> None:

@@ -59,6 +59,8 @@ def _from_values(op: Any, inputs: Sequence[Item]) -> list[Known] | None:
     values = [item.tensor for item in inputs if isinstance(item, Known)]
     if len(values) < len(inputs) or op.type.startswith(_NEVER_EVALUATED):
         return None
+    if _widens_bytes_for_einsum(op):
+        return None
     # A file cannot hold a TensorArray or a handle as a constant.
     if any(output.dtype in (tf.variant, tf.resource) for output in op.outputs):
         return None
@@ -71,6 +73,13 @@ def _from_values(op: Any, inputs: Sequence[Item]) -> list[Known] | None:
         return list(map(Known, run_eagerly(op, values)))
     except (tf.errors.NotFoundError, tf.errors.UnimplementedError, tf.errors.InvalidArgumentError):
         return None  # It has no CPU kernel, or sits in a branch that is never taken.
+
+
+def _widens_bytes_for_einsum(op: Any) -> bool:
+    """Keras casts a quantized kernel, as TensorFlow has no int8 einsum. The handler undoes it."""
+    if op.type != "Cast" or op.inputs[0].dtype != tf.int8:
+        return False
+    return any(reader.type == "Einsum" for reader in op.outputs[0].consumers())
 
 
 def _from_static_axes(op: Any, inputs: Sequence[Item]) -> list[Known] | None:

@@ -37,6 +37,8 @@ from .._model.graph_queries import (
 from .._model.recurrent import marked_results
 from .evaluation import RESOURCE_READS, evaluate
 from .graph_builder import GraphBuilder, Item, Known, ModelState, onnx_dtype
+from .handlers import HANDLERS
+from .handlers.refusals import NO_HANDLER
 from .tensor_lists import lists_are_sequential
 
 # tf2onnx expects the first two inputs of a loop to be its counter and its iteration limit.
@@ -154,9 +156,12 @@ def _add_plain_op(builder: GraphBuilder, op: Any, name: str, inputs: list[Item])
     if any(tensor.dtype == tf.resource for tensor in (*op.inputs, *op.outputs)):
         return _add_resource_read(builder, op, name, inputs)
 
+    is_on_dense_list = builder.state.dense_lists and op.type.startswith("TensorList")
+    if is_on_dense_list and f"Dense{op.type}" not in HANDLERS:
+        raise NodeError(name, op.type, NO_HANDLER)
     try:
         attributes = _attributes(op)
-        if builder.state.dense_lists and op.type.startswith("TensorList"):
+        if is_on_dense_list:
             specs = _dense_list_specs(builder, op, inputs)
             return builder.add(f"Dense{op.type}", name, inputs, specs, attributes)
         results = builder.add(op.type, name, inputs, op.outputs, attributes)
@@ -176,8 +181,8 @@ def _refuse_changing_state(op: Any, inputs: Sequence[Item]) -> None:
             raise NodeError(
                 item.written_by,
                 op.type,
-                "reads a variable that changes with every call, such as the state of a stateful "
-                "RNN or a random seed; an ONNX file keeps no state, so pass it in as an input, or "
+                "reads a variable that changes with every call, such as a counter or a random "
+                "seed; an ONNX file keeps no state, so pass it in as an input, or "
                 "draw random numbers in training only",
             )
 

@@ -14,7 +14,7 @@ import numpy as np
 from onnx.helper import tensor_dtype_to_np_dtype
 
 from .._core import internals
-from .._core.swap import assigned, swapped
+from .._core.swap import assigned, swapped, wrapped
 
 # The mixins below go in front of tf2onnx's classes, which a type checker cannot see.
 _StockPass: Any = object
@@ -109,30 +109,21 @@ class _TransposeFixes(_StockPass):  # type: ignore[misc]
         return super()._add_handler(trans, node)
 
     def _mul_handler(self, trans: Any, node: Any) -> Any:
-        # tf2onnx moves a transpose past x * x without updating the shape of the product.
-        is_square = node.input[0] == node.input[1]
-        shape = self._g.get_shape(node.output[0])
-        moved = super()._mul_handler(trans, node)
-        if moved and is_square and shape:
-            inverse_order = np.argsort(trans.get_attr_value("perm"))
-            self._g.set_shape(node.output[0], [shape[axis] for axis in inverse_order])
-        return moved
+        return _with_shape_of_square(super()._mul_handler, self._g, trans, node)
 
 
-class _ReshapeFixes(_StockPass):  # type: ignore[misc]
-    """Mends the pass that replaces the computed shape of a Reshape by a constant."""
-
-    STOCK_NAMES = ("_optimize_reshape",)
-
-    def _optimize_reshape(self, node: Any, graph: Any) -> Any:
-        changed = super()._optimize_reshape(node, graph)
-        if changed:
-            # The constant uses 0 for "as in the input", which this attribute would make literal.
-            node.attr.pop("allowzero", None)
-        return changed
+def _with_shape_of_square(handler: Callable[..., Any], graph: Any, trans: Any, node: Any) -> Any:
+    """tf2onnx moves a transpose past x * x without updating the shape of the product."""
+    is_square = node.input[0] == node.input[1]
+    shape = graph.get_shape(node.output[0])
+    moved = handler(trans, node)
+    if moved and is_square and shape:
+        inverse_order = np.argsort(trans.get_attr_value("perm"))
+        graph.set_shape(node.output[0], [shape[axis] for axis in inverse_order])
+    return moved
 
 
-_FIXES: dict[str, Any] = {"optimize_transpose": _TransposeFixes, "reshape_optimizer": _ReshapeFixes}
+_FIXES: dict[str, Any] = {"optimize_transpose": _TransposeFixes}
 
 
 @functools.cache
@@ -166,6 +157,39 @@ def run_pass(name: str, graph: Any, iteration: int) -> bool:
     instance.opt_iteration = iteration
     instance._optimize(graph)
     return bool(instance.graph_been_opt)
+
+
+def tracking_shapes_of_squares() -> AbstractContextManager[Any]:
+    """Mend tf2onnx's own transpose pass for the squares that our handlers write."""
+
+    def mended(stock: Callable[..., Any]) -> Callable[..., Any]:
+        def mul_handler(self: Any, trans: Any, node: Any) -> Any:
+            return _with_shape_of_square(functools.partial(stock, self), self._g, trans, node)
+
+        return mul_handler
+
+    stock_pass = internals.member("tf2onnx.optimizer.transpose_optimizer", "TransposeOptimizer")
+    return wrapped(stock_pass, "_mul_handler", mended)
+
+
+def minding_allowzero() -> AbstractContextManager[Any]:
+    """Mend the pass that replaces the computed shape of a Reshape by a constant.
+
+    Our handlers write Reshapes in which a size of 0 is meant literally, and tf2onnx never does.
+    """
+
+    def mended(stock: Callable[..., Any]) -> Callable[..., Any]:
+        def optimize_reshape(self: Any, node: Any, graph: Any) -> Any:
+            changed = stock(self, node, graph)
+            if changed:
+                # The constant uses 0 for "as in the input".
+                node.attr.pop("allowzero", None)
+            return changed
+
+        return optimize_reshape
+
+    stock_pass = internals.member("tf2onnx.optimizer.reshape_optimizer", "ReshapeOptimizer")
+    return wrapped(stock_pass, "_optimize_reshape", mended)
 
 
 def keeping_lossy_casts() -> AbstractContextManager[Any]:

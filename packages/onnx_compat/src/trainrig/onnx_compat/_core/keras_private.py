@@ -7,6 +7,18 @@ import keras
 
 from . import internals
 
+CENTER_CROP = "_center_crop"
+"""The method of CenterCrop that crops both images and segmentation masks."""
+
+OPEN_NAME_SCOPE = "_open_name_scope"
+"""The method that returns the name scope in which a layer is called."""
+
+CHECK_INPUTS = "_assert_input_compatibility"
+"""The method that holds a layer's inputs against the shapes that it declares."""
+
+SAVE_FUNCTION = "_serialize_function_to_config"
+"""The method by which a Lambda layer saves its function."""
+
 
 def _private(owner: Any, name: str) -> Any:
     return internals.attribute("keras", owner, name)

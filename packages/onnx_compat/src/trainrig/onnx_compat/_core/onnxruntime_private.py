@@ -10,18 +10,6 @@ from . import internals
 _NATIVE = "onnxruntime.capi.onnxruntime_pybind11_state"
 
 
-def session_errors() -> tuple[type[Exception], ...]:
-    """Return what loading or running a bad file raises.
-
-    The native errors have no base class of their own, so they are listed one by one.
-    """
-    errors: list[type[Exception]] = [RuntimeError, ValueError]
-    for value in vars(internals.module(_NATIVE)).values():
-        if isinstance(value, type) and issubclass(value, Exception):
-            errors.append(value)
-    return tuple(errors)
-
-
 @functools.cache
 def _cpu_kernels() -> list[Any]:
     """Describe each CPU kernel of a standard operator."""

@@ -1,12 +1,20 @@
-"""Reading ONNX protos."""
+"""Reading and tidying ONNX protos."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import onnx
 
 from .._report import TensorInfo
 
 _STANDARD_DOMAINS = ("", "ai.onnx")  # Two names for the domain of ONNX's own operators.
+
+NARROWED = "narrowed_from_float64"
+"""Part of the name of every cast that loses precision because a kernel is missing."""
+
+# A file notes these two options of its export in its metadata, where `verify` finds them.
+PRECISION_KEY = "trainrig.precision"
+CHANNELS_FIRST_KEY = "trainrig.channels_first"
 
 
 def all_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
@@ -39,6 +47,55 @@ def inputs_of(model: onnx.ModelProto) -> tuple[TensorInfo, ...]:
 def outputs_of(model: onnx.ModelProto) -> tuple[TensorInfo, ...]:
     """Describe the outputs of a model."""
     return tuple(map(_describe, model.graph.output))
+
+
+def external_data_of(model: onnx.ModelProto) -> list[str]:
+    """Name the files that hold a model's weights, relative to its own folder."""
+    locations = []
+    for graph in all_graphs(model.graph):
+        constants = [attribute.t for node in graph.node for attribute in node.attribute]
+        for tensor in (*graph.initializer, *constants):
+            locations += [entry.value for entry in tensor.external_data if entry.key == "location"]
+    return list(dict.fromkeys(locations))
+
+
+def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
+    return {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
+
+
+def remove_unused(graph: onnx.GraphProto) -> None:
+    """Remove the nodes and initializers that no output needs. The nodes must be in order."""
+    needed = {info.name for info in graph.output}
+    for index in reversed(range(len(graph.node))):
+        if needed.isdisjoint(graph.node[index].output):
+            del graph.node[index]
+        else:
+            needed.update(filter(None, names_read_by(graph.node[index])))
+    for index in reversed(range(len(graph.initializer))):
+        if graph.initializer[index].name not in needed:
+            del graph.initializer[index]
+
+
+def names_read_by(node: onnx.NodeProto) -> Iterator[str]:
+    """Name the inputs of a node, and whatever its bodies read or return."""
+    yield from node.input
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            yield from (info.name for info in attribute.g.output)
+            for inner in attribute.g.node:
+                yield from names_read_by(inner)
+
+
+def narrowed_outputs(model: onnx.ModelProto) -> set[str]:
+    """Name the outputs that depend on a float64 op which the file runs in float32."""
+    narrowed: set[str] = set()
+    for node in model.graph.node:
+        bodies = [graph for each in node.attribute for graph in all_graphs(each.g)]
+        names = [node.name, *(inner.name for body in bodies for inner in body.node)]
+        is_narrowed = any(NARROWED in name for name in names)
+        if is_narrowed or not narrowed.isdisjoint(names_read_by(node)):
+            narrowed.update(node.output)
+    return narrowed.intersection(info.name for info in model.graph.output)
 
 
 def _describe(info: onnx.ValueInfoProto) -> TensorInfo:

@@ -17,7 +17,7 @@ IDENTITIES = frozenset(
 )
 
 # The ops that rearrange or cast values without computing on them.
-_MOVES = IDENTITIES | {"Cast", "ExpandDims", "Reshape", "Squeeze", "StridedSlice", "Unpack"}
+MOVES = IDENTITIES | {"Cast", "ExpandDims", "Reshape", "Squeeze", "StridedSlice", "Unpack"}
 
 # An op whose type starts with one of these changes the variable or table that is its first input.
 _WRITES = (
@@ -87,17 +87,6 @@ def origin(tensor: Any) -> Any:
     while tensor.op.type in IDENTITIES:
         tensor = tensor.op.inputs[0]
     return tensor
-
-
-def is_read_as_integer(tensor: Any) -> bool:
-    """Recognise ids that arrive as floats, as they do through an Input with no dtype."""
-    for reader in tensor.consumers():
-        if reader.type not in _MOVES:
-            continue
-        for moved in reader.outputs:
-            if moved.dtype.is_integer or is_read_as_integer(moved):
-                return True
-    return False
 
 
 def written_inputs(graph: Any) -> dict[int, str]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,6 +19,8 @@ def as_when_called() -> Iterator[None]:
     with (
         intercepted(keras_private.data_layer(), "__call__", _call_preprocessing),
         intercepted(keras.layers.TimeDistributed, "call", _call_time_distributed),
+        intercepted(keras.layers.CenterCrop, keras_private.CENTER_CROP, _center_crop),
+        intercepted(keras.Layer, keras_private.OPEN_NAME_SCOPE, _open_name_scope),
     ):
         yield
 
@@ -28,6 +31,32 @@ def _call_preprocessing(plain: Callable[..., Any], layer: Any, /, *args: Any, **
     In a graph, Keras casts the inputs to float, so Resizing no longer rounds uint8 images.
     """
     return keras.Layer.__call__(layer, *args, **kwargs)
+
+
+def _open_name_scope(plain: Callable[..., Any], layer: Any) -> Any:
+    """Spell a name such as "my model" as a graph allows. A direct call takes any."""
+    scope = plain(layer)
+    allowed = re.sub(r"^[^A-Za-z0-9.]|[^A-Za-z0-9_.>-]", ".", layer.name)
+    return scope if allowed == layer.name else keras.name_scope(allowed, caller=layer)
+
+
+def _center_crop(
+    plain: Callable[..., Any], layer: Any, images: Any, interpolation: str = "bilinear"
+) -> Any:
+    """Enlarge an image that is smaller than the crop. Keras does that only for static sizes."""
+    first_axis = -2 if layer.data_format == "channels_first" else -3
+    height, width = keras.ops.shape(images)[first_axis:][:2]
+    if isinstance(height, int) and isinstance(width, int):
+        return plain(layer, images, interpolation)
+
+    def enlarged() -> Any:
+        size = [layer.height, layer.width]
+        resize = keras.preprocessing.image.smart_resize
+        return tf.cast(resize(images, size, interpolation, layer.data_format), images.dtype)
+
+    fits = tf.logical_and(height >= layer.height, width >= layer.width)
+    result = tf.cond(fits, lambda: plain(layer, images, interpolation), enlarged)
+    return tf.ensure_shape(result, layer.compute_output_shape(tuple(images.shape)))
 
 
 def _call_time_distributed(

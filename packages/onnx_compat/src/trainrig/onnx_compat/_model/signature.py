@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from .._core import keras_private
-from .._core.types import Array
+from .._core.types import IMAGE_RANK, Array
 from .._errors import ExportError, summary
 from .arguments import VARIADIC, Arguments, as_arguments, parameter_names, required_names
 from .structures import (
@@ -54,13 +54,17 @@ class Signature:
     specs: tuple[Any, ...]
     """One named spec of known rank per input."""
     samples: tuple[Array, ...] | None
-    """One array per input that fits its spec, if the user gave samples."""
+    """One array per input, if the user gave samples. It fits its spec, but may have more rows."""
     nest: Callable[[Sequence[Any]], Arguments]
     """Puts one tensor per input in its place among the model's arguments."""
 
 
 def resolve_signature(
-    name: str, inputs: Declared | Undeclared, sample_inputs: Any, input_signature: Any
+    name: str,
+    inputs: Declared | Undeclared,
+    sample_inputs: Any,
+    input_signature: Any,
+    may_be_channels_first: bool = False,
 ) -> Signature:
     """Combine what the model called `name` says about its inputs with what the user says.
 
@@ -102,6 +106,8 @@ def resolve_signature(
     samples = None
     if sample_inputs is not None:
         ordered = in_order(names, sample_inputs, "sample_inputs")
+        if may_be_channels_first:
+            ordered = list(map(_with_channels_last, specs, ordered))
         samples = tuple(map(_fit_sample, specs, ordered))
     return Signature(_with_known_ranks(specs, samples), samples, nest)
 
@@ -263,6 +269,15 @@ def _reshaped(specs: Sequence[Any], shapes: Any) -> list[Any]:
     return list(by_name.values())
 
 
+def _with_channels_last(spec: Any, sample: Any) -> Array:
+    """Bring a sample of images into the model's layout, if only so it fits."""
+    array = to_array(sample)
+    if array.ndim != IMAGE_RANK or spec.shape[1:].is_compatible_with(array.shape[1:]):
+        return array
+    moved = np.moveaxis(array, 1, -1)
+    return moved if spec.shape[1:].is_compatible_with(moved.shape[1:]) else array
+
+
 def _fit_sample(spec: Any, sample: Any) -> Array:
     """Give a sample the dtype and shape of its input, or say why it cannot have them."""
     name, shape = spec.name, spec.shape
@@ -278,9 +293,9 @@ def _fit_sample(spec: Any, sample: Any) -> Array:
 
     if shape.is_compatible_with(array.shape):
         return array
-    # A fixed batch size takes the first rows.
+    # With a fixed batch size, further rows make further batches.
     if array.ndim == shape.rank and shape.is_compatible_with(array[: shape[0]].shape):
-        return array[: shape[0]]
+        return array
     # Keras accepts a missing last axis of size one, too.
     if shape.is_compatible_with((*array.shape, 1)) and shape[-1] == 1:
         return array[..., None]

@@ -1,23 +1,38 @@
 """Brings every kind of model into one form: named flat inputs, and a function of them."""
 
+import contextlib
 import functools
 import inspect
 import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import keras
 import tensorflow as tf
 
 from .._core import keras_private
 from .._core.types import Array
-from .._errors import ExportError
+from .._report import State
 from .arguments import Arguments
 from .loading import load
 from .signature import Declared, Undeclared, resolve_signature
 from .structures import named_leaves, to_array
+
+Results: TypeAlias = list[tuple[str, Any]]
+"""A model's outputs, each with its path in a dict, or "" if it is in none."""
+
+
+class Original(Protocol):
+    """The user's model, where it lives in another process and on another back end."""
+
+    backend: str
+
+    def run(self, arrays: Sequence[Array]) -> list[Array]: ...
+
+    def layer_results(self, arrays: Sequence[Array]) -> list[tuple[int, list[Array]]]: ...
 
 
 @dataclass(frozen=True)
@@ -27,8 +42,8 @@ class Source:
     name: str
     inputs: tuple[Any, ...]
     """One named tf.TensorSpec per input."""
-    call: Callable[..., Any]
-    """Takes one tensor per input, and returns any structure of tensors."""
+    call: Callable[..., Results]
+    """Takes one tensor per input."""
     samples: tuple[Array, ...] | None
     """The user's value for each input, if there are any."""
     output_names: Sequence[str]
@@ -38,19 +53,51 @@ class Source:
     owner: Any
     """The model itself. The functions of a loaded SavedModel do not keep its variables alive."""
 
+    has_declared_inputs: bool = False
+    is_loaded: bool = False
+    """Whether it came from a file, and so may have been trained on another back end."""
+    state: tuple[State, ...] = ()
+    """The last inputs and outputs, if they carry state; see `serving.with_state`."""
+    original: Original | None = None
+    """If the model here is only a twin on TensorFlow, the user's own; see `twin`."""
+
     def run(self, arrays: Sequence[Array]) -> list[Array]:
-        """Call the model directly on one array per input, and return one array per output."""
-        tensors = [tf.constant(x, spec.dtype) for x, spec in zip(arrays, self.inputs, strict=True)]
+        """Call the user's model directly on one array per input, and return one per output."""
+        if self.original is not None:
+            return self.original.run(arrays)
+        return self.run_here(arrays)
+
+    def run_here(self, arrays: Sequence[Array]) -> list[Array]:
+        """The same with the model in this process, which may be a twin."""
+        pairs = list(zip(arrays, self.inputs, strict=True))
+        if self.layers and keras.backend.backend() != "tensorflow":
+            return self._run_on_another_backend(pairs)
+
+        def flat(*tensors: Any) -> list[Any]:
+            return [result for _, result in self.call(*tensors)]
+
+        tensors = [tf.constant(array, spec.dtype) for array, spec in pairs]
         try:
-            results = self.call(*tensors)
+            results = flat(*tensors)
         except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError) as error:
             # Some channels_first and dilated ops have a CPU kernel in XLA only. TensorFlow has no
             # error class for that, so should its wording change, users get the error itself.
             # Other errors must not be retried: XLA accepts an index that is out of range.
             if "support" not in error.message:
                 raise
-            results = tf.function(self.call, jit_compile=True, autograph=False)(*tensors)
-        return [to_array(result) for _, result in named_leaves(results)]
+            results = tf.function(flat, jit_compile=True, autograph=False)(*tensors)
+        return list(map(to_array, results))
+
+    def _run_on_another_backend(self, pairs: Sequence[tuple[Array, Any]]) -> list[Array]:
+        tensors = []
+        for array, spec in pairs:
+            is_text = spec.dtype == tf.string  # Only TensorFlow has tensors of text.
+            tensors.append(
+                tf.constant(array) if is_text else keras.ops.convert_to_tensor(array.copy())
+            )
+        torch = sys.modules.get("torch")
+        with torch.no_grad() if torch else contextlib.nullcontext():
+            return [to_array(result) for _, result in self.call(*tensors)]
 
 
 class _Callee(NamedTuple):
@@ -64,24 +111,25 @@ class _Callee(NamedTuple):
     layers: Sequence[Any] = ()
 
 
-def resolve(model: Any, sample_inputs: Any, input_signature: Any) -> Source:
-    """Return the source for these three arguments of `export` or `verify`."""
-    backend = keras.backend.backend()
-    if backend != "tensorflow" and not _is_function(model):
-        raise ExportError(
-            f"Keras runs on its {backend} back end in this process, and exporting needs the "
-            'TensorFlow one. Call model.save("model.keras"), then run '
-            "`trainrig-onnx export model.keras model.onnx`, which switches to it by itself"
-        )
-    if isinstance(model, str | os.PathLike):
+def resolve(
+    model: Any, sample_inputs: Any, input_signature: Any, *, may_be_channels_first: bool = False
+) -> Source:
+    """Return the source for these three arguments of `export` or `verify`.
+
+    With `may_be_channels_first`, a sample of images may have either layout.
+    """
+    is_loaded = isinstance(model, str | os.PathLike)
+    if is_loaded:
         model = load(Path(model).expanduser())
 
     callee = _callee(model)
-    signature = resolve_signature(callee.name, callee.inputs, sample_inputs, input_signature)
+    signature = resolve_signature(
+        callee.name, callee.inputs, sample_inputs, input_signature, may_be_channels_first
+    )
 
-    def flat_call(*tensors: Any) -> Any:
+    def flat_call(*tensors: Any) -> Results:
         arguments = signature.nest(tensors)
-        return callee.call(*arguments.positional, **arguments.named)
+        return list(named_leaves(callee.call(*arguments.positional, **arguments.named)))
 
     return Source(
         name=callee.name,
@@ -91,13 +139,15 @@ def resolve(model: Any, sample_inputs: Any, input_signature: Any) -> Source:
         output_names=callee.output_names,
         layers=callee.layers,
         owner=model,
+        is_loaded=is_loaded,
+        has_declared_inputs=isinstance(callee.inputs, Declared),
     )
 
 
 def _callee(model: Any) -> _Callee:
     if isinstance(model, keras.Layer):
         return _from_keras(model)
-    if _is_function(model):
+    if is_function(model):
         return _from_function(model)
     if isinstance(getattr(model, "signatures", None), Mapping):  # A loaded SavedModel.
         return _from_function(_serving_function(model))
@@ -107,7 +157,7 @@ def _callee(model: Any) -> _Callee:
     )
 
 
-def _is_function(model: Any) -> bool:
+def is_function(model: Any) -> bool:
     """Recognise a tf.function, or a concrete function that was traced from one."""
     if isinstance(model, tf.types.experimental.Callable):
         return True

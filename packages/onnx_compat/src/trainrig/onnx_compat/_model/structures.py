@@ -1,5 +1,6 @@
 """Nested inputs and outputs: finding and naming their leaves, and turning those into arrays."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,10 @@ def to_array(value: Any) -> Array:
             f"got a {type(value).__name__} as a sample, expected arrays; pass the inputs of one "
             "batch, as in next(iter(dataset))[0]"
         )
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor):
+        value = value.detach().cpu()
+        value = (value.float() if value.dtype == torch.bfloat16 else value).numpy()
     array = np.asarray(value)
     if array.dtype.kind in "OSU":  # Objects, bytes or str.
         texts = list(map(_decoded, array.ravel().tolist()))

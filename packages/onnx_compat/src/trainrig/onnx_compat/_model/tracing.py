@@ -2,19 +2,21 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from .._core.quiet import quietly
 from .._core.swap import LOCK, intercepted
+from .._core.types import Array
 from .._errors import ExportError, NodeError, summary
 from .graph_queries import origin
 from .layer_overrides import as_when_called
 from .recurrent import marking_recurrences
-from .source import Source
-from .structures import distinct, named_leaves
+from .source import Results, Source
+from .structures import distinct, to_array
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,8 @@ class Trace:
     """The same for the outputs."""
     scopes: Mapping[str, Any]
     """The Keras layer or operation that opened each TensorFlow name scope."""
+    axis_names: Mapping[str, Mapping[int, str]] = field(default_factory=dict)
+    """What the user calls dynamic axes, by the name of the input or output and the axis."""
 
     @property
     def input_names(self) -> list[str]:
@@ -53,18 +57,21 @@ class Trace:
         return self.scopes.get(self.scope_of(node))
 
     @contextlib.contextmanager
-    def naming_layers(self) -> Iterator[None]:
-        """Restate the errors about a node as errors about its layer."""
+    def naming_layers(self, *, keeps_type: bool = False) -> Iterator[None]:
+        """Restate the errors about a node as errors about its layer.
+
+        They become plain ExportErrors, unless it `keeps_type` for callers that catch ValueError.
+        """
         try:
             yield
         except NodeError as error:
             layer = self.layer_of(error.node)
             where = f"node {error.node!r}" if layer is None else describe(layer)
-            raise ExportError(
-                f"cannot export {where}: its op {error.op} {error.reason}",
-                layer=getattr(layer, "name", None),
-                op=error.op,
-            ) from error.__cause__
+            error.args = (f"cannot export {where}: its op {error.op} {error.reason}",)
+            error.layer = getattr(layer, "name", None)
+            if keeps_type:
+                raise
+            raise ExportError(str(error), layer=error.layer, op=error.op) from error.__cause__
 
 
 def describe(layer: Any) -> str:
@@ -84,6 +91,28 @@ def observing_layers(around: Callable[[Any, Any, Callable[[], Any]], Any]) -> It
 
     with LOCK, intercepted(keras.Operation, "__call__", observed):
         yield
+
+
+def layer_results(source: Source, arrays: Sequence[Array]) -> list[tuple[int, list[Array]]]:
+    """Run the model here. For each call of a layer, return its index in `layers` and outputs."""
+    places = {id(layer): place for place, layer in enumerate(source.layers)}
+    results = []
+    running: list[Any] = []
+
+    def record(layer: Any, inputs: Any, call: Callable[[], Any]) -> Any:
+        # A back end may compile the steps of a loop, whose tensors then have no values.
+        is_step = any(isinstance(outer, keras.layers.RNN) for outer in running)
+        running.append(layer)
+        result = call()
+        running.pop()
+        if id(layer) in places and not is_step:
+            tensors = [leaf for leaf in keras.tree.flatten(result) if keras.ops.is_tensor(leaf)]
+            results.append((places[id(layer)], list(map(to_array, tensors))))
+        return result
+
+    with observing_layers(record):
+        source.run_here(arrays)
+    return results
 
 
 def trace(source: Source, opset: int | None = None) -> Trace:
@@ -134,6 +163,7 @@ class _Tracer:
 
         try:
             with contextlib.ExitStack() as stack:
+                stack.enter_context(quietly())
                 stack.enter_context(observing_layers(self._record_scope))
                 stack.enter_context(marking_recurrences(opset))
                 # A tf.function is its own reference, so it is traced as it is.
@@ -158,16 +188,18 @@ class _Tracer:
                     self.failed_layer = layer
                 raise
 
-    def _flatten_outputs(self, results: Any) -> list[Any]:
+    def _flatten_outputs(self, results: Results) -> list[Any]:
         self.output_keys = []
         tensors = []
-        for key, result in named_leaves(results):
+        for key, result in results:
             if isinstance(result, tf.SparseTensor | tf.RaggedTensor):
                 raise ExportError(
                     f"{self.source.name!r} has a sparse or ragged output; ONNX needs dense ones"
                 )
             self.output_keys.append(key)
-            tensors.append(tf.convert_to_tensor(result))
+            tensor = tf.convert_to_tensor(result)
+            # NumPy has no bfloat16, and float32 holds each such value exactly.
+            tensors.append(tf.cast(tensor, tf.float32) if tensor.dtype == tf.bfloat16 else tensor)
         return tensors
 
     def _restated(self, error: Exception) -> ExportError:
@@ -199,7 +231,7 @@ def _output_names(source: Source, keys: Sequence[str]) -> list[str]:
 def _check_dtype(traced: Trace, role: str, spec: Any, tensor: Any) -> None:
     """Refuse an input or output of a dtype that is fine inside a model, but not at its edge."""
     if spec.dtype == tf.bfloat16:
-        advice = "use float32 there, as with keras.layers.Activation('linear', dtype='float32')"
+        advice = "take float32 there, and cast it inside the model"
     elif spec.dtype.is_complex:
         advice = "pass the real and imaginary parts instead"
     else:
@@ -208,6 +240,6 @@ def _check_dtype(traced: Trace, role: str, spec: Any, tensor: Any) -> None:
     where = repr(traced.name) if layer is None else describe(layer)
     raise ExportError(
         f"cannot export {where}: the {role} {spec.name!r} is {spec.dtype.name}, which onnxruntime "
-        f"cannot give to NumPy; {advice}",
+        f"cannot exchange with NumPy; {advice}",
         layer=getattr(layer, "name", None),
     )

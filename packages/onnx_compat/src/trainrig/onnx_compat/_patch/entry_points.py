@@ -113,7 +113,7 @@ def _from_keras(model: Any, input_signature: Any = None, **options: Any) -> Any:
 
     for option in _NCHW_OPTIONS:
         options[option] = [name.removesuffix(":0") for name in options.get(option) or ()]
-    with traced.naming_layers():
+    with traced.naming_layers(keeps_type=True):
         return _convert(traced.function, traced.input_names, traced.output_names, **options)
 
 

@@ -4,6 +4,7 @@ The table `FIXES` is at the end. tf2onnx 1.16.1 and 1.17.0 need every one of the
 """
 
 import contextlib
+import functools
 import importlib
 import math
 import re
@@ -23,10 +24,15 @@ import tf2onnx.graph
 from tf2onnx import constants, handler, tf_utils, tfjs_utils, tfonnx
 from tf2onnx.graph import ExternalTensorStorage, Graph, Node
 
-from .._convert.driver import LAST_OPSET, muted_tf2onnx
+from .._convert.driver import DEFAULT_OPSET, muted_tf2onnx
 from .._convert.folding import fold_constants
 from .._convert.handlers import HANDLERS, with_handlers
-from .._convert.tf2onnx_private import keeping_lossy_casts, run_pass
+from .._convert.tf2onnx_private import (
+    keeping_lossy_casts,
+    minding_allowzero,
+    run_pass,
+    tracking_shapes_of_squares,
+)
 from .._core import internals, keras_private
 from .._core.swap import assigned, swapped, wrapped
 from .._errors import IncompatibleFramework
@@ -59,7 +65,7 @@ def _unless(works: Callable[[], bool]) -> Callable[[], bool]:
 
 
 def _empty_graph() -> Any:
-    return Graph([], output_shapes={}, dtypes={}, opset=LAST_OPSET)
+    return Graph([], output_shapes={}, dtypes={}, opset=DEFAULT_OPSET)
 
 
 # numpy_aliases
@@ -115,8 +121,9 @@ def _onnx_mapping() -> Iterator[None]:
     try:
         yield
     finally:
-        del sys.modules[_KERAS2ONNX]
-        del tf2onnx.keras2onnx_api
+        # If the patch is never closed, this runs at exit, when they may be gone already.
+        sys.modules.pop(_KERAS2ONNX, None)
+        vars(tf2onnx).pop("keras2onnx_api", None)
 
 
 # constant_folding
@@ -201,6 +208,17 @@ def _has_every_handler() -> bool:
     return ours <= stock
 
 
+@contextlib.contextmanager
+def _handlers() -> Iterator[None]:
+    with_ours_first = functools.partial(with_handlers, falls_back=True)
+    with (
+        wrapped(tfonnx, "tensorflow_onnx_mapping", with_ours_first),
+        minding_allowzero(),
+        tracking_shapes_of_squares(),
+    ):
+        yield
+
+
 # lossy_casts
 
 
@@ -277,7 +295,7 @@ FIXES = {
     "handlers": Fix(
         purpose="missing and wrong op handlers; an op without one is an error",
         is_needed=_unless(_has_every_handler),
-        apply=lambda: wrapped(tfonnx, "tensorflow_onnx_mapping", with_handlers),
+        apply=_handlers,
     ),
     "lossy_casts": Fix(
         purpose="a cast that rounds is kept when another cast follows it",
@@ -285,9 +303,9 @@ FIXES = {
         apply=keeping_lossy_casts,
     ),
     "default_opset": Fix(
-        purpose=f"opset {LAST_OPSET} by default, which bitwise ops and scatters need",
-        is_needed=_unless(lambda: constants.PREFERRED_OPSET >= LAST_OPSET),
-        apply=lambda: swapped(constants, "PREFERRED_OPSET", LAST_OPSET),
+        purpose=f"opset {DEFAULT_OPSET} by default, which bitwise ops and scatters need",
+        is_needed=_unless(lambda: constants.PREFERRED_OPSET >= DEFAULT_OPSET),
+        apply=lambda: swapped(constants, "PREFERRED_OPSET", DEFAULT_OPSET),
     ),
     "from_function": Fix(
         purpose="captured tensors, tables and jit_compile in from_function",

@@ -30,6 +30,8 @@ signal/       Fourier transforms and complex arithmetic
 sequences/    recurrent layers, TensorArrays, CTC decoding
 text/         lookup tables and strings
 
+`patterns` holds the handlers of the ops that may end a pattern of several, such as gelu.
+
 All of them write their nodes with `builder`. `special`, `reductions` and `signal` also borrow
 formulas from `elementwise`; no other folder imports a sibling.
 
@@ -57,6 +59,7 @@ from . import (
     images,
     indexing,
     linalg,
+    patterns,
     reductions,
     sequences,
     special,
@@ -72,6 +75,7 @@ __all__ = [
     "images",
     "indexing",
     "linalg",
+    "patterns",
     "reductions",
     "sequences",
     "special",

@@ -25,7 +25,7 @@ import numpy.typing as npt
 import onnx
 from tf2onnx import utils
 
-from ..._core.types import Array
+from ..._core.types import ALLOWZERO_OPSET, Array
 from ..._errors import NodeError, Unsupported
 
 Operand: TypeAlias = "Value | float | Array"
@@ -40,9 +40,8 @@ _DYNAMIC = -1
 # A longer range is computed at run time, so that it does not swell the file.
 _LONGEST_CONSTANT_RANGE = 4096
 
-# From these opsets on, Reshape can make an empty axis, and every reduction takes its axes as an
-# input. Before, only ReduceSum does, and the others take an attribute.
-_ALLOWZERO_OPSET = 14
+# From this opset on, every reduction takes its axes as an input. Before, only ReduceSum does, and
+# the others take an attribute.
 _AXES_AS_INPUT_OPSET = 18
 
 
@@ -172,7 +171,7 @@ class Value:
     def constant(self) -> Array | None:
         """The tensor's contents, or None if they are only known at run time."""
         node = self.b.graph.get_node_by_output(self.name)
-        if not node.is_const():
+        if node is None or not node.is_const():
             return None
         contents: Array = node.get_tensor_value(as_list=False)
         return contents
@@ -269,9 +268,14 @@ class Value:
         return self.transpose(order)
 
     def reshape(self, sizes: Sequence[Size]) -> Value:
+        known = [size for size in sizes if isinstance(size, int) and size > 0]
+        if len(known) == len(sizes) - 1 and -1 in sizes and self.has_known_rank and all(self.shape):
+            rest = math.prod(size or 1 for size in self.shape) // math.prod(known)
+            sizes = [rest if size == -1 else size for size in sizes]
+
         # Without allowzero, a size of 0 means "as in the input". ONNX forbids it beside a -1.
         attributes = {}
-        if self.b.opset >= _ALLOWZERO_OPSET and -1 not in sizes:
+        if self.b.opset >= ALLOWZERO_OPSET and -1 not in sizes:
             attributes["allowzero"] = 1
         return self.b.op("Reshape", self, self.b.vector(sizes), **attributes).declare(sizes)
 

@@ -15,10 +15,8 @@ import onnx
 from onnx import TensorProto
 
 from ..._core.onnxruntime_private import kernel_types
+from ..._core.protos import NARROWED
 from .builder import Builder, Value
-
-NARROWED = "narrowed_from_float64"
-"""Part of the name of every cast that loses precision. The export finds them by it, and warns."""
 
 # The stand-ins to try for each dtype, in order. All hold every value of it, except for float64's.
 _STAND_INS: dict[int, tuple[int, ...]] = {

@@ -4,11 +4,14 @@ tf2onnx converts a graph in one function, `tensorflow_onnx_mapping`, which it al
 body of each loop and branch. `with_handlers` wraps that function.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Container
+import logging
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 from ..._core.types import FIRST_OPSET
+from ..._errors import NodeError
 from .builder import Builder, Value
 from .kernels import cast_for_kernels
 from .registry import HANDLERS
@@ -16,12 +19,17 @@ from .signal.splitting import split_complex
 from .stock import HandlerTable, ops_with_user_handlers, raising_failures
 
 
-def with_handlers(stock_mapping: Callable[..., Any]) -> Callable[..., Any]:
+def with_handlers(
+    stock_mapping: Callable[..., Any], *, falls_back: bool = False
+) -> Callable[..., Any]:
     """Wrap `tf2onnx.tfonnx.tensorflow_onnx_mapping`.
 
     In the wrapped function, a handler of the user's goes before ours, and ours before tf2onnx's.
     A node that none of them converts raises `NodeError`. Below `FIRST_OPSET` ours stay out, and
     only that error is added.
+
+    With `falls_back`, a node that our handler refuses goes to tf2onnx's, if it has one. That is for
+    code which tf2onnx may have served well so far.
     """
 
     @functools.wraps(stock_mapping)
@@ -32,8 +40,10 @@ def with_handlers(stock_mapping: Callable[..., Any]) -> Callable[..., Any]:
 
         if graph.opset >= FIRST_OPSET:
             left_to_user = ops_with_user_handlers(table)
-            split_complex(graph, skip=left_to_user)
-            _lower(graph, skip=left_to_user)
+            spare = table if falls_back else ()
+            with _unless_stock_can(spare):
+                split_complex(graph, skip=left_to_user)
+            _lower(graph, skip=left_to_user, spare=spare)
 
         with raising_failures(graph, table) as guarded_table:
             result = stock_mapping(graph, guarded_table, *args, **options)
@@ -46,7 +56,21 @@ def with_handlers(stock_mapping: Callable[..., Any]) -> Callable[..., Any]:
     return mapping
 
 
-def _lower(graph: Any, *, skip: Container[str]) -> None:
+@contextlib.contextmanager
+def _unless_stock_can(spare: Container[str]) -> Iterator[None]:
+    """Turn the refusal of an op into a line in tf2onnx's log, if its type is among `spare`."""
+    try:
+        yield
+    except NodeError as error:
+        if error.op not in spare:
+            raise
+        logging.getLogger("tf2onnx").warning(
+            "trainrig leaves the node %r to tf2onnx, as its own handler of %s %s",
+            *(error.node, error.op, error.reason),
+        )
+
+
+def _lower(graph: Any, *, skip: Container[str], spare: Container[str]) -> None:
     """Run our handlers on every node, except those of the op types in `skip`.
 
     The walk goes from the outputs backward, so that each handler sees its producers as TensorFlow
@@ -54,18 +78,21 @@ def _lower(graph: Any, *, skip: Container[str]) -> None:
     """
     b = Builder(graph)
     b.used.update(graph.outputs)
-    changed = False
+    size_before = len(graph.get_nodes())
     for node in reversed(list(graph.get_nodes())):
         if b.used.isdisjoint(node.output):
             # Nothing reads it any more, as with a Bitcast inside a pattern that was replaced.
             # Its handler might refuse it, and fail the export for nothing.
             continue
         is_ours = node.type in HANDLERS and node.type not in skip and not node.need_skip()
-        if is_ours and _lower_node(b, node):
-            changed = True
-        else:
+        is_lowered = False
+        if is_ours:
+            with _unless_stock_can(spare):
+                is_lowered = _lower_node(b, node)
+        if not is_lowered:
             b.used.update(node.input, node.get_implicit_inputs())
-    if changed:
+    # A handler that declined or refused may have left nodes behind too.
+    if len(graph.get_nodes()) != size_before:
         b.remove_replaced_nodes()
 
 

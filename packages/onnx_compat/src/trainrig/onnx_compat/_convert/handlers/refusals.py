@@ -16,7 +16,7 @@ _RANDOM = "draws random numbers at inference"
 
 # The keys are starts of op types. The first match counts, so "StringToHash" is above "String".
 _REASONS = {
-    ("Svd", "SelfAdjointEig", "Eig", "MatrixSquareRoot", "MatrixLogarithm"): _ITERATIVE,
+    ("Svd", "Eig", "MatrixSquareRoot", "MatrixLogarithm"): _ITERATIVE,
     ("StringToHash", "SparseCross", "Fingerprint"): _HASH,
     ("String", "Regex", "StaticRegex", "Unicode", "Substr"): _TEXT,
     ("PyFunc", "EagerPyFunc"): _PYTHON,

@@ -48,7 +48,6 @@ def group_count(channels: int | None, kernel: Value) -> int:
     return channels // channels_per_group
 
 
-@handles("BiasAdd", "AddV2")
 def bias_of_1d_convolution(b: Builder, op: Op) -> Value | None:
     """Turn `squeeze(conv2d(x)) + bias` into `squeeze(conv2d(x) + bias)`.
 

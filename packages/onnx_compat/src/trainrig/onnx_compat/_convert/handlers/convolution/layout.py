@@ -119,7 +119,19 @@ class Layout:
 
     def kernel_to_onnx(self, kernel: Value) -> Value:
         """Transpose a kernel from (*window, in, out) to (out, in, *window)."""
-        return kernel.transpose([self.rank + 1, self.rank, *range(self.rank)])
+        order = [self.rank + 1, self.rank, *range(self.rank)]
+        dequantize = kernel.producer
+        if dequantize.type != "DequantizeLinear":
+            return kernel.transpose(order)
+
+        # Runtimes look for such a pair right in front of the convolution, so it moves along.
+        quantize = dequantize.inputs[0].producer
+        if quantize.type != "QuantizeLinear":
+            return kernel.transpose(order)
+        weights, *grid = quantize.inputs
+        axis = order.index(dequantize.attr("axis", self.rank) % len(order))
+        quantized = kernel.b.op("QuantizeLinear", weights.transpose(order), *grid, axis=axis)
+        return kernel.b.op("DequantizeLinear", quantized, *dequantize.inputs[1:], axis=axis)
 
 
 def kernel_shape(kernel: Value) -> list[int]:

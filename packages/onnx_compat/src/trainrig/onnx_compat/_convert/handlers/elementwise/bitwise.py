@@ -49,6 +49,27 @@ def invert(b: Builder, op: Op) -> Value:
     return b.op("BitwiseNot", *op.inputs)
 
 
+@handles("LeftShift", "RightShift")
+def shift(b: Builder, op: Op) -> Value:
+    """x << y or x >> y, with y limited to from 0 to one less than the number of bits.
+
+    tf2onnx does not limit it. ONNX shifts unsigned integers only, so a negative x is shifted right
+    as its complement, -1 - x.
+    """
+    x, y = op.inputs
+    places = y.cast(np.int64).clip(0, _BITS_PER_BYTE * x.dtype.itemsize - 1).cast(np.uint64)
+    direction = "LEFT" if op.type == "LeftShift" else "RIGHT"
+
+    def shifted(value: Value) -> Value:
+        return b.op("BitShift", value.cast(np.uint64), places, direction=direction)
+
+    if direction == "LEFT" or x.dtype.kind == "u":
+        return shifted(x)
+    x = x.cast(np.int64)
+    result = shifted(b.where(x < 0, -1 - x, x)).cast(np.int64)
+    return b.where(x < 0, -1 - result, result)
+
+
 @handles("PopulationCount")
 def population_count(b: Builder, op: Op) -> Value:
     """The number of set bits, found by testing each along a new axis. tf2onnx has no handler."""

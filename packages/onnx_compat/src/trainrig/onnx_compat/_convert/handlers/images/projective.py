@@ -20,17 +20,24 @@ from ..registry import handles
 _PARAMETER_COUNT = 8
 
 
-class _Sampler:
-    """Reads a batch of images at positions of shape (batch, output height, output width)."""
+class Sampler:
+    """Reads a batch of images at positions of shape (batch, output height, output width).
 
-    def __init__(self, b: Builder, images: Value, fill: Value) -> None:
+    `numbers` says which image each row of positions is in. By default, they go together in order.
+    """
+
+    def __init__(
+        self, b: Builder, images: Value, fill: Value, numbers: Value | None = None
+    ) -> None:
         self.b = b
         self.fill = fill
         self.dtype = images.dtype
         batch, self.height, self.width, channels = images.sizes()
         # With all pixels in one list, a single gather reads at any mix of images, rows and columns.
         self.pixels = images.reshape([batch * self.height * self.width, channels])
-        self.image_starts = (b.arange(batch) * (self.height * self.width)).unsqueeze(1, 2)
+        if numbers is None:
+            numbers = b.arange(batch)
+        self.image_starts = (numbers * (self.height * self.width)).unsqueeze(1, 2)
 
     def pixel(self, y: Value, x: Value) -> Value:
         """Read at whole-numbered positions. Outside the image, that gives the fill value."""
@@ -94,7 +101,7 @@ def projective_transform(b: Builder, op: Op) -> Value:
     """Compute each output pixel's source position, map it into the image, and sample there."""
     images, transforms, output_size, *given_fill = op.inputs  # Only V3 has a fill value.
     fill = b.lift(given_fill[0] if given_fill else 0, images.dtype)
-    sampler = _Sampler(b, images, fill)
+    sampler = Sampler(b, images, fill)
 
     # These have shapes (batch, 1, 1), (output height, 1) and (output width,), and broadcast.
     a0, a1, a2, b0, b1, b2, c0, c1 = (

@@ -1,6 +1,6 @@
 """Ops that move elements about, or that compute indices.
 
-shapes     ranks and shapes as tensors
+shapes     ranks and shapes as tensors; reshapes, splits and ranges of dynamic size
 rearrange  `one_hot`, `roll`, symmetric padding, `unravel_index`
 slices     reading and writing a window whose position is known at run time only
 scatter    `scatter_nd` and `tensor_scatter_nd_*`

@@ -34,7 +34,7 @@ def roll(b: Builder, op: Op) -> Value:
     shifts = shifts.cast(np.int64).reshape([-1])
     for i, axis in enumerate(axes.static("axis").ravel().tolist()):
         size = x.size(axis)
-        source = b.op("Mod", b.arange(size) - shifts.take(i), size)
+        source = b.op("Mod", b.arange(size) - shifts.take(i), b.larger(size, 1))
         x = x.take(source, axis=axis)
     return x
 

@@ -90,6 +90,8 @@ def tensor_scatter(b: Builder, op: Op) -> Value | None:
     target, indices, updates = op.inputs
     if target.dtype == object:  # Strings cannot be padded with a spare row.
         return None
+    if op.type == "TensorScatterUpdate" and target.producer.type == "DequantizeLinear":
+        return None  # tf2onnx can run its own ScatterND on the quantized values.
     if op.type == "TensorScatterSub":
         updates = -updates
     return _scatter_nd(b, target, indices, updates, _REDUCTION_OF_OP[op.type])

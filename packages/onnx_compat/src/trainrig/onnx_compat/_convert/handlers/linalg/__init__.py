@@ -1,8 +1,9 @@
 """Linear algebra on batches of matrices, which lie along the last two axes.
 
-elimination     Gaussian elimination and substitution, which the next two build on
+elimination     Gaussian elimination and substitution, which the next three build on
 solves          inverses, linear systems, least squares
 factorisations  LU, determinants, Cholesky, QR
+spectral        eigenvalues and eigenvectors of symmetric matrices
 diagonals       reading, writing and masking diagonals
 products        `einsum` and the cross product
 
@@ -15,6 +16,6 @@ A Loop's state cannot change shape, and ONNX has no assignment to a slice. Where
 Where TensorFlow raises for a singular matrix, the graph gives infinity or NaN.
 """
 
-from . import diagonals, factorisations, products, solves
+from . import diagonals, factorisations, products, solves, spectral
 
-__all__ = ["diagonals", "factorisations", "products", "solves"]
+__all__ = ["diagonals", "factorisations", "products", "solves", "spectral"]

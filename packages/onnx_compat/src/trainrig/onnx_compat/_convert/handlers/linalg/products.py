@@ -82,13 +82,27 @@ def einsum(b: Builder, op: Op) -> Value | None:
     right = [label for label in result if label not in first]
     summed = [label for label in first if label not in result]
 
+    is_quantized = False
+    x_bytes = _as_bytes(b, x) if summed and x.constant is None else None
+    if x_bytes is not None and (y_bytes := _as_bytes(b, y)) is not None:
+        x, y, is_quantized = x_bytes, y_bytes, True
     x = _transposed(x, first, to=batch + left + summed)
     y = _transposed(y, second, to=batch + summed + right)
     if summed:
-        z = _matrix_product(x, y, batch_rank=len(batch), summed_rank=len(summed))
+        ranks = {"batch_rank": len(batch), "summed_rank": len(summed)}
+        z = _matrix_product(x, y, **ranks, is_quantized=is_quantized)
     else:
         z = _outer_product(x, y, batch_rank=len(batch), right_rank=len(right))
     return _transposed(z, batch + left + right, to=result)
+
+
+def _as_bytes(b: Builder, x: Value) -> Value | None:
+    """Recognise a quantized operand, which Keras casts to float as TensorFlow's einsum needs it."""
+    if x.producer.type == "Cast" and x.producer.inputs[0].dtype == np.int8:
+        return x.producer.inputs[0]
+    if x.constant is not None and np.isin(x.constant, np.arange(-128, 128)).all():
+        return b.const(x.constant, np.int8)  # The cast of a small kernel was folded.
+    return None
 
 
 def _outer_product(x: Value, y: Value, *, batch_rank: int, right_rank: int) -> Value:
@@ -98,7 +112,9 @@ def _outer_product(x: Value, y: Value, *, batch_rank: int, right_rank: int) -> V
     return x.unsqueeze(*right_axes) * y.unsqueeze(*left_axes)
 
 
-def _matrix_product(x: Value, y: Value, *, batch_rank: int, summed_rank: int) -> Value:
+def _matrix_product(
+    x: Value, y: Value, *, batch_rank: int, summed_rank: int, is_quantized: bool
+) -> Value:
     """Multiply (batch, left, summed) by (batch, summed, right), each a group of axes.
 
     MatMul wants one axis for each group but the batch. Reshapes are added only where they differ.
@@ -118,7 +134,7 @@ def _matrix_product(x: Value, y: Value, *, batch_rank: int, summed_rank: int) ->
         x = x.reshape([*x_sizes[:batch_rank], *rows, depth])
     if reshapes_summed or reshapes_right:
         y = y.reshape([*y_sizes[:batch_rank], depth, product(right)])
-    z = x @ y
+    z = x.b.op("MatMulInteger", x, y) if is_quantized else x @ y
     if reshapes_left or reshapes_right:
         # The batch sizes are read from z, since those of x and y may have been broadcast.
         z = z.reshape([*z.sizes()[:batch_rank], *left, *right])

@@ -1,6 +1,6 @@
 """Ops that combine the elements along an axis.
 
-totals         sums that are exact for integers, and extremes that keep NaN
+totals         sums and products that are exact for integers, means, and extremes that keep NaN
 scans          running products and running log-sum-exp
 cross_entropy  the fused softmax losses
 

@@ -45,11 +45,30 @@ def _scan(b: Builder, op: Op, *, combine: Callable[[Value, Value], Value], neutr
     """
     axis = int(op.inputs[1].static("axis"))
     x = op.inputs[0].swap(0, axis)
-    length = x.size(0)
-    rows = b.arange(length)
 
     def flipped(values: Value) -> Value:
-        return values.take(length - 1 - rows)
+        length = values.size(0)
+        return values.take(length - 1 - b.arange(length)).declare(values.shape)
+
+    if op.attr("reverse"):
+        x = flipped(x)
+    x = scan_rows(b, x, combine=combine, neutral=neutral, exclusive=op.attr("exclusive"))
+    if op.attr("reverse"):
+        x = flipped(x)
+    return x.swap(0, axis)
+
+
+def scan_rows(
+    b: Builder,
+    x: Value,
+    *,
+    combine: Callable[[Value, Value], Value],
+    neutral: float,
+    exclusive: bool = False,
+) -> Value:
+    """Run `combine` along the first axis, from its start."""
+    length = x.size(0)
+    rows = b.arange(length)
 
     def delayed(values: Value, distance: Value) -> Value:
         """Move each row `distance` places down, and fill the top with the neutral element."""
@@ -61,11 +80,7 @@ def _scan(b: Builder, op: Op, *, combine: Callable[[Value, Value], Value], neutr
         return combine(values, delayed(values, reach)), reach * 2
 
     one = b.const(1, np.int64)
-    if op.attr("reverse"):
-        x = flipped(x)
-    if op.attr("exclusive"):
+    if exclusive:
         x = delayed(x, one)
     x, _ = b.loop(b.bit_length(length), [x, one], double_reach)
-    if op.attr("reverse"):
-        x = flipped(x)
-    return x.swap(0, axis)
+    return x

@@ -5,8 +5,11 @@ import operator
 
 import numpy as np
 
-from ..builder import Builder, Op, Value
+from ..builder import Builder, Op, Value, product
 from ..registry import handles
+from .scans import scan_rows
+
+_SEQUENCE_RANK = 3
 
 
 @handles("Max", "Min")
@@ -25,22 +28,43 @@ def extreme(b: Builder, op: Op) -> Value | None:
     return b.where(b.op("IsNaN", total), total, ignoring_nan)
 
 
-@handles("Sum")
-def exact_sum(b: Builder, op: Op) -> Value | None:
-    """tf.reduce_sum of int64.
+@handles("Sum", "Prod")
+def exact_total(b: Builder, op: Op) -> Value | None:
+    """tf.reduce_sum and tf.reduce_prod of integers, which wrap round when they overflow.
 
-    onnxruntime's ReduceSum adds integers as float64, which drops the low bits past 2**53. Its
-    CumSum does not, so the total is taken from the end of that.
+    onnxruntime's ReduceSum and ReduceProd compute integers as float64, which drops the low bits
+    past 2**53, and they stop at the largest value of the dtype. So the total is taken from the end
+    of a running one.
     """
     x, axes = op.inputs
-    if x.dtype != np.int64 or axes.constant is None or not x.has_known_rank:
+    if not x.is_integer or axes.constant is None or not x.has_known_rank or _holds_sizes(x):
         return None
-    summed_axes = sorted({int(axis) % x.rank for axis in axes.constant.ravel()})
-    for axis in reversed(summed_axes):  # Last first, so that the others keep their numbers.
-        x = _last_running_total(b, x, axis)
+    total_along = _last_running_total if op.type == "Sum" else _last_running_product
+    x = x.cast(np.int64)  # Its low bits are those that a narrower type would have.
+    reduced_axes = sorted({int(axis) % x.rank for axis in axes.constant.ravel()})
+    for axis in reversed(reduced_axes):  # Last first, so that the others keep their numbers.
+        x = total_along(b, x, axis)
     if op.attr("keep_dims"):
-        return x.unsqueeze(*summed_axes)
+        return x.unsqueeze(*reduced_axes)
     return x
+
+
+def _holds_sizes(x: Value) -> bool:
+    """Recognise sizes of tensors, whose totals do not overflow."""
+    op = x.producer
+    if op.type in ("Pack", "ConcatV2"):
+        return all(map(_holds_sizes, op.inputs))
+    if op.type in ("GatherV2", "StridedSlice", "Slice", "Cast", "Identity"):
+        return _holds_sizes(op.inputs[0])
+    return op.type == "Shape" or x.constant is not None
+
+
+def _last_running_product(b: Builder, x: Value, axis: int) -> Value:
+    # A leading one gives an empty axis a last element too.
+    rows = x.transpose([axis, *range(axis), *range(axis + 1, x.rank)])
+    rows = b.concat([b.full([1, *rows.sizes()[1:]], 1, x.dtype), rows], axis=0)
+    products = scan_rows(b, rows, combine=operator.mul, neutral=1)
+    return products.take(-1).declare(x.shape[:axis] + x.shape[axis + 1 :])
 
 
 def _last_running_total(b: Builder, x: Value, axis: int) -> Value:
@@ -50,6 +74,23 @@ def _last_running_total(b: Builder, x: Value, axis: int) -> Value:
     padded = b.pad(x, before=before, after=[0] * x.rank)
     total = b.op("CumSum", padded, axis).take(-1, axis=axis)
     return total.declare(x.shape[:axis] + x.shape[axis + 1 :])
+
+
+@handles("Mean")
+def mean(b: Builder, op: Op) -> Value | None:
+    """tf.reduce_mean along a dynamic axis. The mean of nothing is NaN, and onnxruntime gives 0.
+
+    Images are left as they are. They are never empty, and their pooling is fused.
+    """
+    x, axes = op.inputs
+    if not x.is_float or axes.constant is None or not x.has_known_rank or x.rank > _SEQUENCE_RANK:
+        return None
+    dynamic = [axis for axis in axes.constant.ravel().tolist() if x.shape[axis] is None]
+    if not dynamic:
+        return None
+    (plain,) = b.copy(op, op.inputs, dtypes=[x.dtype])
+    is_filled = (b.lift(product([x.size(axis) for axis in dynamic]), np.int64) > 0).cast(x.dtype)
+    return plain / is_filled
 
 
 @handles("AddN")

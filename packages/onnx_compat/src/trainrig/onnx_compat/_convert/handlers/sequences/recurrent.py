@@ -20,7 +20,7 @@ from typing import Any
 
 import numpy as np
 
-from ..builder import Builder, Op, Value
+from ..builder import Builder, Op, Size, Value
 from ..registry import handles
 
 
@@ -34,16 +34,72 @@ class _Layer:
     initial_states: list[Value]
 
     def run(self, b: Builder, sequence: Value, lengths: Value | None) -> tuple[Value, list[Value]]:
-        """Add the node. Return the output of every step, and the final states."""
+        """Add the node. Return the output of every step, and the final states.
+
+        A sequence of length 0 runs one step, whose results the caller has to ignore.
+        """
+        step_taints = self._taints(b, sequence, lengths)
+        last_taint = step_taints.take(-1)
+
+        # An empty batch or sequence aborts onnxruntime. So an axis of size 0 gets one entry, which
+        # is cut off again.
+        steps, rows, _ = sequence.sizes()
+        extra_steps, extra_rows = _one_if_empty(steps), _one_if_empty(rows)
+
         # ONNX's states and outputs have an axis for the directions, of which there is one here.
-        states = [state.unsqueeze(0) for state in self.initial_states]
+        states = [_padded(state, extra_rows).unsqueeze(0) for state in self.initial_states]
+        if lengths is not None:
+            lengths = b.op("Max", _padded(lengths, extra_rows), 1).cast(np.int32)
         outputs, *final_states = b.node(
             self.kind,
-            [sequence, *self.weights, lengths, *states],
+            [_padded(sequence, extra_steps, extra_rows), *self.weights, lengths, *states],
             attr=self.attributes,
             output_count=1 + len(states),
         )
-        return outputs.squeeze(1), [state.squeeze(0) for state in final_states]
+
+        units = self.attributes["hidden_size"]
+        outputs = _cut(outputs.squeeze(1), steps, rows) + step_taints
+        finals = [_cut(state.squeeze(0), rows) + last_taint for state in final_states]
+        return outputs.declare([steps, rows, units]), [x.declare([rows, units]) for x in finals]
+
+    def _taints(self, b: Builder, sequence: Value, lengths: Value | None) -> Value:
+        """Return NaN for each step from a sequence's first NaN on, and 0 for the others.
+
+        onnxruntime clips the gates, which turns NaN into a number. Adding this puts it back. The
+        shape is (time, batch, 1).
+        """
+
+        def taint(x: Value) -> Value:
+            # A sum of magnitudes is NaN only if an element is, and Min keeps just that.
+            return b.op("Min", abs(x).reduce("Sum", axis=x.rank - 1, keep=True), 0)
+
+        taints = taint(sequence)
+        if lengths is not None:
+            is_used = b.arange(sequence.size(0)).unsqueeze(1) < lengths
+            taints = b.where(is_used.unsqueeze(2), taints, 0)
+        taints = b.op("CumSum", taints, b.const(0, np.int64))
+        for state in self.initial_states:
+            if state.producer.type != "Fill":  # The default, which is zeros.
+                taints = taints + taint(state)
+        return taints
+
+
+def _one_if_empty(size: Size) -> Size:
+    return size.eq(0).cast(np.int64) if isinstance(size, Value) else 0
+
+
+def _padded(x: Value, *amounts: Size) -> Value:
+    """Add zeros at the ends of the first axes."""
+    if not any(isinstance(amount, Value) for amount in amounts):
+        return x
+    return x.b.pad(x, before=[0] * x.rank, after=[*amounts, *[0] * (x.rank - len(amounts))])
+
+
+def _cut(x: Value, *sizes: Size) -> Value:
+    """Cut the first axes back to these sizes."""
+    if not any(isinstance(size, Value) for size in sizes):
+        return x
+    return x.b.op("Slice", x, x.b.vector([0] * len(sizes)), x.b.vector(sizes))
 
 
 @handles("NativeRecurrence")
@@ -75,10 +131,9 @@ def _run_masked(
     b: Builder, layer: _Layer, sequence: Value, mask: Value, *, masked_steps_give_zeros: bool
 ) -> list[Value]:
     seen = b.op("CumSum", mask.cast(np.int64), 0)
-    lengths = seen.take(-1)
-    packed = _pick_steps(b, sequence, _packing_order(b, mask, seen))
-    # A sequence that is masked throughout runs one step, whose results are then ignored.
-    outputs, final_states = layer.run(b, packed, b.op("Max", lengths, 1).cast(np.int32))
+    lengths = seen.take(-1).declare(mask.shape[1:])
+    packed = _pick_steps(b, sequence, _packing_order(b, mask, seen)).declare(sequence.shape)
+    outputs, final_states = layer.run(b, packed, lengths)
 
     # With a step of zeros in front, `seen` is the index of each step's latest output.
     outputs = b.pad(outputs, before=[1, 0, 0], after=[0, 0, 0])

@@ -86,9 +86,7 @@ def _cast(b: Builder, op: Op, x: Tensor) -> Tensor:
     target = op.outputs[0].dtype
     if target.kind == "c":
         return x
-    if target.kind == "b":
-        return ~x.is_zero()
-    return x.real
+    return x.real  # Also for a cast to bool: unlike NumPy, TensorFlow makes False of 1j.
 
 
 def _conjugate_transpose(b: Builder, op: Op, z: Complex, permutation: Value) -> Complex:

@@ -141,7 +141,8 @@ def _by_dft_node(b: Builder, x: Tensor, length: Size, *, bins: Size, inverse: bo
     batch, dtype = parts[0].sizes()[:-1], parts[0].dtype
     # In float32, onnxruntime's DFT loses three digits at lengths that are not powers of two.
     signal = b.stack(parts, axis=-1).cast(np.float64).reshape([product(batch), length, len(parts)])
-    spectrum = b.op("DFT", signal, axis=1, inverse=int(inverse))
+    # The axis is the one before the parts, which is the default in every opset.
+    spectrum = b.op("DFT", signal, inverse=int(inverse))
     spectrum = spectrum.slice(0, bins, axis=1).cast(dtype)
     return Complex(
         real=spectrum.take(0, axis=2).reshape([*batch, bins]),

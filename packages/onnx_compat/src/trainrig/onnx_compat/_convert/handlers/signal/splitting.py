@@ -47,10 +47,22 @@ def split_complex(graph: Any, *, skip: Container[str]) -> None:
         return
 
     b = Builder(graph)
+    try:
+        replacements = _split(b, nodes)
+        # Only now do the readers change, so that a refusal leaves the graph as it was.
+        for old, new in replacements:
+            b.replace(old, new)
+    finally:
+        b.remove_replaced_nodes()
+
+
+def _split(b: Builder, nodes: Sequence[Any]) -> list[tuple[Value, Value]]:
+    """Write the real nodes. Return each real result of `nodes` with the tensor to replace it."""
     parts_by_name: dict[str, Complex] = {}
+    replacements = []
     for node in nodes:
         with b.converting(node) as op:
-            _refuse_at_boundary(graph, node)
+            _refuse_at_boundary(b.graph, node)
             inputs = [parts_by_name.get(x.name, x) for x in op.inputs]
             results = _convert(b, op, inputs)
         for old, new in zip(op.outputs, results, strict=True):
@@ -60,8 +72,8 @@ def split_complex(graph: Any, *, skip: Container[str]) -> None:
                     b.like(new.real, old, dtype), b.like(new.imag, old, dtype)
                 )
             else:
-                b.replace(old, new)
-    b.remove_replaced_nodes()
+                replacements.append((old, new))
+    return replacements
 
 
 def _touches_complex(graph: Any, node: Any) -> bool:

@@ -120,4 +120,6 @@ def incomplete_gamma(b: Builder, op: Op) -> Value:
 
     # Where neither has converged, NaN is better than a wrong number.
     unconverged = (a > _LARGEST_SAFE_A) & (abs(x - a) < a * _UNSAFE_RELATIVE_DISTANCE)
-    return b.where((a <= 0) | unconverged, math.nan, result)
+    result = b.where((a <= 0) | unconverged, math.nan, result)
+    # TensorFlow does not look at `a` for an empty integral.
+    return b.where(x.eq(0), 0, result) if op.type == "Igamma" else result

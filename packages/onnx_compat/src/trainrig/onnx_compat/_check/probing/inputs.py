@@ -12,8 +12,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from .._core.types import Array
-from .._model.source import Source
+from ..._core.types import Array
+from ..._model.source import Source
 
 _BATCH_SIZE = 2
 # Tried in turn for the other dynamic axes, since pooling or a Fourier transform may need many.
@@ -181,14 +181,13 @@ def _moved_slightly(array: Array, rng: np.random.Generator) -> Array:
 
 
 def _mixed_with_random(array: Array, share: float, rng: np.random.Generator) -> Array:
-    """Mix in a `share` of uniform values from the array's range. NaN and infinities stay."""
+    """Mix in a `share` of uniform values from the array's range."""
     finite = _finite_floats(array)
     low, high = float(finite.min()), float(finite.max())
     if low == high:
         high += 1
     random = rng.uniform(low, high, array.shape)
-    kept = np.where(np.isfinite(array), (1 - share) * np.nan_to_num(array), array)
-    return np.asarray(kept + share * random, array.dtype)
+    return np.asarray((1 - share) * array + share * random, array.dtype)
 
 
 def padded(source: Source, inputs: Sequence[Array], are_ids: Sequence[bool]) -> list[Array]:
@@ -212,13 +211,10 @@ def padded(source: Source, inputs: Sequence[Array], are_ids: Sequence[bool]) -> 
     return result
 
 
-def nudged(inputs: Sequence[Array], rng: np.random.Generator, epsilon: float) -> list[Array]:
-    """Move each float by about its rounding error. Whole numbers, which may be ids, stay."""
-    result = []
-    for array in inputs:
-        if array.dtype.kind == "f":
-            moved = array * rng.choice([1 - epsilon, 1 + epsilon], array.shape)
-            is_whole = array == array.round()
-            array = np.asarray(np.where(is_whole, array, moved), array.dtype)
-        result.append(array)
-    return result
+def made_finite(array: Array, rng: np.random.Generator) -> Array:
+    """Replace NaN and infinities by other values of the array, since they may hide all else."""
+    if array.dtype.kind != "f" or np.isfinite(array).all():
+        return array
+    finite = _finite_floats(array)
+    others = rng.choice(finite, array.shape) if finite.size else rng.standard_normal(array.shape)
+    return np.where(np.isfinite(array), array, others).astype(array.dtype)
