@@ -196,12 +196,13 @@ from trainrig.ipu_outfeed import OutfeedQueue
 (cpu,) = tf.config.list_physical_devices("CPU")
 tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
 queue = OutfeedQueue()
-step = tf.function(lambda x: queue.enqueue(2 * x), jit_compile=True, autograph=False)
+make_step = lambda: tf.function(lambda x: queue.enqueue(2 * x), jit_compile=True, autograph=False)
 with tf.device("CPU:1"):
+    step = make_step()
     step(tf.constant(1.0)), step(tf.constant(2.0))
 try:
     with tf.device("CPU:0"):
-        step(tf.constant(3.0))
+        make_step()(tf.constant(3.0))  # TensorFlow itself refuses the same one, with no new trace
 except NotImplementedError as error:
     print("a queue for each device" in str(error), queue.dequeue())
 """
