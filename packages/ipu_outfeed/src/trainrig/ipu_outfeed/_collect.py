@@ -34,7 +34,7 @@ def collect(function: Callable[P, R], *queues: OutfeedQueue) -> Callable[P, tupl
     for queue in queues:
         if not isinstance(queue, OutfeedQueue):
             raise TypeError(f"expected an OutfeedQueue after the function, got {queue!r}")
-    sinks = list(map(sink_of, queues))
+    sinks: list[Sink] = list(map(sink_of, queues))
     rewriting = jax_support.require("collect", tool="collect")
 
     # Without the attributes of the function, which for a jitted one would lead past this wrapper.

@@ -69,12 +69,12 @@ def encode(ids: Any, count: int | None = None) -> Array:
         ids = _from_objects(ids.tolist())
 
     if ids.dtype.kind in "iu" and ids.max(initial=0) <= np.iinfo(np.int64).max:
-        return ids.astype("<i8").view("<i4").reshape(-1, 2)
+        wide: Array = ids.astype("<i8")
+        return wide.view("<i4").reshape(-1, 2)
     if ids.dtype.kind == "U":
         text = np.strings.encode(ids, "utf-8", "surrogateescape")  # as in file names
         width = -(-max(1, text.itemsize) // _TEXT_WIDTH) * _TEXT_WIDTH
-        padded: Array = text.astype(f"S{width}")
-        return padded.view(np.uint8).reshape(-1, width)
+        return text.astype(f"S{width}").view(np.uint8).reshape(-1, width)
     raise TypeError(f"ids must be all strings or all integers that fit int64, got {ids.dtype}")
 
 
