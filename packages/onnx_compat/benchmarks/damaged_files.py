@@ -298,6 +298,8 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         for name in sys.argv[1:] or MODELS:
             result, own = measure(name, Path(folder))
+            refused = sum(count for (_, each), count in own.items() if each == "refused")
+            print(f"{name}: {refused} of {own.total()} refused; the good file {result}", flush=True)
             good[result] += 1
             counts += own
 
