@@ -103,3 +103,8 @@ def test_a_loader_keeps_its_workers_and_its_order():
 def test_a_loader_whose_items_are_whole_batches_is_refused():
     with pytest.raises(ValueError, match="items are whole batches"):
         next(iter(numbered(data.DataLoader([(X, Y)], batch_size=None))))
+
+
+def test_a_stream_with_fewer_examples_than_ids_is_refused():
+    with pytest.raises(ValueError, match="22 examples for its 23 ids"):
+        list(numbered(Stream(), np.arange(COUNT + 1)))

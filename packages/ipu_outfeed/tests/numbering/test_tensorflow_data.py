@@ -1,3 +1,4 @@
+import collections
 import random
 
 import numpy as np
@@ -106,3 +107,43 @@ def test_ids_of_another_length_are_refused():
         numbered(examples().batch(2), [1, 2])
     with pytest.raises(tf.errors.InvalidArgumentError, match="more examples than ids"):
         list(numbered(generated_batches(), [1, 2]))
+
+
+def test_functions_keep_the_python_values_that_they_had_when_their_stage_was_made():
+    data = examples().shuffle(COUNT, seed=1)
+    for shift in (1.0, 10.0):
+        data = data.filter(lambda x, y: y[0] != shift)  # noqa: B023
+        data = data.map(lambda x, y: (x + shift, y))  # noqa: B023
+    data = data.batch(COUNT)
+    [(carrier, y)], [(x, expected)] = numbered(data), data
+    assert np.array_equal(carrier["numbered_x"], x)
+    assert np.array_equal(y, expected)
+
+
+def test_a_map_may_use_tables_variables_random_numbers_and_any_structure():
+    pair = collections.namedtuple("Pair", ["x", "y"])
+    words = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(["a"], [2.0]), 0.0)
+    scale = tf.Variable(3.0)
+
+    def spread(example):
+        return {"x": example.x, "words": tf.strings.split(["a b", "a"])}, example.y
+
+    def join(x, y):
+        found = tf.reduce_sum(words.lookup(x["words"].flat_values))
+        return [x["x"] * scale + found + tf.random.uniform(()), y]
+
+    tf.random.set_seed(1)
+    data = tf.data.Dataset.from_tensor_slices(pair(X, Y)).shuffle(COUNT)
+    data = data.map(spread).map(join).batch(4)
+    assert numbered(data).element_spec[0]["numbered_x"] == data.element_spec[0]
+    for (carrier, _), (x, _) in zip(numbered(data), data, strict=True):
+        assert np.array_equal(carrier["numbered_x"], x)
+
+
+def test_ids_that_a_filter_has_shifted_are_refused():
+    data = examples().filter(lambda x, y: y[0] != 3).shuffle(COUNT).batch(4)
+    with pytest.raises(
+        tf.errors.FailedPreconditionError, match="22 elements but contained only 21"
+    ):
+        list(numbered(data, NAMES))
+    assert len(list(numbered(data, np.delete(NAMES, 3)))) == 6

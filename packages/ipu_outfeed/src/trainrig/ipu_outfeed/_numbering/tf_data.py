@@ -35,7 +35,11 @@ def number_dataset(dataset: Any, ids: Any) -> Any:
         numbered = _count_in_batches(dataset, _lookup(ids, count=None))
     else:
         known_count = int(dataset.cardinality())
-        numbered = _count(dataset, _lookup(ids, known_count if known_count >= 0 else None))
+        look_up = _lookup(ids, known_count if known_count >= 0 else None)
+        numbered = _count(dataset, look_up)
+        if ids is not None and known_count == tf.data.UNKNOWN_CARDINALITY:
+            # Each example that a `filter` or `ignore_errors` drops would shift all the later ids.
+            numbered = numbered.apply(tf.data.experimental.assert_cardinality(len(ids)))
     for stage in reversed(stages):
         numbered = _apply(stage, numbered)
     return numbered
@@ -85,18 +89,14 @@ def _apply(stage: Stage, numbered: Any) -> Any:
         return stage.apply(numbered, None)
     is_tuple = isinstance(numbered.element_spec, tuple)
     user_function = stage.function
-    # A tuple is spread over the function's parameters, whereas a named tuple stays whole.
     structure = stage.source.element_spec
 
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def function(*parts: Any) -> Any:
         element, encoded = rows.take(parts if is_tuple else parts[0])
-        if type(structure) is tuple:
-            result = user_function(*element)
-        elif isinstance(structure, tuple):
-            result = user_function(type(structure)(*element))
-        else:
-            result = user_function(element)
+        if hasattr(structure, "_fields"):  # numbering made a plain tuple of a named one
+            element = type(structure)(*element)
+        result = user_function(element)
         return result if stage.filters else rows.add(result, encoded)
 
     return stage.apply(numbered, function)

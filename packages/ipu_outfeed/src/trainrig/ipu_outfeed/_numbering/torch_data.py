@@ -112,6 +112,7 @@ class _NumberedStream(data.IterableDataset[Any]):
                 "cannot number an IterableDataset that several workers share, as each would count "
                 "from 0; use one worker, or have collate_fn return (numbered(x, ids=rows), y)"
             )
+        position = -1
         for position, example in enumerate(self.dataset):
             if self._rows is None:
                 yield self._join(example, np.int32(position))
@@ -119,6 +120,11 @@ class _NumberedStream(data.IterableDataset[Any]):
                 yield self._join(example, self._rows[position])
             else:
                 raise ValueError(f"the data set has more examples than its {len(self._rows)} ids")
+        if self._rows is not None and position + 1 < len(self._rows):
+            raise ValueError(
+                f"the data set has {position + 1} examples for its {len(self._rows)} ids, so they "
+                "may have been given the wrong ones; leave out the ids of those that it skips"
+            )
 
 
 class _Collate:

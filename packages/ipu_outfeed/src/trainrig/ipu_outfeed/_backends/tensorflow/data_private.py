@@ -20,7 +20,7 @@ class Stage(NamedTuple):
     apply: Callable[[Any, Any], Any]
     """Calls it on a numbered data set instead, with a stand-in for `function`."""
     function: Any = None
-    """What the user gave to `map` or `filter`."""
+    """What the user gave to `map` or `filter`, as a function of one whole element."""
     filters: bool = False
     batches: bool = False
 
@@ -124,10 +124,23 @@ def last_stage(dataset: Any) -> Stage | None:
 
     (source,) = dataset._inputs()
     traced = dataset._functions()
-    function = None
-    if traced:
-        # As tf.data would, convert the user's `if` and `for` to graph code.
-        autograph = tf.__internal__.autograph
-        function = autograph.tf_convert(traced[0]._func, autograph.control_status_ctx())
+    function = _as_it_was_traced(traced[0], source.element_spec) if traced else None
     filters = hasattr(dataset, "_predicate")
     return Stage(source, apply, function, filters, isinstance(dataset, _batching_types()))
+
+
+def _as_it_was_traced(traced: Any, element_spec: Any) -> Callable[[Any], Any]:
+    """Return a function that runs the graph of a `map` or `filter` on an element.
+
+    The user's Python function must not be traced again, as what it refers to may have changed: the
+    lambdas of `for f in augmentations: data = data.map(lambda x: f(x))` would all get the last `f`.
+    """
+    module = "tensorflow.python.data.util.structure"
+    flatten = TENSORFLOW.require(f"{module}:to_tensor_list", tool=_TOOL)
+    unflatten = TENSORFLOW.require(f"{module}:from_compatible_tensor_list", tool=_TOOL)
+
+    def function(element: Any) -> Any:
+        results = traced.function(*flatten(element_spec, element))
+        return unflatten(traced.output_structure, results)
+
+    return function
