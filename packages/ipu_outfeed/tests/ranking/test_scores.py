@@ -136,6 +136,39 @@ def test_regression_is_ranked_by_loss_and_a_weight_of_zero_does_not_count():
     assert ranking.plot().get_ylabel() == "mean loss"
 
 
+def test_a_regression_that_is_far_from_its_labels_says_so():
+    ranking = ExampleRanking()
+    zero_model().fit(numbered(X[:, :1]), 1000 + X[:, 1], callbacks=[ranking], **FIT)
+    with pytest.warns(RuntimeWarning, match="unreliable.*standardise the labels"):
+        assert ranking.suspects().tolist() == []
+
+
+@pytest.mark.parametrize("shape", [(COUNT,), (COUNT, 1)])
+def test_counts_are_ranked_by_their_distance_from_a_perfect_poisson_loss(shape):
+    y = np.arange(COUNT, dtype=np.float32) % 3 + 4
+    y[[3, 8]] = 60, 0
+    bias = keras.initializers.Constant(5)
+    dense = layers.Dense(1, kernel_initializer="zeros", bias_initializer=bias)
+    model, ranking = keras.Sequential([keras.Input((4,)), dense]), ExampleRanking()
+    model.compile(keras.optimizers.SGD(0.0), "poisson", **FAST)
+    model.fit(numbered(X), y.reshape(shape), callbacks=[ranking], **FIT)
+    expected = 5 - y + y * np.log(np.maximum(y, 1) / 5)
+    assert_allclose(ranking.scores()["mean_loss"], expected, atol=1e-4)
+    assert ranking.suspects(2).tolist() == [3, 8]
+
+
+def test_a_label_that_is_none_of_the_classes_is_named_and_never_trusted():
+    def lenient(y_true, y_pred):  # as Keras's own is on JAX
+        return own_loss(keras.ops.clip(y_true, 0, 2), y_pred)
+
+    y, ranking = CLASSES.copy(), ExampleRanking(from_logits=True)
+    y[[5, 6]] = 3, -1
+    build(3, None, lenient).fit(numbered(X), y, callbacks=[ranking], shuffle=False, **FIT)
+    with pytest.warns(RuntimeWarning, match="row 5 has the label 3, which is none"):
+        scores = ranking.scores()
+    assert np.flatnonzero(np.isnan(scores["confidence"])).tolist() == [5, 6]
+
+
 @pytest.mark.parametrize("by", ["mask", "ignore_class", "sample_weight"])
 def test_padding_does_not_count(by):
     tokens = np.random.default_rng(0).integers(1, 5, (COUNT, 4)).astype(np.int32)

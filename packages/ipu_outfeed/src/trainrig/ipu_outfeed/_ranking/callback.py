@@ -113,6 +113,8 @@ class ExampleRanking(CapturingCallback):
             label = np.nan_to_num(label, nan=-1).astype(np.int64)
             rival = ledger.totals["rival"].astype(np.int64)
             suggested = np.where(is_suspect | (aum < 0), rival, label)
+        else:
+            aum = np.full(len(aum), np.nan)
         return {
             "row": ledger.rows.copy(),
             "aum": aum,
@@ -138,6 +140,15 @@ class ExampleRanking(CapturingCallback):
         """Bring the ledger up to date, and say what is wrong with it, if anything."""
         self._settle()
         ledger = self._ledger
+        if ledger.unknown_label is not None:
+            row, label = ledger.unknown_label
+            warnings.warn(
+                f"row {row!r} has the label {label:g}, which is none of the model's classes. Such "
+                "rows are left out, with NaN scores. Number the classes from 0, with an output for "
+                "each, and give padding a sample weight of 0",
+                RuntimeWarning,
+                stacklevel=3,
+            )
         if not ledger.totals["visits"].any():
             raise RuntimeError(
                 "the ranking has seen no example with a finite loss yet; pass it to "
@@ -158,14 +169,24 @@ class ExampleRanking(CapturingCallback):
     def _warn_if_untrained(self) -> None:
         """An empty list of suspects must not pass for a clean bill of health."""
         visits = self._ledger.totals["visits"]
+        advice = "train for more epochs"
         if np.median(visits[visits > 0]) < _MIN_VISITS:
             problem = f"most examples came up fewer than {_MIN_VISITS} times"
         elif self._task == CLASSIFICATION and np.nanmedian(self._ledger.mean("margin")) <= 0:
             problem = "the model disagrees with most of the labels"
+        elif self._task != CLASSIFICATION and self._errors_exceed_spread():
+            problem = "the model's errors over the run exceed the spread of the labels"
+            advice = "standardise the labels, or go on training with a new ranking"
         else:
             return
-        message = f"the suspects are unreliable, as {problem}; train for more epochs"
+        message = f"the suspects are unreliable, as {problem}; {advice}"
         warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+    def _errors_exceed_spread(self) -> bool:
+        """Whether a regression did worse than a constant. Where that is not known, it has NaN."""
+        seen = self._ledger.totals["visits"] > 0
+        squared_errors = self._ledger.mean("margin")[seen]
+        return bool(np.median(squared_errors) > self._ledger.totals["label"][seen].var() > 0)
 
     # What Keras calls
 

@@ -32,6 +32,8 @@ class Ledger:
         self.non_finite = 0
         # A row that had two different labels, if there is one.
         self.relabelled_row: object = None
+        # A row whose label is none of the model's classes, and that label, if there is one.
+        self.unknown_label: tuple[object, float] | None = None
 
         self._waiting: list[tuple[Array, Array]] = []
         self._waiting_count = 0
@@ -57,6 +59,12 @@ class Ledger:
         slots = self._slots_for(rows)
         visit = dict(zip(COLUMNS, measures.astype(np.float64).T, strict=True))
         counts = visit["labels"] != 0
+        # JAX gives such a label a loss of 0, where the other back ends raise or give NaN.
+        unknown = counts & np.isneginf(visit["margin"]) & np.isfinite(visit["loss"])
+        if unknown.any():
+            self.unknown_label = rows[unknown][0].item(), visit["label"][unknown][0].item()
+        counts &= ~unknown
+
         is_regression = np.isnan(visit["rival"])
         finite = np.isfinite(visit["loss"]) & (is_regression | np.isfinite(visit["margin"]))
         self.non_finite += int((counts & ~finite).sum())

@@ -17,7 +17,8 @@ from .. import support
 from .names import MarginRequest
 
 # The columns of the array that is sent. `labels` is the number of positions that count, and -1 for
-# an example that has a single label by its very shape.
+# an example that has a single label by its very shape. A label that is none of the classes has the
+# `margin` -inf. For regression on one number, `margin` is the squared error.
 COLUMNS = ("labels", "loss", "margin", "confidence", "label", "rival")
 SINGLE_LABEL = -1
 CLASSIFICATION, REGRESSION = "classification", "regression"
@@ -36,6 +37,16 @@ _CATEGORICAL = {
     "kl_divergence": False,
     "categorical_hinge": True,
 }
+# Those for regression under which the output is an estimate of the label itself.
+_ESTIMATING = (
+    "mean_squared_error",
+    "mean_absolute_error",
+    "mean_absolute_percentage_error",
+    "mean_squared_logarithmic_error",
+    "huber",
+    "log_cosh",
+    "poisson",
+)
 # Probabilities are clipped to these before their logarithm is taken. Next to 1, float32 is coarse.
 _NEAR_ZERO, _NEAR_ONE = 1e-37, 1 - 1e-7
 
@@ -75,6 +86,8 @@ class Reader:
         function = getattr(loss, "fn", None)
         known = _BINARY | _CATEGORICAL
         name = next((name for name in known if getattr(keras.losses, name) is function), None)
+        self._estimates = any(getattr(keras.losses, name) is function for name in _ESTIMATING)
+        self._is_poisson = function is keras.losses.poisson
         options = keras_private.options_of_loss(loss)
         self._axis = options.get("axis", -1)
         self._ignored_class = options.get("ignore_class")
@@ -100,7 +113,7 @@ class Reader:
 
         y_true, losses = self._float(y_true), self._float(losses)
         if self._from_logits is None:
-            task, columns = REGRESSION, self._of_regression(y_true, losses, masks)
+            task, columns = REGRESSION, self._of_regression(y_true, y_pred, losses, masks)
         else:
             positions = self._positions(y_true, self._float(y_pred), logits)
             task, columns = CLASSIFICATION, self._of_classification(positions, losses, masks)
@@ -158,7 +171,7 @@ class Reader:
 
         is_label = label[..., None] == ops.arange(ops.shape(logits)[-1], dtype="float32")
         of_others = ops.where(is_label, -float("inf"), logits)
-        of_label = ops.sum(ops.where(is_label, logits, 0.0), axis=-1)
+        of_label = ops.max(ops.where(is_label, logits, -float("inf")), axis=-1)
         margin = of_label - ops.max(of_others, axis=-1)
         confidence = ops.exp(of_label - ops.logsumexp(logits, axis=-1))
         rival = ops.cast(ops.argmax(of_others, axis=-1), "float32")
@@ -188,8 +201,10 @@ class Reader:
             ops.max(ops.where(is_worst, at.rival, -1.0), axis=axes),
         ]
 
-    def _of_regression(self, y_true: Any, losses: Any, masks: list[Any]) -> list[Any]:
+    def _of_regression(self, y_true: Any, y_pred: Any, losses: Any, masks: list[Any]) -> list[Any]:
         ops = self._ops
+        if self._is_poisson:
+            losses = self._above_poisson_minimum(y_true, losses)
         counts = self._counted(masks, losses)
         loss = self._mean(losses, counts)
         labels = ops.cast(counts, "float32")
@@ -197,16 +212,20 @@ class Reader:
             labels = ops.sum(labels, axis=_position_axes(losses))
 
         nothing = ops.full_like(loss, float("nan"))
-        if all(size == 1 for size in y_true.shape[1:]):
-            return [
-                SINGLE_LABEL * labels,
-                loss,
-                nothing,
-                nothing,
-                self._align(y_true, loss),
-                nothing,
-            ]
-        return [labels, loss, nothing, nothing, nothing, nothing]
+        if any(size != 1 for size in y_true.shape[1:]):
+            return [labels, loss, nothing, nothing, nothing, nothing]
+        label, squared_error = self._align(y_true, loss), nothing
+        if self._estimates:
+            squared_error = ops.square(self._align(self._float(y_pred), loss) - label)
+        return [SINGLE_LABEL * labels, loss, squared_error, nothing, label, nothing]
+
+    def _above_poisson_minimum(self, y_true: Any, losses: Any) -> Any:
+        """Take off the loss of a perfect prediction, which would favour the largest counts."""
+        ops = self._ops
+        minimum = y_true - y_true * ops.log(ops.maximum(y_true, _NEAR_ZERO))
+        while len(minimum.shape) > len(losses.shape):
+            minimum = ops.mean(minimum, axis=-1)
+        return ops.maximum(losses - minimum, 0.0)
 
     def _counted(self, masks: Sequence[Any], like: Any) -> Any:
         """Return whether all the masks allow each item of `like`."""
