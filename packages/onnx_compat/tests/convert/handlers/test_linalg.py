@@ -28,7 +28,7 @@ def test_solves_and_factorisations(path, shape, dynamic):
 def test_matrix_size_may_be_dynamic(path):
     def regular(a):
         a = a + 9 * tf.eye(tf.shape(a)[-1])
-        # For a matrix that is not positive definite, TensorFlow leaves the upper triangle unwritten.
+        # TensorFlow leaves the upper triangle unwritten if the matrix is not positive definite.
         return la.inv(a), la.band_part(la.cholesky(a), -1, 0), la.qr(a)
 
     assert_converts(path, regular, normal(2, 4, 4), dynamic=(0, 1, 2))
