@@ -17,7 +17,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-import cloudpickle  # type: ignore[import-untyped]
+import cloudpickle
 import keras
 
 from .._core import keras_private
