@@ -332,7 +332,8 @@ def test_an_evaluation_of_another_model_in_mid_epoch_leaves_the_fit_as_it_was():
     class Validate(keras.callbacks.Callback):
         def on_train_batch_end(self, batch, logs=None):
             if batch == 1:
-                other.evaluate(np.ones((1, 1)), np.full(1, 3.0), callbacks=[recorder], verbose=0)
+                labels = np.full((1, 1), 3.0)
+                other.evaluate(np.ones((1, 1)), labels, callbacks=[recorder], verbose=0)
 
     model.fit(
         callbacks=[recorder, Validate()], validation_data=(np.zeros((1, 2)), np.ones(1)), **ONES
