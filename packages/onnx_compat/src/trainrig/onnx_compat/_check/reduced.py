@@ -77,7 +77,13 @@ class ReducedChecker:
                 raise Failure(f"at {self.precision}, {problem}")
 
         notes.covered.append(f"ordinary inputs of {len(set(shapes))} shapes at {self.precision}")
-        notes.gap(f"empty, extreme and NaN inputs at {self.precision}", warn=False)
+        gaps = [
+            "empty, extreme and NaN inputs",
+            "weights and table rows that these inputs do not reach",
+            "output columns that are far smaller than others",
+        ]
+        for gap in gaps:
+            notes.gap(f"{gap} at {self.precision}", warn=False)
         if self.precision == "float16":
             notes.gap("kernels that compute in float16, of which a CPU has few", warn=False)
         return dataclasses.replace(
