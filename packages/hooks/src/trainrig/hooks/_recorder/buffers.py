@@ -41,8 +41,8 @@ class SavedBuffers:
             with torch.inference_mode(buffer.is_inference()):
                 buffer.data.copy_(saved)
 
-    def have_gone_bad(self, device: torch.device) -> Tensor | None:
-        """Tell, without waiting, whether a statistic has a new NaN or Inf. None if there are none.
+    def have_gone_bad(self, device: torch.device) -> Tensor:
+        """Return 1 if a statistic has a new NaN or Inf, and else 0, without waiting for the device.
 
         The loss need not show it: BatchNorm reads its running variance only in evaluation.
         """
@@ -52,9 +52,9 @@ class SavedBuffers:
                 present.append(buffer.detach().flatten().to(device))
                 earlier.append(saved.flatten().to(device))
         if not present:
-            return None
+            return torch.zeros((), dtype=torch.float32, device=device)
         is_finite, was_finite = torch.cat(present + earlier).isfinite().chunk(2)
-        return (was_finite > is_finite).any()
+        return (was_finite > is_finite).any().float()
 
     def _pairs(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield each buffer with its copy. One that has changed its shape is a cache."""

@@ -126,8 +126,10 @@ class Diagnostician:
 
     def note_divergence(self, diagnosis: Diagnosis, usual: Magnitudes) -> None:
         """Blame the updates if the op only overflowed because they had blown up the weights."""
+        if diagnosis.finding is None:
+            return
         blown_up = self._blown_up_weight(usual)
-        if blown_up is None or diagnosis.finding is None:
+        if blown_up is None:
             return
         size, before, name = blown_up
         note = f"{name} grew from {before:.3g} to {size:.3g}, so the run had diverged"

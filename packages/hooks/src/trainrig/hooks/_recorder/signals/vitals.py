@@ -72,12 +72,9 @@ def read_vitals(
     device = training.device
     weights = training.trained_weights() or list(training.named_weights().values())
     gradients = _gradients_by_copies(weights, ranks)
-    bad_buffers = training.buffers.have_gone_bad(device)
-    if bad_buffers is None:
-        bad_buffers = torch.zeros((), device=device)
     own = [
         loss.to(device, torch.float32),
-        bad_buffers.float(),
+        training.buffers.have_gone_bad(device),
         _own_share_of_norm(gradients, device),
     ]
     if training.scaler:

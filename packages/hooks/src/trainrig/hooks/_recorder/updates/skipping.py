@@ -23,17 +23,21 @@ class Skipper:
 
     def skip_update(self) -> None:
         """Give the loop harmless gradients, and have each optimizer's next step do nothing."""
-        weights = self._training.trained_weights()
-        zeros = [(w, torch.zeros_like(w.grad)) for w in weights if w.grad is not None]
-        self.drop_gradients()
-        for weight, gradient in zeros:
-            weight.grad = gradient
+        trained = set(map(id, self._training.trained_weights()))
+        has_gradients = False
+        # One at a time, so that there are never two whole sets of gradients in memory.
+        for weight in self._training.named_weights().values():
+            if weight.grad is not None and id(weight) in trained:
+                weight.grad = torch.zeros_like(weight.grad)
+                has_gradients = True
+            else:
+                weight.grad = None
         for optimizer in self._training.optimizers:
             self._to_skip.add(optimizer)
             first = next((w for w in weights_of(optimizer) if w.requires_grad), None)
             if first is not None and self._training.scaler:
                 first.grad = torch.full_like(first, math.nan)  # so it never calls the optimizer
-            elif first is not None and not zeros:
+            elif first is not None and not has_gradients:
                 first.grad = torch.zeros_like(first)
 
     def cancel(self) -> None:
