@@ -79,10 +79,8 @@ class Quantizer:
     @property
     def unsupported_share(self) -> float:
         """The share of the weights that no kernel of this precision can take."""
-        nodes = [
-            node for node in self._model.graph.node if self._layer_of(node.name) in self.layers
-        ]
-        nodes += [n for n in self._model.graph.node if self._layer_of(n.name) in self.out_of_range]
+        layers = {*self.layers, *self.out_of_range}
+        nodes = [node for node in self._model.graph.node if self._layer_of(node.name) in layers]
         supported = {name for node in nodes for name in self._weights_of(node)}
         total = sum(self._weight_sizes.values())
         return 1 - sum(map(self._weight_sizes.__getitem__, supported)) / total if total else 1.0
