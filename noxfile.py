@@ -26,6 +26,8 @@ each_project = nox.parametrize("project", list(PROJECTS.values()), ids=list(PROJ
 # What the pytest plugins in tools/ import.
 PLUGINS = ["griffe", "pytest"]
 LINTERS = ["import-linter", "ruff"]
+# ruff formats the signatures in the reference.
+MANUAL = ["griffe", "mkdocstrings-python", "ruff", "zensical"]
 # `install` compiles nothing, so the first import must be free to write the bytecode that it needs.
 # Otherwise each process that a test starts would compile its framework again.
 WRITE_BYTECODE = {"PYTHONDONTWRITEBYTECODE": None}
@@ -134,11 +136,19 @@ def lint(session: nox.Session, project: Project) -> None:
 @nox.session
 def tools(session: nox.Session) -> None:
     """Lint, type-check and test the repository's own tools."""
-    install(session, *PLUGINS, "build", "mypy", "nox", "playwright", "ruff", "twine")
+    needed = ["build", "mypy", "nox", "playwright", "twine", "types-markdown"]
+    install(session, *PLUGINS, *MANUAL, *needed)
     ruff(session, "noxfile.py", "tools")
     sources = [str(path) for path in sorted(TOOLS.glob("*.py"))]
     session.run("mypy", "noxfile.py", *sources, env={"MYPYPATH": str(TOOLS)})
     session.run("pytest", "tools/tests", *session.posargs)
+
+
+@nox.session
+def docs(session: nox.Session) -> None:
+    """Build the manual into build/manual/site/. A broken link or a stale headline fails."""
+    install(session, *MANUAL)
+    session.run("python", "tools/manual.py", env={"PYTHONPATH": str(TOOLS)})
 
 
 @nox.session

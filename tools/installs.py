@@ -1,11 +1,13 @@
 """Installs the committed packages as a new user would, in fresh venvs outside the checkout.
 
 Each package is installed alone from its wheel, its sdist and a git URL, and must run its README's
-examples. Then all share one venv, where uninstalling any one must leave the others whole.
+examples. It must bring no sibling, and no framework that it does not declare. Then all share one
+venv, where uninstalling any one must leave the others whole.
 """
 
 import argparse
 import contextlib
+import json
 import os
 import sys
 import tempfile
@@ -13,8 +15,13 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from packaging.utils import canonicalize_name
+
 import artefacts
 from projects import ROOT, Project, ToolError, find_projects, run
+
+# Each of these is large, so a package brings one only if its own dependencies name it.
+FRAMEWORKS = {"cupy", "jax", "keras", "matplotlib", "onnxruntime", "tensorflow", "torch"}
 
 
 class Venv:
@@ -37,6 +44,10 @@ class Venv:
     def files(self, project: Project) -> set[str]:
         found = self.folder.glob(f"lib/*/site-packages/trainrig/{project.name}/**/*")
         return {p.as_posix().rpartition("site-packages/")[2] for p in found if is_shipped(p)}
+
+    def distributions(self) -> set[str]:
+        listed = json.loads(self.run("pip", "list", "--format=json"))
+        return {canonicalize_name(entry["name"]) for entry in listed}
 
     def load(self, project: Project) -> None:
         self.run("python", "-c", f"import {project.module}")
@@ -69,6 +80,14 @@ def requirement(project: Project, url: str) -> str:
     return f"{project.metadata['name']}{project.readme_extras()} @ {url}"
 
 
+def unwanted(project: Project, installed: set[str]) -> set[str]:
+    """Name the siblings and frameworks that installing the project, with no extras, brought."""
+    declared = {project.metadata["name"], *project.lower_bounds([])}
+    # CuPy's distributions are named for their CUDA, as in cupy-cuda13x.
+    watched = {name for name in installed if name.split("-")[0] in {"trainrig", *FRAMEWORKS}}
+    return watched - declared
+
+
 def check_alone(project: Project, sdist: Path, wheel: Path) -> None:
     # The pip that comes with Python 3.11 refuses a git URL that has no host.
     repository = ROOT.as_uri().replace("file://", "file://localhost", 1)
@@ -81,6 +100,8 @@ def check_alone(project: Project, sdist: Path, wheel: Path) -> None:
     with fresh_venv() as venv:
         with step(f"{project.name}: load with no extras"):
             venv.install(str(wheel))
+            if extra := unwanted(project, venv.distributions()):
+                raise ToolError(f"{project.name} brings {', '.join(sorted(extra))} along")
             venv.load(project)
             expected = venv.files(project)
         for name, url in sources.items():

@@ -18,9 +18,7 @@ UNLISTED = re.compile(r"__(init|new|post_init|del|slots|[gs]etstate|reduce|repr|
 
 def describe(project: Project) -> list[str]:
     """Return one line for each name, member and flag, in a stable order."""
-    package = griffe.load(project.module, search_paths=[project.folder / "src"])
-    assert isinstance(package, griffe.Module)
-    public = dict(exports(package))
+    public = dict(exports(load(project)))
     returned = set(project.settings.get("returned", []))
     lines = []
     for path, target in public.items():
@@ -34,10 +32,22 @@ def describe(project: Project) -> list[str]:
                 lines.append(line(f"{path}.{name}", member))
         else:
             lines.append(line(path, target))
+    for parser in parsers(project):
+        lines += command_lines(parser)
+    return lines
+
+
+def load(project: Project) -> griffe.Module:
+    package = griffe.load(project.module, search_paths=[project.folder / "src"])
+    assert isinstance(package, griffe.Module)
+    return package
+
+
+def parsers(project: Project) -> Iterator[argparse.ArgumentParser]:
+    """Yield the parser of each command, which the command's module offers as `parser()`."""
     for entry in project.metadata.get("scripts", {}).values():
         module_name, _, _ = entry.partition(":")
-        lines += command_lines(importlib.import_module(module_name).parser())
-    return lines
+        yield importlib.import_module(module_name).parser()
 
 
 def resolve(member: griffe.Object | griffe.Alias) -> griffe.Object:
@@ -116,18 +126,24 @@ def signature(parameters: griffe.Parameters | None) -> str:
     return f"({', '.join(words)})"
 
 
-def command_lines(parser: argparse.ArgumentParser) -> Iterator[str]:
-    """Yield a line for each subcommand, and for each argument with what it accepts."""
+def subcommands(parser: argparse.ArgumentParser) -> Iterator[argparse.ArgumentParser]:
     for action in parser._actions:
         if isinstance(action, argparse._SubParsersAction):
-            for command in action.choices.values():
-                yield command.prog
-                yield from command_lines(command)
-        elif not isinstance(action, argparse._HelpAction):
-            words = [parser.prog, *(action.option_strings or [action.dest.upper()])]
-            for setting in ("nargs", "choices", "default"):
-                if (value := getattr(action, setting)) not in (None, argparse.SUPPRESS):
-                    words.append(f"{setting}={value}")
-            if action.option_strings and action.required:
-                words.append("required")
-            yield " ".join(words)
+            yield from action.choices.values()
+
+
+def command_lines(parser: argparse.ArgumentParser) -> Iterator[str]:
+    """Yield a line for each argument with what it accepts, and for each subcommand."""
+    for action in parser._actions:
+        if isinstance(action, argparse._SubParsersAction | argparse._HelpAction):
+            continue
+        words = [parser.prog, *(action.option_strings or [action.dest.upper()])]
+        for setting in ("nargs", "choices", "default"):
+            if (value := getattr(action, setting)) not in (None, argparse.SUPPRESS):
+                words.append(f"{setting}={value}")
+        if action.option_strings and action.required:
+            words.append("required")
+        yield " ".join(words)
+    for command in subcommands(parser):
+        yield command.prog
+        yield from command_lines(command)

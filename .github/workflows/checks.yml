@@ -45,7 +45,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: tools/nox -s tools
+      - run: tools/nox -s tools docs
 
   slow:
     if: github.event_name == 'workflow_dispatch'

@@ -1,9 +1,6 @@
-import re
-
 import pytest
 
 import pages
-from projects import ROOT
 
 PAGE = """\
 ```python
@@ -38,20 +35,3 @@ def test_a_page_without_examples_does_not_pass(tmp_path):
     (page := tmp_path / "page.md").write_text("prose")
     with pytest.raises(AssertionError, match="no example"):
         pages.run_page(page)
-
-
-def anchors(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
-
-
-def test_links_lead_somewhere():
-    found = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("packages/*/README.md")]
-    broken = []
-    for page in found:
-        prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text("utf-8"), flags=re.DOTALL)
-        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
-            target = page.parent / path if path else page
-            if not target.exists() or (anchor and anchor not in anchors(target)):
-                broken.append(f"{page.relative_to(ROOT)}: {path}#{anchor}")
-    assert broken == []
