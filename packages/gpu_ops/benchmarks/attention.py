@@ -63,7 +63,7 @@ def measure(shape, key_heads, mask, dtype):
         label += f", {mask}"
     if key_heads != heads:
         label += f", {key_heads} key head"
-    against_fused = (times["ours"] / times["fused"]).at_most(1.15)
+    against_fused = times["ours"] / times["fused"]
     return [label, times["ours"], times["dropout"] / times["ours"], against_fused]
 
 

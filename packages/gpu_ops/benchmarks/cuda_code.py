@@ -25,11 +25,10 @@ from tests.cuda_kernel.nvrtc import compile_for  # noqa: E402
 
 ARCHITECTURES = ("sm_80", "sm_90", "sm_100")
 DTYPES = (torch.bfloat16, torch.float32)
-FLAT, STRIDED = 4, 8  # the targets
 
 
 def cases(dtype):
-    """Yield a label, a target or None, x, and the other arguments of `plan`."""
+    """Yield a label, x, and the other arguments of `plan`."""
 
     def empty(*shape):
         return torch.empty(shape, dtype=dtype, device="meta")
@@ -38,24 +37,24 @@ def cases(dtype):
         return empty(*shape).to(memory_format=torch.channels_last)
 
     tokens, channels = empty(8, 512, 768), {"unit_axes": 2}
-    yield "dense", FLAT, tokens, {}
-    yield "dense, with a last partial pack", FLAT, empty(1001, 1001), {}
-    yield "dense, offset 3", None, tokens, {"offset": 3}
-    yield "dense, with a residual", FLAT, tokens, {"residual": tokens}
-    yield "with a bias and a residual", FLAT, tokens, {"residual": tokens, "bias": empty(768)}
-    yield "a third of each row", STRIDED, empty(8, 512, 2304)[..., :768], {}
-    yield "heads before tokens", STRIDED, empty(8, 512, 12, 64).transpose(1, 2), {}
-    yield "every other element", STRIDED, empty(8, 512, 1536)[..., ::2], {}
-    yield "a broadcast scalar", STRIDED, empty().expand(8, 512, 768), {}
-    yield "197 of each row's 200", STRIDED, empty(96, 197, 200)[..., :197], {}
-    yield "a transposed 1001 x 1001", STRIDED, empty(1001, 1001).T, {}
-    yield "3 channels last", STRIDED, channels_last(32, 3, 224, 224), {}
-    yield "3 channels last, by channel", STRIDED, channels_last(32, 3, 224, 224), channels
-    yield "channels last", None, channels_last(32, 64, 56, 56), {}
-    yield "channels last, by channel", None, channels_last(32, 64, 56, 56), channels
-    yield "7 x 7, channels last", None, channels_last(128, 512, 7, 7), {}
-    yield "56 x 56 planes", None, empty(32, 64, 56, 56), channels
-    yield "7 x 7 planes", None, empty(128, 512, 7, 7), channels
+    yield "dense", tokens, {}
+    yield "dense, with a last partial pack", empty(1001, 1001), {}
+    yield "dense, offset 3", tokens, {"offset": 3}
+    yield "dense, with a residual", tokens, {"residual": tokens}
+    yield "with a bias and a residual", tokens, {"residual": tokens, "bias": empty(768)}
+    yield "a third of each row", empty(8, 512, 2304)[..., :768], {}
+    yield "heads before tokens", empty(8, 512, 12, 64).transpose(1, 2), {}
+    yield "every other element", empty(8, 512, 1536)[..., ::2], {}
+    yield "a broadcast scalar", empty().expand(8, 512, 768), {}
+    yield "197 of each row's 200", empty(96, 197, 200)[..., :197], {}
+    yield "a transposed 1001 x 1001", empty(1001, 1001).T, {}
+    yield "3 channels last", channels_last(32, 3, 224, 224), {}
+    yield "3 channels last, by channel", channels_last(32, 3, 224, 224), channels
+    yield "channels last", channels_last(32, 64, 56, 56), {}
+    yield "channels last, by channel", channels_last(32, 64, 56, 56), channels
+    yield "7 x 7, channels last", channels_last(128, 512, 7, 7), {}
+    yield "56 x 56 planes", empty(32, 64, 56, 56), channels
+    yield "7 x 7 planes", empty(128, 512, 7, 7), channels
 
 
 def plan(x, unit_axes=None, offset=0, bias=None, residual=None):
@@ -109,15 +108,14 @@ def measure(kernel, architecture):
 
 def machine_code(dtype):
     rows = []
-    for label, target, x, options in cases(dtype):
+    for label, x, options in cases(dtype):
         launch, bytes_per_thread = plan(x, **options)
         found = [measure(launch.kernel, architecture) for architecture in ARCHITECTURES]
         counts, registers, spills = zip(*found, strict=True)
         per_byte = [count / bytes_per_thread for count in counts]
-        verdict = f"{'meets' if max(per_byte) <= target else 'MISSES'} {target}" if target else ""
         figures = [f"{figure:.1f}" for figure in per_byte]
-        rows.append([label, launch.kernel.kind, *figures, verdict, max(registers), sum(spills)])
-    header = [f"{dtype}: instructions per byte", "kernel", *ARCHITECTURES, "target"]
+        rows.append([label, launch.kernel.kind, *figures, max(registers), sum(spills)])
+    header = [f"{dtype}: instructions per byte", "kernel", *ARCHITECTURES]
     print_table([*header, "registers", "spills"], rows)
 
 

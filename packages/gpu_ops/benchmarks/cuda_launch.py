@@ -21,8 +21,6 @@ sys.path.append(str(Path(__file__).parents[1]))
 
 from tests.cuda_kernel import cupy_without_gpu as stand_in
 
-TARGET = 10e-6
-
 
 def pretend_to_have_a_gpu():
     stand_in.install()
@@ -60,7 +58,6 @@ if __name__ == "__main__":
     timings = interleave(variants() | {"allocate": allocate}, calls=500, rounds=41)
     allocation = timings.pop("allocate")
     for name, timing in timings.items():
-        verdict = "meets" if timing.median <= TARGET else "MISSES"
-        rows.append([name, timing, verdict, timing / allocation])
-    print_table(["call", "time", "10 us", "against torch.empty_like"], rows)
+        rows.append([name, timing, timing / allocation])
+    print_table(["call", "time", "against torch.empty_like"], rows)
     os._exit(0)  # CuPy's destructors would outlive the stand-ins

@@ -43,7 +43,7 @@ if __name__ == "__main__":
             x = jax.random.normal(jax.random.key(1), shape, dtype)
             one, both = measure(x, lambda f: f), measure(x, lambda f: partial(with_backward, f))
             label = f"{'x'.join(map(str, shape))} {dtype}"
-            speed = (one["usual"] / one["ours"]).at_least(5)
+            speed = one["usual"] / one["ours"]
             rows.append(
                 [label, gpu_ops.kernel(x), one["ours"], speed, both["usual"] / both["ours"]]
             )

@@ -13,7 +13,6 @@ import transformers
 from benchlib import interleave, print_setup, print_table
 from trainrig.gpu_ops import torch as ours
 
-TARGET = 0.65
 VOCABULARY = 2000
 SIZES = {"hidden_size": 512, "num_hidden_layers": 4, "num_attention_heads": 8}
 
@@ -25,15 +24,10 @@ def llama(targets, dtype=torch.float32):
     return peft.get_peft_model(model, lora).train()
 
 
-# A label, the model, and whether the target applies.
 CASES = [
-    ("every linear layer, float32", lambda: llama("all-linear"), True),
-    (
-        "attention's four projections",
-        lambda: llama(["q_proj", "k_proj", "v_proj", "o_proj"]),
-        False,
-    ),
-    ("every linear layer, bfloat16 base", lambda: llama("all-linear", torch.bfloat16), False),
+    ("every linear layer, float32", lambda: llama("all-linear")),
+    ("attention's four projections", lambda: llama(["q_proj", "k_proj", "v_proj", "o_proj"])),
+    ("every linear layer, bfloat16 base", lambda: llama("all-linear", torch.bfloat16)),
 ]
 
 
@@ -51,7 +45,7 @@ def saved_bytes(model, tokens):
     return sum(sizes.values())
 
 
-def row(label, plain, has_target):
+def row(label, plain):
     tokens = torch.randint(VOCABULARY, (2, 256))
     with warnings.catch_warnings(action="ignore"):
         swapped = ours.swap(copy.deepcopy(plain))
@@ -61,12 +55,11 @@ def row(label, plain, has_target):
     times = interleave(steps, rounds=5)
 
     share = saved["swap_lora"] / saved["torch"]
-    verdict = f", {'meets' if share <= TARGET else 'MISSES'} {TARGET}" if has_target else ""
     return [
         label,
         f"{saved['torch'] / 1e6:.0f} MB",
         f"{saved['swap'] / saved['torch']:.2f}",
-        f"{share:.2f}{verdict}",
+        f"{share:.2f}",
         times["torch"],
         times["torch"] / times["swap_lora"],
     ]
@@ -85,4 +78,4 @@ if __name__ == "__main__":
         "torch's step",
         "speed",
     ]
-    print_table(header, [row(label, build(), has_target) for label, build, has_target in CASES])
+    print_table(header, [row(label, build()) for label, build in CASES])

@@ -35,9 +35,7 @@ class Benchmark:
         dense = x.contiguous()
         times = self.measure({"ours": mine, "torch": theirs, "copy": dense.clone})
         bandwidth = (times["copy"] / times["ours"]).median * passes / 2
-        verdict = "meets" if bandwidth >= 0.9 else "MISSES"
-        speed = (times["torch"] / times["ours"]).at_least(1)
-        return [label, times["ours"], f"{bandwidth:.0%}, {verdict} 90%", speed]
+        return [label, times["ours"], f"{bandwidth:.0%}", times["torch"] / times["ours"]]
 
     def plain_row(self, label, name, x):
         return self.row(

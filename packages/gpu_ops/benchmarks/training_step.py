@@ -5,7 +5,7 @@ random weights. torch's step with no dropout at all shows how much there is to g
 run only those. With --avx2, both torch and we use nothing newer.
 """
 
-from _avx2 import ONLY_AVX2  # isort: skip
+from _avx2 import ONLY_AVX2  # noqa: F401  # isort: skip
 
 import argparse
 import contextlib
@@ -36,20 +36,17 @@ class Case(NamedTuple):
     build: object
     tokens: tuple[int, int]
     precision: str  # "float32", "bfloat16" for weights and all, or "autocast" to bfloat16
-    target: float | None = None
-    avx2_target: float | None = None
-    memory_target: float | None = None
     fused_adamw: bool = True  # as in Hugging Face's Trainer; torch's default is not fused
 
 
 CASES = {
-    "bert": Case(bert_small, (2, 512), "float32", 1.3, avx2_target=1.2, memory_target=0.45),
-    "bert-bfloat16": Case(bert_small, (2, 512), "bfloat16", 1.8, 1.3, memory_target=0.45),
-    "bert-autocast": Case(bert_small, (2, 512), "autocast", 1.8, 1.3, memory_target=0.45),
-    "bert-short": Case(bert_small, (8, 128), "float32", 1.25),
-    "bert-unfused-adamw": Case(bert_small, (2, 512), "float32", 1.3, 1.2, 0.45, fused_adamw=False),
-    "distilgpt2": Case(distilgpt2, (1, 1024), "float32", 1.3),
-    "distilgpt2-short": Case(distilgpt2, (2, 256), "float32", 1.3),
+    "bert": Case(bert_small, (2, 512), "float32"),
+    "bert-bfloat16": Case(bert_small, (2, 512), "bfloat16"),
+    "bert-autocast": Case(bert_small, (2, 512), "autocast"),
+    "bert-short": Case(bert_small, (8, 128), "float32"),
+    "bert-unfused-adamw": Case(bert_small, (2, 512), "float32", fused_adamw=False),
+    "distilgpt2": Case(distilgpt2, (1, 1024), "float32"),
+    "distilgpt2-short": Case(distilgpt2, (2, 256), "float32"),
 }
 
 
@@ -106,22 +103,17 @@ def measure(name, *, compiled, both, rounds):
     case = CASES[name]
     steps = make_steps(case, compiled=compiled, both=both)
     times = interleave(steps, rounds=rounds, warmup=1)
-    speed = times["torch"] / times["ours"]
-    target = case.avx2_target if ONLY_AVX2 else case.target
     row = [
         f"{name}, {case.tokens[0]} x {case.tokens[1]}",
         times["torch"],
-        speed.at_least(target) if target else speed,
+        times["torch"] / times["ours"],
     ]
     if compiled:
-        against_compile = (times["compile"] / times["ours"]).at_least(1)
+        against_compile = times["compile"] / times["ours"]
         return [*row, against_compile, times["torch"] / times["both"] if both else ""]
 
     before, after = peak_bytes(steps["torch"]), peak_bytes(steps["ours"])
     memory = f"{after / before:.2f} ({before / 1e6:.0f} MB to {after / 1e6:.0f} MB)"
-    if case.memory_target:
-        verdict = "meets" if after / before <= case.memory_target else "MISSES"
-        memory += f", {verdict} {case.memory_target}"
     return [*row, times["torch"] / times["no dropout"], memory]
 
 

@@ -1,53 +1,72 @@
-"""Trains a small CNN on handwritten digits with seeded dropout, and compares that with torch's."""
+"""Trains a small transformer on handwritten digits with and without `enable()`, and times both."""
 
 import argparse
+import contextlib
 import copy
 import statistics
 import time
-from functools import partial
 
 import torch
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from torch import nn
 
-from trainrig import gpu_ops
-from trainrig.gpu_ops.torch import dropout, swap
+from trainrig.gpu_ops.torch import attention_kernel, enable
+
+PIXELS, WIDTH, LAYERS = 64, 64, 2
+BATCH, STEPS_PER_ROUND, ROUNDS = 32, 10, 12
 
 
-def network():
-    return nn.Sequential(
-        *(nn.Conv2d(1, 32, 3, padding=1), nn.ReLU(), nn.Conv2d(32, 64, 3, padding=1), nn.ReLU()),
-        *(nn.MaxPool2d(2), nn.Dropout2d(0.1), nn.Flatten()),
-        *(nn.Linear(1024, 128), nn.ReLU(), nn.Dropout(0.25), nn.Linear(128, 10)),
-    )
+class PixelTransformer(nn.Module):
+    """Reads an image as a sequence of pixels. It is plain torch, with torch's default dropout."""
+
+    def __init__(self):
+        super().__init__()
+        self.blank = nn.Parameter(0.1 * torch.randn(PIXELS, WIDTH))
+        self.ink = nn.Parameter(torch.randn(PIXELS, WIDTH))
+        layer = nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, batch_first=True)
+        self.encoder = nn.TransformerEncoder(layer, LAYERS)
+        self.head = nn.Linear(WIDTH, 10)
+
+    def forward(self, images):
+        tokens = self.blank + images[..., None] * self.ink
+        return self.head(self.encoder(tokens).mean(dim=1))
 
 
-def train(model, images, labels, epochs):
-    optimizer = torch.optim.Adam(model.parameters(), lr=2e-3)
-    for _ in range(epochs):
-        for batch in torch.randperm(len(images)).split(64):
-            optimizer.zero_grad()
-            nn.functional.cross_entropy(model(images[batch]), labels[batch]).backward()
-            optimizer.step()
+class Run:
+    """One model's training. All of it happens inside `switch()`."""
 
+    def __init__(self, model, switch):
+        self.model = model
+        self.switch = switch
+        self.optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3)
+        self.step_times = []
 
-def milliseconds(layers, x):
-    """The median time of forward and backward for each layer, taking turns."""
-    times, grad = [[] for _ in layers], torch.ones_like(x)
-    for _ in range(51):
-        for layer, samples in zip(layers, times, strict=True):
-            start = time.perf_counter()
-            torch.autograd.grad(layer(x), x, grad)
-            samples.append(1e3 * (time.perf_counter() - start))
-    return [statistics.median(samples) for samples in times]
+    def train_round(self, batches):
+        start = time.perf_counter()
+        with self.switch():
+            for images, labels in batches:
+                nn.functional.cross_entropy(self.model(images), labels).backward()
+                self.optimizer.step()
+                self.optimizer.zero_grad()
+        self.step_times.append((time.perf_counter() - start) / len(batches))
 
+    def saved_bytes(self, images):
+        """Return what a forward pass keeps for the backward pass, apart from the weights."""
+        saved = []  # holding each tensor keeps its address from being used again
+        with self.switch(), torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+            self.model(images)
+        sizes = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in saved}
+        for parameter in self.model.parameters():
+            sizes.pop(parameter.data_ptr(), None)
+        return sum(sizes.values())
 
-def saved_bytes(layer, x):
-    sizes = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.nbytes), lambda t: t):
-        layer(x)
-    return sum(sizes)
+    @torch.no_grad()
+    def accuracy(self, images, labels):
+        self.model.eval()
+        guesses = self.model(images).argmax(dim=1)
+        self.model.train()
+        return (guesses == labels).float().mean().item()
 
 
 def main():
@@ -56,35 +75,36 @@ def main():
     parser.parse_args()
     torch.manual_seed(0)
     digits = load_digits()
-    arrays = (digits.images[:, None] / 16).astype("float32"), digits.target
-    x, x_test, y, y_test = map(torch.from_numpy, train_test_split(*arrays, random_state=0))
+    arrays = train_test_split((digits.data / 16).astype("float32"), digits.target, random_state=0)
+    images, test_images, labels, test_labels = map(torch.from_numpy, arrays)
 
-    original = network()
-    model = swap(copy.deepcopy(original))
-    train(model, x, y, epochs=10)
-    accuracy = (model.eval()(x_test).argmax(1) == y_test).float().mean()
-    print(f"Accuracy on {len(y_test)} unseen digits: {accuracy:.1%}. Kernel: {gpu_ops.kernel(x)}.")
+    model = PixelTransformer()
+    plain, enabled = Run(copy.deepcopy(model), contextlib.nullcontext), Run(model, enable)
+    for number in range(ROUNDS):
+        picks = torch.randperm(len(images))[: STEPS_PER_ROUND * BATCH].split(BATCH)
+        batches = [(images[pick], labels[pick]) for pick in picks]
+        # The two take turns to go first, so that a change in the machine's load reaches both.
+        for run in (plain, enabled) if number % 2 else (enabled, plain):
+            run.train_round(batches)
 
-    print(f"\nIts dropout layers on all {len(x)} training digits, forward and backward:")
-    print(f"{'':28}{'ours':>9}{'torch':>10}    tensor bytes saved: ours, torch")
-    for index in (5, 9):
-        activation = model[:index](x).detach().requires_grad_()
-        layers = model[index].train(), original[index]
-        mine, theirs = milliseconds(layers, activation)
-        label = f"{type(layers[0]).__name__} on {'x'.join(map(str, activation.shape))}"
-        saved = ", ".join(f"{saved_bytes(layer, activation):,}" for layer in layers)
-        print(f"{label:28}{mine:6.2f} ms{theirs:7.2f} ms    {saved}")
-    print("Ours keeps an 8-byte seed in place of the mask.")
+    print(f"A transformer of {LAYERS} layers, {WIDTH} wide, reads each digit as {PIXELS} pixels.")
+    print(f"Two copies take turns on the same {ROUNDS * STEPS_PER_ROUND} batches of {BATCH}.\n")
+    print(f"{'':10}{'step':>10}{'saved for backward':>21}{'unseen digits right':>22}")
+    saved = {run: run.saved_bytes(images[:BATCH]) for run in (plain, enabled)}
+    for name, run in (("torch", plain), ("enable()", enabled)):
+        milliseconds = 1e3 * statistics.median(run.step_times)
+        accuracy = run.accuracy(test_images, test_labels)
+        print(f"{name:10}{milliseconds:7.1f} ms{saved[run] / 1e6:18.1f} MB{accuracy:22.1%}")
 
-    maps = model[:4](x).detach()
-    drop, (top, bottom) = partial(dropout, p=0.1, seed=7), maps.chunk(2)
-    others = {
-        "NumPy": torch.from_numpy(gpu_ops.dropout(maps.numpy(), 0.1, seed=7)),
-        "channels_last": drop(maps.to(memory_format=torch.channels_last)),
-        "two shards": torch.cat([drop(top), drop(bottom, offset=top.numel())]),
-    }
-    print(f"\nWith seed=7 on {maps.numel():,} activations, values that differ from a plain call:")
-    print(", ".join(f"{name} {(out != drop(maps)).sum()}" for name, out in others.items()))
+    speeds = [a / b for a, b in zip(plain.step_times, enabled.step_times, strict=True)]
+    low, median, high = statistics.quantiles(speeds, n=4)
+    print(
+        f"\nThe whole step is {median:.2f} times as fast (quartiles of {ROUNDS} rounds: "
+        f"{low:.2f} to {high:.2f}),\nand saves {saved[enabled] / saved[plain]:.2f} of the bytes."
+    )
+    with enable() as handle:
+        model(images[:BATCH])
+    print(f"\nIn one forward pass, with the {attention_kernel(images)} kernel:\n{handle}")
 
 
 if __name__ == "__main__":

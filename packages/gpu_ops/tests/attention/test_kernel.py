@@ -31,8 +31,6 @@ def test_generated_cases(attention_isa, dtype):
 
 
 def test_every_instruction_set_that_linux_reports_is_offered():
-    if not Path("/proc/cpuinfo").exists():
-        pytest.skip("needs /proc/cpuinfo")
     flags = set(re.findall(r"\w+", Path("/proc/cpuinfo").read_text()))
     needs = {"avx512_bf16": "avx512_bf16", "avx512": "avx512vl", "avx2": "avx2"}
     expected = [name for name, flag in needs.items() if flag in flags]

@@ -22,6 +22,25 @@ def test_the_operators_keep_their_names_and_arguments():
         assert str(getattr(torch.ops.trainrig, name).default._schema) == schema
 
 
+def test_so_do_the_operators_that_came_later():
+    attention = (
+        "Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? seed_tensor, SymInt seed, "
+        "SymInt offset, float p, bool causal, float? scale"
+    )
+    schemas = {
+        "attention": f"({attention}) -> Tensor",
+        "attention_backward": (
+            f"(Tensor out_grad, bool bias_needs_grad, {attention}) "
+            "-> (Tensor, Tensor, Tensor, Tensor)"
+        ),
+        "dropout_parts": (
+            "(Tensor x, Tensor seeds, SymInt offset, float p, int[] axes, SymInt[] whole) -> Tensor"
+        ),
+    }
+    for name, schema in schemas.items():
+        assert str(getattr(torch.ops.trainrig, name).default._schema) == f"trainrig::{name}{schema}"
+
+
 def test_a_swapped_model_saved_whole_trains():
     model = torch.load(FOLDER / "swapped_model.pt", weights_only=False)
     assert [type(model[1]), type(model[3])] == [ours.Dropout2d, ours.Dropout]

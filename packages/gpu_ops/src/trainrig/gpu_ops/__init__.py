@@ -1,21 +1,23 @@
-"""Dropout that replays a seed instead of storing a mask, on NumPy and CuPy arrays.
+"""Dropout that computes its mask from a seed, and stores nothing else for the backward pass.
 
-The same masks come from `trainrig.gpu_ops.torch`, `trainrig.gpu_ops.jax` and, in Hetu's graph
-interface, `trainrig.gpu_ops.graph`.
+The functions here take NumPy and CuPy arrays. The same masks come from `trainrig.gpu_ops.torch`,
+`trainrig.gpu_ops.jax` and, in Hetu's graph interface, `trainrig.gpu_ops.graph`. Each of those is
+imported at its first use, as in `gpu_ops.torch.enable()`.
 
-How a call flows:
-
-1. A *front end* (`_arrays`, `torch/`, `jax/`, `graph`) checks the arguments with `_checks`.
-2. It reduces the call to a `_job.Job`, a seed, an offset and the addresses of its arrays.
-3. A *kernel* computes `residual + dropout(x + bias)` on those. `_cpu` picks the C extension
-   (`csrc/`) or `_numpy_kernel`; `_cuda` launches `kernels/dropout.cu` as `_cuda_plan` says.
-
-Every kernel follows `_rule`, whose terms the whole package uses:
-
-- A *unit* is what is kept or dropped as a whole: an element, a channel or a sample.
-- The *offset* is the number of an array's first unit. The others follow in row-major order.
-- A *block* is eight consecutive units, which one run of the Philox generator decides.
+A *unit* is what is kept or dropped as a whole: an element, a channel or a sample. Units are
+numbered in row-major order, starting from `offset`. Whether one is kept depends only on its number,
+on `p` and on the seed, and never on the device, layout, dtype, thread count or framework.
 """
+
+# How a call flows:
+#
+# 1. A front end (`_arrays`, `torch/`, `jax/`, `graph`) checks the arguments with `_checks`.
+# 2. It reduces the call to a `_job.Job`, a seed, an offset and the addresses of its arrays.
+# 3. A kernel computes `residual + dropout(x + bias)` on those. `_cpu` picks the C extension
+#    (`csrc/`) or `_numpy_kernel`; `_cuda` launches `kernels/dropout.cu` as `_cuda_plan` says.
+#
+# Every kernel follows `_rule`. A *block* is eight consecutive units, which one run of the Philox
+# generator decides.
 
 import importlib as _importlib
 import typing as _typing

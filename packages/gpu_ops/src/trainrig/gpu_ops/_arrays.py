@@ -27,19 +27,38 @@ _THREADS_FROM_BYTES = 2**20
 def dropout(x: Array, p: float, *, seed: int, offset: int = 0, out: Array | None = None) -> Array:
     """Zero each element with probability `p`, and multiply the others by 1 / (1 - p).
 
-    `x` is a NumPy or CuPy array of float16, bfloat16, float32 or float64, in any layout. The mask
-    depends only on `p`, `seed` and `offset` plus the element's row-major position, so the same call
-    on a gradient is the backward pass. The result is laid out like `x`, or goes to `out`, which
-    may be `x` itself.
+    The same call on a gradient is the backward pass. A dropped value is 0, even if it was inf or
+    NaN. Every error comes before anything is written.
 
-    >>> dropout(np.ones(8, np.float32), 0.5, seed=0)
-    array([2., 0., 2., 2., 2., 2., 2., 2.], dtype=float32)
+    Args:
+        x: A NumPy or CuPy array with any strides, of float16, bfloat16 (from `ml_dtypes`), float32
+            or float64.
+        p: The probability of dropping, from 0 to 1. It is rounded to a multiple of 1/65536.
+        seed: An integer from 0 to 2**64 - 1. Two calls with one seed share a mask, so give each
+            layer and step its own.
+        offset: The number of the first element. For a shard, the count of elements before it.
+        out: An array to write to, with x's shape, dtype and device. It may be `x` itself.
+
+    Returns:
+        `out`, or a new array that is laid out like `x`.
+
+    Raises:
+        TypeError: An argument has another type or dtype, or `out` is a masked array other than `x`.
+        ValueError: A number is out of range. Or `out` is read-only, has another shape or device, or
+            partly overlaps an input.
+
+    Examples:
+        >>> dropout(np.ones(8, np.float32), 0.5, seed=0)
+        array([2., 0., 2., 2., 2., 2., 2., 2.], dtype=float32)
     """
     return _apply(x, _every_axis(x), p, seed, offset, out)
 
 
 def dropout1d(x: Array, p: float, *, seed: int, offset: int = 0, out: Array | None = None) -> Array:
-    """As `dropout`, for whole channels of (N, C, L); `offset` counts channels."""
+    """As `dropout`, for whole channels of (N, C, L); `offset` counts channels.
+
+    Any other rank raises `ValueError`.
+    """
     _checks.channel_rank(shape_of(x), spatial=1)
     return _apply(x, _CHANNEL_AXES, p, seed, offset, out)
 
@@ -47,15 +66,21 @@ def dropout1d(x: Array, p: float, *, seed: int, offset: int = 0, out: Array | No
 def dropout2d(x: Array, p: float, *, seed: int, offset: int = 0, out: Array | None = None) -> Array:
     """As `dropout`, for whole channels of (N, C, H, W); `offset` counts channels.
 
-    >>> dropout2d(np.ones((1, 4, 5, 5)), 0.5, seed=0).mean(axis=(2, 3))
-    array([[2., 0., 2., 2.]])
+    Any other rank raises `ValueError`.
+
+    Examples:
+        >>> dropout2d(np.ones((1, 4, 5, 5)), 0.5, seed=0).mean(axis=(2, 3))
+        array([[2., 0., 2., 2.]])
     """
     _checks.channel_rank(shape_of(x), spatial=2)
     return _apply(x, _CHANNEL_AXES, p, seed, offset, out)
 
 
 def dropout3d(x: Array, p: float, *, seed: int, offset: int = 0, out: Array | None = None) -> Array:
-    """As `dropout`, for whole channels of (N, C, D, H, W); `offset` counts channels."""
+    """As `dropout`, for whole channels of (N, C, D, H, W); `offset` counts channels.
+
+    Any other rank raises `ValueError`.
+    """
     _checks.channel_rank(shape_of(x), spatial=3)
     return _apply(x, _CHANNEL_AXES, p, seed, offset, out)
 
@@ -78,10 +103,22 @@ def dropout_add(
 ) -> Array:
     """Return `residual + dropout(x + bias)`, bit for bit, in one pass over memory.
 
-    `residual` and `bias` have x's dtype and broadcast to its shape. `out` may be `x` or `residual`.
+    Args:
+        x: As in `dropout`.
+        residual: An array with x's dtype and device, which broadcasts to x's shape.
+        p: As in `dropout`.
+        seed: As in `dropout`.
+        bias: An array like `residual`, or None for no bias.
+        offset: As in `dropout`.
+        out: As in `dropout`. It may also be `residual` itself.
 
-    >>> dropout_add(np.ones(4), np.full(4, 10.0), 0.5, seed=0, bias=np.arange(4.0))
-    array([12., 10., 16., 18.])
+    Raises:
+        TypeError: As in `dropout`, or `residual` or `bias` has another dtype or is a masked array.
+        ValueError: As in `dropout`, or one of them is on another device or does not broadcast.
+
+    Examples:
+        >>> dropout_add(np.ones(4), np.full(4, 10.0), 0.5, seed=0, bias=np.arange(4.0))
+        array([12., 10., 16., 18.])
     """
     shape_of(residual, "residual")  # refuses None, which `_apply` would take for no residual
     return _apply(x, _every_axis(x), p, seed, offset, out, bias=bias, residual=residual)
@@ -92,12 +129,17 @@ def keep_mask(
 ) -> NDArray[np.bool_]:
     """Return a NumPy array that is True for each kept unit.
 
-    `shape` is that of the units: `x.shape` for `dropout`, `(N, C)` for the channel functions and
-    `(N,)` for `drop_path`.
+    Args:
+        shape: That of the units: `x.shape` for `dropout`, `(N, C)` for the channel functions and
+            `(N,)` for `drop_path`.
+        p: As in `dropout`.
+        seed: As in `dropout`.
+        offset: The number of the first unit.
 
-    >>> keep_mask((2, 2), 0.5, seed=0)
-    array([[ True, False],
-           [ True,  True]])
+    Examples:
+        >>> keep_mask((2, 2), 0.5, seed=0)
+        array([[ True, False],
+               [ True,  True]])
     """
     if not isinstance(shape, Sequence):
         shape = (shape,)
@@ -109,13 +151,33 @@ def keep_mask(
 
 
 def kernel(x: object = None) -> str:
-    """Return the name of the kernel that runs on an array or tensor, by default on the CPU.
+    """Return the name of the kernel that drops from `x`.
 
-    The names are "avx512", "avx2", "portable" (C), "numpy" (no C extension), "cuda" and "jax"
-    (pure JAX).
+    | Name | Where it runs |
+    |---|---|
+    | `avx512` | x86-64 CPUs with AVX-512 F, BW, DQ and VL |
+    | `avx2` | other x86-64 CPUs with AVX2 and F16C |
+    | `portable` | other CPUs, in C |
+    | `numpy` | the CPU, where the C extension could not be built |
+    | `cuda` | CuPy arrays and torch's CUDA tensors |
+    | `jax` | JAX arrays on accelerators, on several devices, or without the C extension |
 
-    >>> kernel() in ("avx512", "avx2", "portable", "numpy")
-    True
+    The environment variable `TRAINRIG_GPU_OPS_KERNEL`, read at import, names the best CPU kernel
+    that may be used, for attention too.
+
+    The C kernels release the GIL. On tensors they use `torch.get_num_threads()` of torch's own
+    threads. On other arrays they use `OMP_NUM_THREADS`, or one thread for each core up to 16.
+
+    Args:
+        x: An array or tensor of NumPy, CuPy, torch or JAX. None stands for a NumPy array.
+
+    Raises:
+        TypeError: `x` is no array, or JAX is tracing it.
+        ValueError: `x` is a tensor on a device that has no kernel.
+
+    Examples:
+        >>> kernel() in ("avx512", "avx2", "portable", "numpy")
+        True
     """
     if x is None:
         return _cpu.name

@@ -1,17 +1,20 @@
 """Hetu's graph interface to `dropout2d`, on NumPy and CuPy arrays.
 
-A node holds no values. Its caller gives `compute` the inputs and an array for the output, and
-`gradient` builds further nodes. The forward node remembers its latest seed, from which each of its
-gradient nodes draws the same mask again:
+Make nodes with the three functions, and not with the classes. A node holds no values, and there is
+no executor: the caller gives `compute` the inputs and an array for the output. Unlike Hetu's, the
+nodes also run on the CPU and have gradients of every order.
 
->>> node = dropout2d_op(placeholder_op("x"), keep_prob=0.5)
->>> (gradient,) = node.gradient(placeholder_op("dy"))
->>> ones = np.ones((2, 8, 3, 3))
->>> y, dx = np.empty_like(ones), np.empty_like(ones)
->>> node.compute([ones], y)
->>> gradient.compute([ones], dx)
->>> np.array_equal(y, dx)
-True
+Examples:
+    The forward node remembers its latest seed, from which its gradient nodes get the same mask.
+
+    >>> node = dropout2d_op(placeholder_op("x"), keep_prob=0.5)
+    >>> (gradient,) = node.gradient(placeholder_op("dy"))
+    >>> ones = np.ones((2, 8, 3, 3))
+    >>> y, dx = np.empty_like(ones), np.empty_like(ones)
+    >>> node.compute([ones], y)
+    >>> gradient.compute([ones], dx)
+    >>> np.array_equal(y, dx)
+    True
 """
 
 import abc
@@ -39,7 +42,14 @@ def __dir__() -> list[str]:
 
 
 class Op(abc.ABC):
-    """A node of a graph. `ctx` is carried along; the values decide where the work runs."""
+    """A node of a graph, and the base class for nodes of your own.
+
+    Attributes:
+        inputs: The list of input nodes.
+        ctx: Whatever was passed as `ctx`. It is only carried along, since the values decide where
+            the work runs.
+        name: A name for messages.
+    """
 
     def __init__(self, inputs: Sequence["Op"], ctx: object = None) -> None:
         self.inputs = list(inputs)
@@ -54,9 +64,14 @@ class Op(abc.ABC):
         stream_handle: Any = None,
         inference: bool = False,
     ) -> None:
-        """Write the node's value to `output_val`, on the CUDA stream `stream_handle` if given.
+        """Write the node's value to `output_val`.
 
-        `input_vals` has a value for each of `inputs`. With `inference`, nothing is dropped.
+        Args:
+            input_vals: A list with a NumPy or CuPy array for each of `inputs`.
+            output_val: The array to write to.
+            stream_handle: A CuPy stream, or any object with `__cuda_stream__`, to run on in place
+                of the current one. It is ignored on the CPU.
+            inference: Drop nothing, so that a dropout node copies its input.
         """
 
     @abc.abstractmethod
@@ -69,7 +84,7 @@ class Op(abc.ABC):
 
 
 class PlaceholderOp(Op):
-    """A node whose value is fed in."""
+    """A node whose value is fed in. Its `compute` and `infer_shape` raise `RuntimeError`."""
 
     def __init__(self, name: str, ctx: object = None) -> None:
         super().__init__([], ctx)
@@ -148,8 +163,10 @@ class _MaskedOp(Op):
 class Dropout2dOp(_MaskedOp):
     """Keeps each channel of (N, C, H, W) with probability `keep_prob`.
 
-    Each training `compute` draws a new `seed` from NumPy's global generator, which
-    `numpy.random.seed` resets. Before the first, `seed` is None.
+    Attributes:
+        keep_prob: The probability of keeping a channel.
+        seed: The seed of the latest training `compute`, or None before the first. Each draws a new
+            one from NumPy's global generator, which `numpy.random.seed` resets.
     """
 
     def __init__(self, node_in: Op, keep_prob: float, ctx: object = None) -> None:
@@ -165,7 +182,13 @@ class Dropout2dOp(_MaskedOp):
 
 
 class Dropout2d_GradientOp(_MaskedOp):
-    """Applies the mask of `forward_node`'s latest training `compute` to a gradient."""
+    """Applies the mask of `forward_node`'s latest training `compute` to a gradient.
+
+    Before there has been one, a training `compute` raises `RuntimeError`.
+
+    Attributes:
+        keep_prob: The forward node's probability of keeping a channel.
+    """
 
     def __init__(
         self, node_in: Op, keep_prob: float, forward_node: Dropout2dOp, ctx: object = None
@@ -194,17 +217,34 @@ class Dropout2d_GradientOp(_MaskedOp):
 
 
 def placeholder_op(name: str, ctx: object = None) -> PlaceholderOp:
-    """Return a node whose value is fed in."""
+    """Return a node called `name` whose value is fed in. It carries `ctx` along."""
     return PlaceholderOp(name, ctx)
 
 
 def dropout2d_op(node_in: Op, keep_prob: float, ctx: object = None) -> Dropout2dOp:
-    """Return a node that keeps each channel of `node_in` with probability `keep_prob`."""
+    """Return a node that drops whole channels.
+
+    Args:
+        node_in: The input node, whose value is (N, C, H, W).
+        keep_prob: The probability of keeping a channel, from 0 to 1.
+        ctx: Anything, for the node to carry along.
+    """
     return Dropout2dOp(node_in, keep_prob, ctx)
 
 
 def dropout2d_gradient_op(
     node_in: Op, keep_prob: float, forward_node: Dropout2dOp, ctx: object = None
 ) -> Dropout2d_GradientOp:
-    """Return a node that applies `forward_node`'s mask to the gradient `node_in`."""
+    """Return a node that applies a forward node's mask to a gradient.
+
+    Args:
+        node_in: The node of the output's gradient.
+        keep_prob: The same as `forward_node`'s.
+        forward_node: A node from `dropout2d_op`.
+        ctx: Anything, for the node to carry along.
+
+    Raises:
+        TypeError: `forward_node` is another kind of node.
+        ValueError: Its `keep_prob` differs.
+    """
     return Dropout2d_GradientOp(node_in, keep_prob, forward_node, ctx)

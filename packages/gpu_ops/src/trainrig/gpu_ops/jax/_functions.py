@@ -19,12 +19,27 @@ Integer = int | jax.Array
 def dropout(x: ArrayLike, p: float, *, seed: Integer, offset: Integer = 0) -> jax.Array:
     """Zero each element with probability `p`, and multiply the others by 1 / (1 - p).
 
-    `seed` is an integer below 2**64 or a JAX key; `jax.random.key(7)` means the seed 7. `offset` is
-    the number of the first element. Both may be traced, but `p` may not. Under `vmap`, examples
-    share a mask unless the seed or the offset is mapped too.
+    `seed` and `offset` may be traced, and a traced negative integer wraps around 2**64. Without
+    `jax_enable_x64`, JAX keeps only 32 bits of an integer that goes through `jit` or
+    `jax.random.key`. Give a larger one as a Python integer that is not traced. A seed may also come
+    from `jax.random.wrap_key_data`, given its high and its low half as uint32.
 
-    >>> dropout(jnp.ones(8), 0.5, seed=jax.random.key(0))
-    Array([2., 0., 2., 2., 2., 2., 2., 2.], dtype=float32)
+    Args:
+        x: An array of float16, bfloat16, float32 or float64.
+        p: The probability of dropping, from 0 to 1. It cannot be traced.
+        seed: An integer from 0 to 2**64 - 1, or one JAX key. `jax.random.key(7)` is the seed 7.
+        offset: The number of the first element. For a shard, the count of elements before it.
+
+    Returns:
+        An array with x's shape and dtype.
+
+    Raises:
+        TypeError: An argument has another type or dtype, or `p` is traced.
+        ValueError: A number is out of range, or `seed` holds several keys.
+
+    Examples:
+        >>> dropout(jnp.ones(8), 0.5, seed=jax.random.key(0))
+        Array([2., 0., 2., 2., 2., 2., 2., 2.], dtype=float32)
     """
     x = _floats(x)
     return _drop(x, tuple(range(x.ndim)), p, seed, offset)
@@ -33,7 +48,7 @@ def dropout(x: ArrayLike, p: float, *, seed: Integer, offset: Integer = 0) -> ja
 def dropout1d(
     x: ArrayLike, p: float, *, seed: Integer, offset: Integer = 0, channel_axis: int = 1
 ) -> jax.Array:
-    """As `dropout`, for whole channels of (N, C, L), or of (N, L, C) with `channel_axis=-1`."""
+    """As `dropout2d`, for (N, C, L), or for (N, L, C) with `channel_axis=-1`."""
     x = _floats(x)
     return _drop(x, _channel_axes(x, channel_axis, spatial=1), p, seed, offset)
 
@@ -43,10 +58,12 @@ def dropout2d(
 ) -> jax.Array:
     """As `dropout`, for whole channels of NCHW, or of NHWC with `channel_axis=-1`.
 
-    Both layouts drop the same channels, and `offset` counts channels.
+    Both layouts drop the same channels, and `offset` counts channels. Any other rank, or a
+    `channel_axis` that is the batch's or no axis of `x`, raises `ValueError`.
 
-    >>> dropout2d(jnp.ones((1, 5, 5, 4)), 0.5, seed=0, channel_axis=-1).max(axis=(1, 2))
-    Array([[2., 0., 2., 2.]], dtype=float32)
+    Examples:
+        >>> dropout2d(jnp.ones((1, 5, 5, 4)), 0.5, seed=0, channel_axis=-1).max(axis=(1, 2))
+        Array([[2., 0., 2., 2.]], dtype=float32)
     """
     x = _floats(x)
     return _drop(x, _channel_axes(x, channel_axis, spatial=2), p, seed, offset)
@@ -55,7 +72,7 @@ def dropout2d(
 def dropout3d(
     x: ArrayLike, p: float, *, seed: Integer, offset: Integer = 0, channel_axis: int = 1
 ) -> jax.Array:
-    """As `dropout`, for whole channels of NCDHW, or of NDHWC with `channel_axis=-1`."""
+    """As `dropout2d`, for NCDHW, or for NDHWC with `channel_axis=-1`."""
     x = _floats(x)
     return _drop(x, _channel_axes(x, channel_axis, spatial=3), p, seed, offset)
 
@@ -76,7 +93,20 @@ def dropout_add(
     bias: ArrayLike | None = None,
     offset: Integer = 0,
 ) -> jax.Array:
-    """Return `residual + dropout(x + bias)`. Fusing the additions is left to XLA."""
+    """Return `residual + dropout(x + bias)`. Fusing the additions is left to XLA.
+
+    Args:
+        x: As in `dropout`.
+        residual: An array of floats that broadcasts to x's shape. Mixed dtypes promote as usual.
+        p: As in `dropout`.
+        seed: As in `dropout`.
+        bias: An array like `residual`, or None for no bias.
+        offset: As in `dropout`.
+
+    Raises:
+        TypeError: As in `dropout`.
+        ValueError: As in `dropout`, or `residual` or `bias` does not broadcast.
+    """
     x, residual = _floats(x), _floats(residual)
     _checks.broadcasts("residual", residual.shape, x.shape)
     # Ranks are raised explicitly, for programs that set jax_numpy_rank_promotion to "raise".

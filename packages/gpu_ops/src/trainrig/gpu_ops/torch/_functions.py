@@ -35,12 +35,41 @@ def dropout(
 ) -> Tensor:
     """Zero each element with probability `p`, and multiply the others by 1 / (1 - p).
 
-    `seed` is an integer below 2**64 or a tensor of one int64; by default torch's generator draws
-    it. `offset` is the number of the first element, which makes a shard's mask part of the whole's.
     Unlike in torch, a dropped inf or NaN becomes 0, and the backward pass keeps only the seed.
 
-    >>> dropout(torch.ones(8), 0.5, seed=0)
-    tensor([2., 0., 2., 2., 2., 2., 2., 2.])
+    A jagged batch gets the mask of its packed `values()`. It cannot be dropped in place, by channel
+    or by sample.
+
+    A `DTensor` gets the mask of the whole tensor, and keeps its placements, except that a partial
+    sum is completed first. Its shards must have the sizes that `torch.chunk` gives, and a strided
+    shard is gathered and split again. A given seed must be the same on every rank. A drawn one is
+    that of the mesh's first rank, which costs an all-reduce of 8 bytes along each axis of the mesh.
+
+    Args:
+        x: A tensor on the CPU or CUDA with any strides, of float16, bfloat16, float32 or float64.
+            torch calls this argument `input`.
+        p: The probability of dropping, from 0 to 1. It is rounded to a multiple of 1/65536.
+        training: If False, return `x` itself.
+        inplace: Write the result to `x`.
+        seed: An integer from 0 to 2**64 - 1, or a tensor of one int64 whose bits are read as
+            unsigned. With None, torch's CPU generator draws one, so `torch.manual_seed` gives the
+            same masks on every device. For a CUDA tensor under `torch.compile` or graph capture,
+            the CUDA generator draws it.
+        offset: The number of the first element. For a shard, the count of elements before it.
+
+    Returns:
+        A tensor with x's shape and dtype. It is `x` if `inplace` is set or `p` is 0.
+
+    Raises:
+        TypeError: An argument has another type, dtype, layout or device. Or `x` is a `DTensor`
+            under `torch.func`, or the call is being exported to ONNX in training mode.
+        ValueError: A number is out of range, or `inplace` is set and x's elements share memory. Or
+            a `DTensor` has other shards, or needs a drawn seed in compiled code at an
+            `activation_memory_budget` of 0.
+
+    Examples:
+        >>> dropout(torch.ones(8), 0.5, seed=0)
+        tensor([2., 0., 2., 2., 2., 2., 2., 2.])
     """
     if has_torch_function_unary(x):
         return _overridden(dropout, x, p, training, inplace, seed=seed, offset=offset)
@@ -56,7 +85,10 @@ def dropout1d(
     seed: Seed = None,
     offset: int = 0,
 ) -> Tensor:
-    """As `dropout`, for whole channels of (N, C, L) or (C, L); `offset` counts channels."""
+    """As `dropout`, for whole channels of (N, C, L) or (C, L); `offset` counts channels.
+
+    Any other rank raises `ValueError`.
+    """
     if has_torch_function_unary(x):
         return _overridden(dropout1d, x, p, training, inplace, seed=seed, offset=offset)
     return drop(x, _channel_axes(x, spatial=1), p, training, inplace, seed, offset)
@@ -73,7 +105,8 @@ def dropout2d(
 ) -> Tensor:
     """As `dropout`, for whole channels of (N, C, H, W); `offset` counts channels.
 
-    As in torch, a 3-D input is read as (N, C, L), with a warning.
+    As in torch, a 3-D input is read as (N, C, L), with a warning. Any other rank raises
+    `ValueError`.
     """
     if has_torch_function_unary(x):
         return _overridden(dropout2d, x, p, training, inplace, seed=seed, offset=offset)
@@ -91,7 +124,10 @@ def dropout3d(
     seed: Seed = None,
     offset: int = 0,
 ) -> Tensor:
-    """As `dropout`, for whole channels of (N, C, D, H, W) or (C, D, H, W)."""
+    """As `dropout`, for whole channels of (N, C, D, H, W) or (C, D, H, W).
+
+    `offset` counts channels. Any other rank raises `ValueError`.
+    """
     if has_torch_function_unary(x):
         return _overridden(dropout3d, x, p, training, inplace, seed=seed, offset=offset)
     return drop(x, _channel_axes(x, spatial=3), p, training, inplace, seed, offset)
@@ -127,11 +163,25 @@ def dropout_add(
 ) -> Tensor:
     """Return `residual + dropout(x + bias)`, bit for bit, in one pass over memory.
 
-    `residual` and `bias` broadcast to x's shape, and `inplace` overwrites `x`. Mixed dtypes, as
-    under autocast, promote as in that expression and take its separate passes.
+    Mixed dtypes, as under autocast, promote as in that expression and take its separate passes.
 
-    >>> dropout_add(torch.ones(4), torch.full((4,), 10.0), 0.5, seed=0)
-    tensor([12., 10., 12., 12.])
+    Args:
+        x: As in `dropout`.
+        residual: A tensor of floats on x's device, which broadcasts to x's shape.
+        p: As in `dropout`.
+        training: If False, only add.
+        inplace: Write the result to `x`.
+        bias: A tensor like `residual`, or None for no bias.
+        seed: As in `dropout`.
+        offset: As in `dropout`.
+
+    Raises:
+        TypeError: As in `dropout`, also for `residual` and `bias`.
+        ValueError: As in `dropout`, or one of them is on another device or does not broadcast.
+
+    Examples:
+        >>> dropout_add(torch.ones(4), torch.full((4,), 10.0), 0.5, seed=0)
+        tensor([12., 10., 12., 12.])
     """
     if has_torch_function_unary(x):
         arguments = (x, residual, p, training, inplace)

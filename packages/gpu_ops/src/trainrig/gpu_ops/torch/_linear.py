@@ -34,14 +34,30 @@ def dropout_linear(
     *,
     seed: Seed = None,
 ) -> Tensor:
-    """Return `F.linear(dropout(x, p, training, seed=seed), weight, bias)`.
+    """Return `F.linear(dropout(x), weight, bias)`, without saving the dropped copy of `x`.
 
-    The backward pass keeps `x` itself and the seed, and never the dropped copy or a mask. So `x`
-    must not be overwritten before it. Under `torch.func`, forward-mode derivatives, `torch.export`
-    and `torch.jit.trace`, this is the plain expression, which does save the copy.
+    The backward pass keeps `x` itself and the seed, and drops `x` again. That saves memory wherever
+    `x` is kept anyway, or several layers read it. Autograd raises if `x` is overwritten before
+    then.
 
-    >>> dropout_linear(torch.ones(1, 4), torch.ones(2, 4), p=0.5, seed=0)
-    tensor([[6., 6.]])
+    The copy is saved after all under `torch.func`, forward-mode derivatives, `torch.export` and
+    `torch.jit.trace`, and for a jagged batch.
+
+    Args:
+        x: As in `dropout`, of shape (..., features).
+        weight: As in `F.linear`.
+        bias: As in `F.linear`.
+        p: As in `dropout`.
+        training: If False, drop nothing.
+        seed: As in `dropout`.
+
+    Raises:
+        TypeError: As in `dropout`.
+        ValueError: As in `dropout`.
+
+    Examples:
+        >>> dropout_linear(torch.ones(1, 4), torch.ones(2, 4), p=0.5, seed=0)
+        tensor([[6., 6.]])
     """
     if has_torch_function_variadic(x, weight, bias):
         arguments = (x, weight, bias, p, training)

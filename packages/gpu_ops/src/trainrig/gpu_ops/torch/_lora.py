@@ -67,11 +67,23 @@ def _origin(dropped: Tensor) -> _linear.Origin | None:
 
 
 def swap_lora(model: Model) -> Model:
-    """Make a PEFT model's LoRA adapters drop as `dropout_linear` does, in place, and return it.
+    """Make a PEFT model's LoRA adapters drop as `dropout_linear` does, in place.
 
-    The numbers are those of `swap`. Parameters, hooks and the state dict stay, so adapters save,
-    load and merge as before. A warning names those that it cannot serve, such as convolutions.
-    Call it again after adding an adapter.
+    The numbers are those of `swap`, with DoRA too. Parameters, hooks and the state dict stay, so
+    adapters save, load and merge as before. The base model's own dropout is left alone.
+
+    A warning counts the adapters that are not a plain `nn.Dropout` and `nn.Linear`, such as
+    convolutions and AdaLoRA's, and names the first. An adapter also saves its dropped input after
+    all if a hook changes that tensor between its two modules.
+
+    Args:
+        model: A model that PEFT has adapted. Call this again after adding an adapter.
+
+    Returns:
+        The same model.
+
+    Raises:
+        TypeError: `model` is not a `torch.nn.Module`.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"swap_lora expected a torch.nn.Module, got {type(model).__name__}")

@@ -7,7 +7,6 @@ A swapped model has to go wherever the original went. Where our kernel cannot fo
 TorchScript or onto a sparse tensor, a module that was given no seed runs torch's dropout instead.
 """
 
-import sys
 import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -35,6 +34,7 @@ class _Seeded(nn.Module):
     _torch_forward: Callable[..., Tensor]
 
     def forward(self, input: Tensor, *, seed: Seed = None, offset: int = 0) -> Tensor:
+        """Drop from `input` in training mode. `seed` and `offset` are as in `dropout`."""
         if isinstance(input, fx.Proxy) and (node := self._fx_node(input, seed, offset)) is not None:
             return node
         try:
@@ -69,7 +69,8 @@ class _Seeded(nn.Module):
         if not path or type(self).forward is not _Seeded.forward:
             return None
         options = {"seed": seed, "offset": offset}
-        if isinstance(self, nn.Dropout) and seed is None and offset == 0 and _is_quantizing(tracer):
+        is_like_torchs = isinstance(self, nn.Dropout) and seed is None and offset == 0
+        if is_like_torchs and _private.is_quantizing(tracer):
             _warn_of_torchs_masks("in a model prepared for quantization")
             path, options = f"{path}._torch_module", {}
         return cast(Tensor, tracer.create_proxy("call_module", path, (input,), options))
@@ -112,11 +113,6 @@ def _is_refusal(error: Exception, input: object) -> bool:
     return is_foreign or isinstance(error, (TypeError, NotImplementedError))
 
 
-def _is_quantizing(tracer: object) -> bool:
-    module = sys.modules.get("torch.ao.quantization.fx.tracer")
-    return module is not None and isinstance(tracer, module.QuantizationTracer)
-
-
 @_private.runs_while_compiling
 def _warn_of_torchs_masks(where: str, reason: object = None) -> None:
     message = f"trainrig's dropout modules run torch's own dropout {where}"
@@ -152,7 +148,24 @@ def _with_deprecated_ranks(
 
 
 class Dropout(_Seeded, nn.Dropout):
-    """`torch.nn.Dropout` on our `dropout`. A call may pass `seed` and `offset`."""
+    """A subclass of `torch.nn.Dropout` that runs `dropout`. A call may pass `seed` and `offset`.
+
+    Where the kernel cannot follow, these modules run torch's dropout, with torch's masks, and warn
+    in training mode. A call that passes `seed` or `offset` is refused there instead.
+
+    | Where | What happens |
+    |---|---|
+    | `torch.jit.script` | The scripted model has only torch's operators. The original stays. |
+    | FX quantization | The prepared model has `nn.Dropout` in place of `Dropout`. |
+    | ONNX export in training mode | The file has ONNX's `Dropout`. |
+    | other devices, layouts and tensor subclasses | torch's dropout runs, if it takes them. |
+
+    `Dropout` returns a quantized tensor as it is, with no warning, as a converted model does.
+
+    Attributes:
+        p: The probability of dropping. The constructor's first argument, 0.5 by default.
+        inplace: Whether to write to the input. Its second argument, False by default.
+    """
 
     _drop = staticmethod(_functions.dropout)
 
@@ -168,7 +181,7 @@ class Dropout(_Seeded, nn.Dropout):
 
 
 class Dropout1d(_Seeded, nn.Dropout1d):
-    """`torch.nn.Dropout1d` on our `dropout1d`. A call may pass `seed` and `offset`."""
+    """As `Dropout`, but a subclass of `torch.nn.Dropout1d` that runs `dropout1d`."""
 
     _drop = staticmethod(_functions.dropout1d)
 
@@ -177,7 +190,10 @@ class Dropout1d(_Seeded, nn.Dropout1d):
 
 
 class Dropout2d(_Seeded, nn.Dropout2d):
-    """`torch.nn.Dropout2d` on our `dropout2d`. A call may pass `seed` and `offset`."""
+    """As `Dropout`, but a subclass of `torch.nn.Dropout2d` that runs `dropout2d`.
+
+    It also takes the ranks that torch deprecates, reads them as torch does, and warns.
+    """
 
     _drop = staticmethod(
         _with_deprecated_ranks(_functions.dropout2d, spatial=2, axes=(0, 1), reading="(N, C, ...)")
@@ -188,7 +204,10 @@ class Dropout2d(_Seeded, nn.Dropout2d):
 
 
 class Dropout3d(_Seeded, nn.Dropout3d):
-    """`torch.nn.Dropout3d` on our `dropout3d`. A call may pass `seed` and `offset`."""
+    """As `Dropout`, but a subclass of `torch.nn.Dropout3d` that runs `dropout3d`.
+
+    It also takes the ranks that torch deprecates, reads them as torch does, and warns.
+    """
 
     _drop = staticmethod(
         _with_deprecated_ranks(_functions.dropout3d, spatial=3, axes=(0,), reading="(C, ...)")
@@ -199,7 +218,12 @@ class Dropout3d(_Seeded, nn.Dropout3d):
 
 
 class DropPath(_Seeded):
-    """Stochastic depth: drops whole samples with probability `p` while training."""
+    """Stochastic depth: as `Dropout`, but runs `drop_path`, which drops whole samples.
+
+    Attributes:
+        p: The probability of dropping a sample.
+        inplace: Whether to write to the input.
+    """
 
     _drop = staticmethod(_functions.drop_path)
 
@@ -229,16 +253,29 @@ _REPLACEMENTS: dict[type, type] = {
 
 
 def swap(model: Model) -> Model:
-    """Turn the model's `torch.nn` dropout modules into ours, in place, and return the model.
+    """Turn the model's `torch.nn` dropout modules into this package's, in place.
 
     Each module keeps its identity, settings, mode and hooks, and the state dict does not change.
-    Subclasses and modules with a replaced `forward` are left alone, with a warning. Calls of
-    `torch.nn.functional.dropout` and the dropout inside attention stay torch's, and a warning names
-    the modules whose code has them. `enable` reaches those too.
 
-    >>> model = swap(nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.1)))
-    >>> type(model[1]) is Dropout
-    True
+    A warning names what stays torch's: subclasses, modules with a replaced `forward`, calls of
+    `F.dropout`, and the dropout inside attention or `nn.LSTM`. `swap` does not run the model. It
+    reads each module's rates, and the code of its `forward` and of the methods and functions in the
+    same file that this names. A call elsewhere goes unreported. `enable` reaches all of those, and
+    counts what really ran.
+
+    Args:
+        model: Any module.
+
+    Returns:
+        The same model.
+
+    Raises:
+        TypeError: `model` is not a `torch.nn.Module`.
+
+    Examples:
+        >>> model = swap(nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.1)))
+        >>> type(model[1]) is Dropout
+        True
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"swap expected a torch.nn.Module, got {type(model).__name__}")

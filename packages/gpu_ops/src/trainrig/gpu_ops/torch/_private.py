@@ -7,6 +7,7 @@ an error that names torch's version. The `try` blocks cost a call nothing, unlik
 import contextlib
 import ctypes
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -224,6 +225,17 @@ def jagged_like(batch: Any, values: torch.Tensor) -> torch.Tensor:
     return torch.nested.nested_tensor_from_jagged(
         values, batch.offsets(), batch.lengths(), jagged_dim, shortest, longest
     )
+
+
+def wraps_other_tensors(tensor: torch.Tensor | None) -> bool:
+    """Return whether this is a subclass that holds its values in other tensors, as DTensor does."""
+    return hasattr(tensor, "__tensor_flatten__")
+
+
+def is_quantizing(tracer: object) -> bool:
+    """Return whether an FX tracer is the one that prepares a model for quantization."""
+    module = sys.modules.get("torch.ao.quantization.fx.tracer")
+    return module is not None and isinstance(tracer, module.QuantizationTracer)
 
 
 def compiler_saves_nothing() -> bool:

@@ -26,20 +26,47 @@ def scaled_dot_product_attention(
     seed: Seed = None,
     offset: int = 0,
 ) -> Tensor:
-    """As torch's function, with our `dropout` on the weights, which are (..., queries, keys).
+    """As torch's function, with `dropout` on the weights, which are (..., queries, keys).
 
     On the CPU in float32, bfloat16 and float16, one kernel does it all, and the backward pass keeps
     only the inputs and the seed. Anything else gets the same mask from plain operations, which keep
-    the weights; `attention_kernel` says which runs. With a `dropout_p` of 0 this is torch's own.
+    the weights; `attention_kernel` says which runs. `FlopCounterMode` counts either.
 
-    `seed` and `offset` are as in `dropout`. A query whose keys are all masked gets zeros. Unlike in
-    torch, `attn_mask` and `is_causal` may be given together.
+    The kernel does its sums and its softmax in float32, and a weight below 2**-100 of its row's
+    largest counts as 0. It gives the same bits on every run with one CPU and thread count. Its
+    working memory grows with the keys, and not with queries times keys. The exception is the
+    gradient of an `attn_mask` with a row for each query, which briefly needs a float32 tensor of
+    the weights' shape.
 
-    Here the 8 keys weigh the same, and each has a column of the values to itself:
+    Args:
+        query: A dense tensor of (..., queries, width), with any strides.
+        key: A tensor of (..., keys, width). The leading axes of all three broadcast.
+        value: A tensor of (..., keys, any width).
+        attn_mask: Booleans that are True where a query sees a key, a `CausalBias`, or numbers to
+            add to the scores, in float32 or the query's dtype. Those may need a gradient.
+        dropout_p: The probability of dropping a weight. At 0, torch's own function runs, unless
+            both `attn_mask` and `is_causal` are given.
+        is_causal: Let query `i` see only keys 0 to `i`. Unlike in torch, it may come with an
+            `attn_mask`.
+        scale: The factor for the scores. None means 1 / sqrt(width).
+        enable_gqa: Allow fewer heads of keys and values than of queries.
+        seed: As in `dropout`.
+        offset: The number of the first weight.
 
-    >>> query, key, value = torch.zeros(1, 4), torch.zeros(8, 4), torch.eye(8)
-    >>> 8 * scaled_dot_product_attention(query, key, value, dropout_p=0.5, seed=0)
-    tensor([[2., 0., 2., 2., 2., 2., 2., 2.]])
+    Returns:
+        A tensor of (..., queries, the value's width), contiguous if the kernel made it. A query
+            that sees no key gets zeros, and gradients of zero.
+
+    Raises:
+        TypeError: A tensor is nested or sparse, or the dtypes do not go together.
+        ValueError: The shapes or devices do not go together, or a number is out of range.
+
+    Examples:
+        Here the 8 keys weigh the same, and each has a column of the values to itself.
+
+        >>> query, key, value = torch.zeros(1, 4), torch.zeros(8, 4), torch.eye(8)
+        >>> 8 * scaled_dot_product_attention(query, key, value, dropout_p=0.5, seed=0)
+        tensor([[2., 0., 2., 2., 2., 2., 2., 2.]])
     """
     if attn_mask is not None:
         attn_mask = _with_values(attn_mask, query)
@@ -75,13 +102,26 @@ def scaled_dot_product_attention(
 
 
 def attention_kernel(query: Tensor | None = None) -> str:
-    """Return what runs attention with dropout on `query`, or on a bfloat16 tensor on the CPU.
+    """Return the name of what runs attention with dropout on `query`.
 
-    That is "avx512_bf16", "avx512", "avx2" or "portable" for the fused kernel, and "unfused" for
-    plain operations.
+    | Name | Where it runs |
+    |---|---|
+    | `avx512_bf16` | bfloat16 tensors, on CPUs with AVX-512's bfloat16 instructions |
+    | `avx512` | CPUs with AVX-512 F, BW, DQ and VL |
+    | `avx2` | other x86-64 CPUs with AVX2, FMA and F16C |
+    | `portable` | other CPUs, in C |
+    | `unfused` | anywhere, as plain torch operations that store the weights |
 
-    >>> attention_kernel(torch.ones(2, 2, dtype=torch.float64))
-    'unfused'
+    `avx512_bf16` rounds each product's factors to bfloat16. `unfused` serves float64, CUDA, a
+    `DTensor` or another wrapping subclass, `torch.func`, forward-mode and second derivatives, and
+    an install without the C extension.
+
+    Args:
+        query: A tensor like the one that attention will get. None stands for bfloat16 on the CPU.
+
+    Examples:
+        >>> attention_kernel(torch.ones(2, 2, dtype=torch.float64))
+        'unfused'
     """
     if query is None:
         query = torch.ones(1, 1, dtype=torch.bfloat16, device="cpu")
@@ -105,9 +145,9 @@ def why_not_fused(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None
         return "a tensor is empty"
     if _private.in_transform() or _private.in_forward_mode():
         return "under torch.func or forward-mode differentiation"
-    # A subclass that wraps other tensors, as DTensor does, would not know our operator.
+    # Such a subclass would not know our operator.
     for tensor in (query, key, value, bias):
-        if hasattr(tensor, "__tensor_flatten__"):
+        if _private.wraps_other_tensors(tensor):
             return "a tensor is a subclass that wraps others"
     return None
 

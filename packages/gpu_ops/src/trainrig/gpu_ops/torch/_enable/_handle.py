@@ -29,10 +29,17 @@ class Counts:
 
 
 class EnableHandle:
-    """Keeps our dropout switched on until `close`, or the end of a `with` block.
+    """Keeps `enable` in force until `close`, or the end of a `with` block.
 
-    It counts the calls that had something to drop while it was open, on all threads. Printing it
-    gives a line for each count.
+    It counts the calls of torch's dropout while it is open, on all threads, and printing it gives a
+    line for each count. Calls that drop nothing are not counted, nor are this package's own
+    functions and modules. A call that checkpointing recomputes counts again.
+
+    Compiled calls are counted as torch traces them, which it does several times, and not as they
+    run. Their names end in `traced by torch.compile`.
+
+    A closed handle cannot be entered again (`RuntimeError`), and no handle can be copied or pickled
+    (`TypeError`).
     """
 
     def __init__(self, counts: Counts, on_close: Callable[[], None]) -> None:
@@ -52,7 +59,12 @@ class EnableHandle:
         return {f"{name}: {reason}": count for (name, reason), count in calls if reason is not None}
 
     def close(self) -> None:
-        """Give dropout back to torch, once no other handle is open. The counts stay readable."""
+        """Give dropout back to torch, once no other handle is open. The counts stay readable.
+
+        The kernels stay registered if the process has other threads, or has compiled, checkpointed
+        or dropped under `no_grad` with the switch on. They then pass every call on to torch, for a
+        few microseconds each.
+        """
         self._is_closed = True
         self._on_close()
 

@@ -21,23 +21,51 @@ _CACHE_TAG = "+trainrig.gpu_ops.enable:"
 
 
 def enable(*, cuda: bool = False) -> EnableHandle:
-    """Make torch's dropout ours, in every model and on every thread, until the handle is closed.
+    """Take over torch's dropout, in every model and on every thread, until the handle is closed.
 
-    That covers `nn.Dropout` and `F.dropout`, their channel forms, and the dropout inside
-    `scaled_dot_product_attention`, which becomes our fused attention. Seeds come from torch's CPU
-    generator, so `torch.manual_seed` decides the masks; they are not the masks that torch draws.
+    It registers kernels with torch's dispatcher, so it also reaches callers in C++ and TorchScript,
+    such as `nn.LSTM`. Each call draws its seed from torch's CPU generator.
 
-    A call that we cannot serve goes to torch, and the handle counts it and says why. Code that
-    `torch.compile` has compiled is compiled again for each setting of the switch.
+    | Call | Who runs it |
+    |---|---|
+    | `nn.Dropout`, `F.dropout`, and their `1d`, `2d` and `3d` forms | this package |
+    | `F.scaled_dot_product_attention` with a `dropout_p` | this package's fused attention |
+    | that attention in float64, or on a `DTensor` | torch, with this package's dropout inside |
+    | dropout of a `DTensor` | this package, or torch in compiled code |
+    | alpha dropout, other dtypes, and nested or sparse tensors | torch, counted as declined |
+    | subclasses with `__torch_dispatch__` | torch, counted as declined |
+    | under `torch.func` or `torch.export` | torch, counted as declined |
+    | on the CPU without the C extension | torch, counted as declined |
+    | masks drawn with `bernoulli`, `rand` or `native_dropout` | torch, not counted |
+    | devices other than the CPU and CUDA | torch, not counted |
+
+    Once a scripted model has run, TorchScript's optimiser may turn its dropout into
+    `native_dropout`. `torch.jit.trace` and ONNX export record torch's own operators.
+
+    Checkpointing recomputes a call the way that it first ran, even if the handle has been closed
+    since. That holds for the last 32,768 such calls.
+
+    Compiled code is compiled once with the switch on and once with it off. To keep the two apart
+    in torch's caches on disk, a suffix goes on `torch.compiler.config.cache_key_tag` while the
+    switch is on. Code that was compiled before the kernels were registered is discarded, with
+    `torch.compiler.reset()`.
 
     Args:
-        cuda: Take the dropout of CUDA tensors too, though not their attention. Our CUDA kernels
-            have not run on a GPU.
+        cuda: Take the dropout of CUDA tensors too, though not their attention. That needs the extra
+            `cuda12` or `cuda13`.
 
-    >>> with enable() as handle:
-    ...     out = torch.nn.Dropout(0.5)(torch.ones(8))
-    >>> handle
-    ours: 1 x dropout
+    Returns:
+        A handle, which counts the calls. Handles may nest, and close in any order. Losing one
+            leaves the switch on.
+
+    Raises:
+        RuntimeError: This release of torch has changed a private name that the switch needs.
+
+    Examples:
+        >>> with enable() as handle:
+        ...     out = torch.nn.Dropout(0.5)(torch.ones(8))
+        >>> handle
+        ours: 1 x dropout
     """
     # A compiled step may call this, and torch.compile would warn about each line of the switch.
     handle: EnableHandle = torch.compiler.disable(_open)(("cpu", "cuda") if cuda else ("cpu",))
