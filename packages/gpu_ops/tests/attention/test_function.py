@@ -202,6 +202,8 @@ def test_flops_are_counted():
     assert counter.get_total_flops() == 2 * (2 * 4 * 5 * 7) * (4 * 8 + 3 * 6)
 
 
+# opcheck clones its inputs, and torch 2.16 then warns of its own look at their `grad`.
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [1, 2, 4, 7])
 def test_opcheck(number):

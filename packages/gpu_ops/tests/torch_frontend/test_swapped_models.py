@@ -290,8 +290,10 @@ def test_what_only_torch_serves_goes_to_torch_with_a_warning(kind):
             assert set(run(ours.Dropout()).flatten().tolist()) == {0, 2}
 
 
-def test_compiled_code_falls_back_in_one_graph_and_says_so():
-    compiled = torch.compile(ours.Dropout(), fullgraph=True, backend="eager")
+def test_compiled_code_falls_back_and_says_so():
+    # By 2.16, torch breaks the graph wherever a __torch_function__ turns a call away.
+    in_one_graph = torch.__version__ < "2.14"
+    compiled = torch.compile(ours.Dropout(), fullgraph=in_one_graph, backend="eager")
     with pytest.warns(UserWarning, match=f"{TORCHS_MASKS}.*OnlyTorchsFunction"):
         out = compiled(OnlyTorchsFunction(torch.ones(9, 9)))
     assert set(out.flatten().tolist()) == {0, 2}

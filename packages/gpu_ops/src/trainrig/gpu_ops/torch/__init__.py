@@ -4,8 +4,8 @@ It needs the extra `torch`. `enable` speeds up a model as it is. The functions a
 code that chooses its own seeds, and `swap` puts the modules into an existing model.
 
 They work with higher derivatives, autocast, checkpointing, `torch.compile(fullgraph=True)`,
-`torch.func`, `torch.export`, `torch.fx` and `torch.jit.trace`. In evaluation mode they leave
-nothing in a graph. Some of those have rules of their own:
+`torch.func`, `torch.export`, `torch.fx` and, where torch still has it, `torch.jit.trace`. In
+evaluation mode they leave nothing in a graph. Some of those have rules of their own:
 
 - `p` is a constant of a compiled graph, so each new value compiles again.
 - Compiled code keeps a seed tensor itself. Advance it after the backward pass, since an earlier
