@@ -100,7 +100,8 @@ def main():
     low, median, high = statistics.quantiles(speeds, n=4)
     print(
         f"\nThe whole step is {median:.2f} times as fast (quartiles of {ROUNDS} rounds: "
-        f"{low:.2f} to {high:.2f}),\nand saves {saved[enabled] / saved[plain]:.2f} of the bytes."
+        f"{low:.2f} to {high:.2f}),\n"
+        f"and stores {saved[enabled] / saved[plain]:.2f} as many bytes for the backward pass."
     )
     with enable() as handle:
         model(images[:BATCH])
