@@ -1,6 +1,7 @@
 """The recorder in a plain loop."""
 
 import copy
+import dataclasses
 import math
 import pickle
 import random
@@ -284,12 +285,26 @@ def test_gradients_that_are_rightly_zero_are_seldom_replayed():
     assert (recorder.incidents, len(calls)) == ([], 104)
 
 
-def test_a_packed_sequence_has_no_rows():
+@dataclasses.dataclass
+class Sentences:
+    tokens: object
+
+
+@pytest.mark.parametrize(
+    ("wrap", "unwrap"),
+    [
+        (lambda packed: [packed], lambda batch: batch[0]),
+        (lambda packed: {"tokens": packed}, lambda batch: batch["tokens"]),
+        (Sentences, lambda batch: batch.tokens),
+    ],
+    ids=["list", "dict", "dataclass"],
+)
+def test_a_packed_sequence_has_no_rows(wrap, unwrap):
     model = nn.LSTM(2, 2)
-    batch = nn.utils.rnn.pack_sequence([torch.ones(3, 2), torch.full((2, 2), math.nan)])
+    packed = nn.utils.rnn.pack_sequence([torch.ones(3, 2), torch.full((2, 2), math.nan)])
     recorder = FlightRecorder(model, torch.optim.SGD(model.parameters(), 0.1), None)
     with pytest.raises(NonFiniteError) as raised:
-        recorder.run(summed(lambda batch: model(batch[0])[1][0]), [batch])
+        recorder.run(summed(lambda batch: model(unwrap(batch))[1][0]), wrap(packed))
     assert (raised.value.phase, raised.value.incident.rows) == ("data", None)
 
 

@@ -226,3 +226,20 @@ def test_restore_snapshot_by_hand():
     train(model, optimizer, recorder, 8, first=5)
     assert recorder.restore_snapshot() == 5
     assert_identical([model.state_dict(), optimizer.state_dict()], kept)
+
+
+@pytest.mark.parametrize("library", ["contextlib", "trainrig.profiler"])
+@pytest.mark.parametrize("ruined_update", [0, 3], ids=["copied", "not copied"])
+def test_a_library_around_the_step_is_not_the_line_at_fault(library, ruined_update):
+    wrapper = {"__name__": library}
+    exec("def call(function): function()", wrapper)
+    model = nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    recorder = FlightRecorder(model, optimizer, None)
+    with pytest.raises(NonFiniteError) as raised:
+        for step in range(5):
+            recorder.run(summed(model), torch.ones(3, 2))
+            if step == ruined_update:
+                model.weight.grad.fill_(torch.nan)
+            wrapper["call"](optimizer.step)
+    assert (raised.value.phase, raised.value.incident.finding.filename) == ("optimizer", __file__)

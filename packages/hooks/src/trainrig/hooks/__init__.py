@@ -1,11 +1,31 @@
-"""PyTorch hooks that are right, and that name the op behind a NaN.
+"""PyTorch hooks that name the step, module, op and line behind a NaN.
 
 - `FlightRecorder` catches the bad step of an unattended run, explains it and stores it.
-- `find_nan` names the op and line at the root of a NaN or Inf.
-- `watch` stays on during training, and names the first module that goes bad.
+  `load_incident` opens what it stored.
+- `find_nan` names the op and line at the root of a NaN or Inf, in a step that you can repeat.
+- `watch` stays on during training. It names the first module that goes bad, and tells how the
+  run's values would fit 16 or 8 bits.
 - `compare` finds the layer in which two versions of a model differ.
 - `capture`, `attach` and `edit` keep, observe and replace outputs, inputs and gradients.
 - `HookManager` is a list of callbacks.
+
+You construct only `FlightRecorder` and `HookManager`. The tools return or raise the other classes.
+
+Modules have the names of `named_modules()`, without the prefixes that `torch.compile`, DDP,
+`DataParallel`, FSDP and `checkpoint_wrapper` add. A `pattern` selects among them:
+
+| Pattern | Selects |
+|---|---|
+| `"blocks.3"` | The module of that name; `""` is the model itself |
+| `"*.mlp"`, `"blocks.?"` | The names that match the glob; `*` also matches dots |
+| `nn.Linear` | The instances of the class |
+| `model.fc1` | That module |
+| `lambda name, module: ...` | The modules for which it is true |
+| A list of these | All that any item selects |
+
+Containers without a `forward` are passed over. A pattern or a list item that selects nothing raises
+`ValueError`. A module with two names is hooked once. `capture` lists its calls under each name that
+matched, and the other tools use the first.
 """
 
 from . import _old_paths

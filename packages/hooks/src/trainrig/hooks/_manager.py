@@ -18,18 +18,24 @@ _ABSENT: Any = object()
 
 
 class HookManager:
-    """Hooks that are called in order with a value, as forward hooks of an identity module are.
+    """Hooks that are called in order with a value, as in MS-AMP's class of this name.
 
-    `manager(v)` calls `hook(module, (v,), v)` and `manager(x=v)` calls `hook(module, (), v)`.
-    What a hook returns is ignored; what it raises propagates and skips the later hooks. Hooks may
-    be added and removed from any thread or from inside a hook, with effect from the next call.
+    `manager(v)` calls `hook(module, (v,), v)` and `manager(x=v)` calls `hook(module, (), v)`, where
+    `module` is an `nn.Identity`. What a hook returns is ignored; what it raises propagates and
+    skips the later hooks. Hooks may be added and removed from any thread or from inside a hook,
+    with effect from the next call.
 
-    >>> manager = HookManager()
-    >>> with manager.register_hook(lambda module, args, value: print(value)):
-    ...     manager(3)
-    3
-    >>> manager.hooks, manager.history_counter
-    ({}, 1)
+    Attributes:
+        hooks: The hooks by id, in the order of their calls.
+        history_counter: The next id. No id is used twice.
+
+    Examples:
+        >>> manager = HookManager()
+        >>> with manager.register_hook(lambda module, args, value: print(value)):
+        ...     manager(3)
+        3
+        >>> manager.hooks, manager.history_counter
+        ({}, 1)
     """
 
     def __init__(self) -> None:
@@ -37,7 +43,11 @@ class HookManager:
         self.history_counter = 0
 
     def register_hook(self, fn: Hook) -> "HookHandle":
-        """Add `fn(module, args, value)` after the present hooks."""
+        """Add `fn(module, args, value)` after the present hooks, and return its handle.
+
+        Raises:
+            TypeError: If `fn` is not callable.
+        """
         if not callable(fn):
             raise TypeError(f"expected a callable fn(module, args, value), got {fn!r}")
         with _LOCK:
@@ -47,6 +57,7 @@ class HookManager:
         return HookHandle(self, hook_id)
 
     def __call__(self, value: Any = _ABSENT, /, x: Any = _ABSENT) -> None:
+        """Call each hook with the value. Passing none or both is a `TypeError`."""
         if x is _ABSENT and value is not _ABSENT:
             args: tuple[Any, ...] = (value,)
         elif value is _ABSENT and x is not _ABSENT:
@@ -59,7 +70,12 @@ class HookManager:
 
 
 class HookHandle:
-    """One hook in a `HookManager`. It ends at `close()`, `remove()` or a `with` block's end."""
+    """One hook in a `HookManager`. It ends at `close()`, `remove()` or a `with` block's end.
+
+    Attributes:
+        manager: The manager that holds the hook.
+        hook_id: The hook's key in `manager.hooks`.
+    """
 
     def __init__(self, manager: HookManager, hook_id: int) -> None:
         self.manager = manager

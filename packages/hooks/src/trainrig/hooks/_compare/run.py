@@ -42,10 +42,20 @@ class Layer(NamedTuple):
 
 
 class Comparison:
-    """`records` has a dict per layer, in the order they finished. `culprit` is the worst one.
+    """What `compare` measured. Printing it gives the worst layers as a table.
 
-    `skipped` names the modules that could not be paired. Their error counts as their caller's.
-    `notes` says what else the verdict rests on, or does not cover.
+    Errors are relative L2 norms, or for integers the share that differ. Positions that both models
+    mask are left out.
+
+    Attributes:
+        culprit: The layer whose own error is furthest over its tolerance, or `None`. It is `""` for
+            the model's own code, so test it with `is None`.
+        records: A dict for each layer, in the order in which they finished, with its `module`,
+            `own_error`, `total_error` and `tolerance`. The total error is that of an ordinary run,
+            with all that the layer inherited.
+        skipped: The modules that only one model has, or that differ in shape or in their number of
+            calls. Their error counts as their caller's.
+        notes: What else the verdict rests on or leaves out, in words.
     """
 
     notes: tuple[str, ...] = ()  # for the pickles of release 0.1.0
@@ -89,20 +99,41 @@ def compare(
     tolerance: float | None = None,
     **kwargs: Any,
 ) -> Comparison:
-    """Run two versions of a model on `inputs` and `kwargs`, and find the layer that differs.
+    """Run two versions of a model forward, and find the layer in which they differ.
 
-    Modules are paired by name, without the prefix that a wrapper such as PEFT's adds. A layer's own
-    error is its relative L2 error when it is given the reference's inputs and its children's
-    outputs. `tolerance` is the own error to allow; by default, what rounding to the coarsest dtype
-    explains for that layer. A RuntimeWarning says what a verdict of no culprit does not cover.
+    A layer's own error is its error when it is given the reference's inputs and its children's
+    outputs. Code between the children counts as the parent's. Modules are paired by name. If one
+    model holds a model of the other's class, as a PEFT model does, that prefix is left out, and an
+    adapter counts as part of the layer that it adapts. Both models get the same random state.
 
-    >>> import copy
-    >>> _ = torch.manual_seed(0)
-    >>> reference = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
-    >>> candidate = copy.deepcopy(reference)
-    >>> candidate[1] = nn.Hardtanh()
-    >>> compare(reference, candidate, torch.randn(4, 8)).culprit
-    '1'
+    Args:
+        reference: The model that you trust. Patterns and results use its names.
+        candidate: The model in doubt.
+        *inputs: The models' positional arguments, which are cast and moved to suit each.
+        pattern: The modules to compare. A copy of their inputs and outputs is kept, so a narrower
+            pattern needs less memory.
+        tolerance: The own error to allow. By default it is what rounding to the coarsest dtype
+            explains for each layer. Pass a number for a quantised model.
+        **kwargs: The models' keyword arguments, which are treated as `inputs` are.
+
+    Returns:
+        Each layer's errors, and the culprit if there is one.
+
+    Raises:
+        ValueError: If the pattern selects nothing, the tolerance is negative, or the two outputs
+            have no tensor of the same place and shape.
+
+    Warns:
+        RuntimeWarning: If there is no culprit, but something could not be compared.
+
+    Examples:
+        >>> import copy
+        >>> _ = torch.manual_seed(0)
+        >>> reference = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
+        >>> candidate = copy.deepcopy(reference)
+        >>> candidate[1] = nn.Hardtanh()
+        >>> compare(reference, candidate, torch.randn(4, 8)).culprit
+        '1'
     """
     if tolerance is not None and not tolerance >= 0:  # written so that NaN is refused too
         raise ValueError(f"expected a tolerance of 0 or more, got {tolerance!r}")

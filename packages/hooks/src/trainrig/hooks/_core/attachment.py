@@ -17,7 +17,7 @@ _MOST_NAMES_IN_WARNING = 8
 
 
 class UnfiredHookWarning(UserWarning):
-    """A hook was removed without ever having been called."""
+    """A hook came off without ever having been called. A watch warns only if none was."""
 
 
 UnfiredHookWarning.__module__ = "trainrig.hooks"
@@ -114,7 +114,12 @@ def register(module: nn.Module, hook: Callable[..., Any], *, before: bool) -> Re
 
 
 class Attachment:
-    """Hooks on a model. They come off at `close()` or `remove()`, or when a `with` block ends."""
+    """Hooks on a model. They come off at `close()` or `remove()`, or when a `with` block ends.
+
+    A forward pass made under `attach`, `edit` or `capture` keeps its gradient hooks for a later
+    backward pass. The exception is an output that is a leaf, such as a parameter returned as it is.
+    In a `deepcopy` or a saved copy of the model, the hooks do nothing.
+    """
 
     def __init__(self, modules: dict[str, nn.Module]) -> None:
         self._sites = sites_of(modules)

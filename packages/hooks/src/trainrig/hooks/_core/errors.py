@@ -6,11 +6,15 @@ from .stack import Phase
 
 
 class NonFiniteError(FloatingPointError):
-    """A run met NaN or Inf.
+    """A run met NaN or Inf. `FlightRecorder` and `Watch.check` raise it.
 
-    `module` is the module at fault, or None if the cause lies outside the model. `rank` is None
-    unless the run is distributed. `step` counts from 0, and is None if it is not known. `incident`
-    is a flight recorder's record of what happened, and None from a watch.
+    Attributes:
+        module: The module at fault. It is `""` for the model's own code, and `None` outside it.
+        phase: `"data"`, `"forward"`, `"backward"`, `"optimizer"` or `"communication"`.
+        rank: The rank at fault. It is `None` in a run with one process, and for a recorder's fault
+            that is no one rank's.
+        step: The step, from 0, or `None` if it is not known.
+        incident: The recorder's `Incident`, or `None` from a watch.
     """
 
     module: str | None

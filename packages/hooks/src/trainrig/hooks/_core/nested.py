@@ -85,6 +85,11 @@ def leaves(value: Any, path: Path = ()) -> dict[Path, Any]:
     return found or {path: value}
 
 
+def contains(value: Any, kind: type) -> bool:
+    """Tell whether `value`, or anything in it, is a `kind`, which may be a container itself."""
+    return isinstance(value, kind) or any(contains(item, kind) for _, item in _items(value))
+
+
 def tensors_by_path(value: Any) -> dict[Path, Tensor]:
     """Return the tensors in `value`, by their paths."""
     return {path: leaf for path, leaf in leaves(value).items() if isinstance(leaf, Tensor)}

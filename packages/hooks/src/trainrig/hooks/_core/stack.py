@@ -10,6 +10,11 @@ from .python_private import innermost_frame
 
 Phase = Literal["data", "forward", "backward", "optimizer", "communication"]
 
+# A line in one of these is never the one to show. That goes for all of trainrig, whose profiler
+# wraps an optimizer's step.
+_LIBRARIES = ("torch.", "trainrig.", "contextlib.")
+UNKNOWN_LINE = "<unknown>", 0
+
 
 def frames(innermost: FrameType | None = None) -> Iterator[FrameType]:
     """Yield the frames from `innermost` outwards; by default, from the one that iterates."""
@@ -20,6 +25,20 @@ def frames(innermost: FrameType | None = None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+def is_users(frame: FrameType) -> bool:
+    """Tell whether the frame's line may be shown as the place of a fault."""
+    module_name = frame.f_globals.get("__name__")
+    return not f"{module_name}.".startswith(_LIBRARIES)
+
+
+def calling_line() -> tuple[str, int]:
+    """Return the file and line of the innermost frame of the user's."""
+    for frame in frames():
+        if is_users(frame):
+            return frame.f_code.co_filename, frame.f_lineno
+    return UNKNOWN_LINE
 
 
 def first_argument(frame: FrameType) -> object:

@@ -372,6 +372,19 @@ def op_name(op: Operator) -> str:
     return str(getattr(op, "_opname", None) or op.name())
 
 
+_FOREACH = "_foreach"
+
+
+def is_foreach(name: str) -> bool:
+    """Tell the name of an op that works on lists of tensors, as those of an optimizer do."""
+    return name.startswith(_FOREACH)
+
+
+def plain_name(name: str) -> str:
+    """Return "div" for each of "div", "div_" and "_foreach_div_"."""
+    return name.removeprefix(_FOREACH).strip("_")
+
+
 def op_namespace(op: Operator) -> str:
     """Return the library that defines the operator, such as "aten"."""
     return str(op.namespace)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from .._core import torch_private
 from .elements import first_bad_index
 from .locations import Location
 from .ops import Op
@@ -75,7 +76,7 @@ def evidence_of(op: Op, location: Location, output: Tensor, bad: Tensor | None) 
     index = first_bad_index(output, bad)
     return Evidence(
         op=op,
-        name=_plain(op.name),
+        name=torch_private.plain_name(op.name),
         location=location,
         dtype=output.dtype,
         result=float(output[index]),
@@ -93,11 +94,6 @@ def suggest(evidence: Evidence) -> str | None:
     else:
         rules = [_nothing_to_average, _outside_domain, _zero_divisor, _exp, _float16_overflow]
     return next(filter(None, (rule(evidence) for rule in rules)), None)
-
-
-def _plain(op_name: str) -> str:
-    """Return "div" for each of "div", "div_" and "_foreach_div_"."""
-    return op_name.removeprefix("_foreach").strip("_")
 
 
 def _nothing_to_average(evidence: Evidence) -> str | None:
@@ -162,7 +158,7 @@ def _exp(evidence: Evidence) -> str | None:
 def _infinite_slope(evidence: Evidence) -> str | None:
     if not evidence.divides_by_zero:
         return None
-    forward_op = _plain(evidence.location.op)
+    forward_op = torch_private.plain_name(evidence.location.op)
     if forward_op in ("sqrt", "pow", "rsqrt", *_LOGARITHMS):
         return (
             f"the slope of {forward_op} is infinite at zero; add an eps to its input, since "

@@ -12,7 +12,15 @@ from .origins import Origin
 
 @dataclass(frozen=True)
 class Link:
-    """An op that made `value`: "Inf", "-Inf", "NaN", or the number that an Inf turned into."""
+    """One op on the way from the root of a fault to the NaN.
+
+    Its `op`, `module`, `phase`, `filename` and `lineno` mean what those of a `Finding` do.
+
+    Attributes:
+        value: What the op made: `"Inf"`, `"-Inf"`, `"NaN"`, or a finite number as text, such as
+            the one that an Inf turned into.
+        note: Details in words, such as how many values went bad, and from which inputs.
+    """
 
     value: str
     op: str
@@ -34,10 +42,25 @@ class Link:
 
 @dataclass(frozen=True, repr=False)
 class Finding:
-    """The root of a failure, the `chain` from it to the NaN, and where that `reached`.
+    """The root of a fault. Printing it gives the chain, with its source lines.
 
-    The first five fields are those of the chain's first link. `cure` is a suggestion, if the
-    cause is a well-known one.
+    Attributes:
+        module: The innermost module that was running. It is `""` for the model's own code, and
+            `None` outside it.
+        op: The ATen name, such as `"addmm"` for a linear layer or `"_to_copy"` for a cast, or the
+            class of a custom `Function`. For values that no op made it is `"input"`, `"weight"`,
+            `"buffer"`, `"optimizer state"`, `"custom kernel"`, `"another thread"` or the name of a
+            collective. A recorder adds `"compiled code"` and `"a fused kernel"`, and for finite
+            growth `"output"` and `"gradient"`.
+        phase: `"data"`, `"forward"`, `"backward"`, `"optimizer"` or `"communication"`. For a
+            backward fault, the op, module and line are those of the forward op, or of the op in
+            your hook on a gradient.
+        filename: The file of the innermost line outside torch and trainrig.
+        lineno: The number of that line.
+        chain: A `Link` for the root, and for each op that changed the kind of value, as from Inf to
+            NaN.
+        reached: What the value harmed, in words.
+        cure: A suggestion if the cause is a well-known one, and otherwise `None`.
     """
 
     module: str | None

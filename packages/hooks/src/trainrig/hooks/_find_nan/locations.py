@@ -17,15 +17,10 @@ import torch
 from torch import Tensor, nn
 
 from .._core import torch_private
-from .._core.stack import Phase, first_argument, frames, running_object
+from .._core.stack import UNKNOWN_LINE, Phase, first_argument, frames, is_users, running_object
 from .._core.torch_private import Node
 from .ops import Op
 from .phases import GradientData, OptimizerSteps, bucket_in_hook
-
-# A line in one of these is never the one to show. Ours is written out, as `__package__` would cover
-# only this folder, and a line of `capture` would then pass for the user's.
-_LIBRARIES = ("torch.", "trainrig.hooks.", "contextlib.")
-_UNKNOWN_LINE = "<unknown>", 0
 
 _NodeKey = tuple[int, int]  # the thread that made a node, and the node's number there
 
@@ -104,7 +99,7 @@ class Locator:
     def callers_tensors(self) -> list[Tensor]:
         """Return the tensors in the variables of the innermost function of the user's."""
         for frame in frames():
-            if _is_users(frame):
+            if is_users(frame):
                 if not frame.f_code.co_flags & inspect.CO_NEWLOCALS:  # a script's are its globals
                     break
                 return [value for value in frame.f_locals.values() if type(value) is Tensor]
@@ -142,13 +137,13 @@ class Locator:
     def _from_stack(self, op_name: str) -> Location:
         module = line = None
         for frame in frames():
-            if line is None and _is_users(frame):
+            if line is None and is_users(frame):
                 line = frame.f_code.co_filename, frame.f_lineno
             if module is None:
                 module = self._module_running_in(frame)
             if line is not None and module is not None:
                 break
-        return Location(op_name, module, *(line or _UNKNOWN_LINE))
+        return Location(op_name, module, *(line or UNKNOWN_LINE))
 
     def _call_sites(self) -> dict[int, Location]:
         """Return where each function on the stack was called from, by the id of its code.
@@ -158,10 +153,10 @@ class Locator:
         node will tell us, in the backward pass.
         """
         call_sites = {}
-        location = Location("", None, *_UNKNOWN_LINE)
+        location = Location("", None, *UNKNOWN_LINE)
         for frame in reversed(list(frames())):
             call_sites[id(frame.f_code)] = location
-            if _is_users(frame):
+            if is_users(frame):
                 location = replace(
                     location, filename=frame.f_code.co_filename, lineno=frame.f_lineno
                 )
@@ -194,7 +189,7 @@ class Locator:
                 if location.module is None:
                     return replace(location, module=forward.module)
                 return location
-            if users_line is None and _is_users(frame):
+            if users_line is None and is_users(frame):
                 users_line = frame.f_code.co_filename, frame.f_lineno
             # A custom Function's backward gets the node as its `ctx`.
             if users_line and first_argument(frame) is node:
@@ -233,8 +228,3 @@ class Locator:
         forward_code = getattr(function.forward, "__code__", None)
         call_site = self._call_sites_by_node.get(key, {}).get(id(forward_code), first_op)
         return replace(call_site, op=function.__name__)
-
-
-def _is_users(frame: FrameType) -> bool:
-    module_name = frame.f_globals.get("__name__")
-    return not f"{module_name}.".startswith(_LIBRARIES)

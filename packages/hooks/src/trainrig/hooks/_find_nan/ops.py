@@ -153,7 +153,7 @@ class Op:
         One that the op has overwritten is None.
         """
         args = list(self._arguments[0])
-        if self.name.startswith("_foreach"):
+        if torch_private.is_foreach(self.name):
             args = self._foreach_operands(output)
         elif torch.Tag.pointwise not in self.tags:
             return []

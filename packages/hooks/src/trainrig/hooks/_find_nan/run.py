@@ -208,18 +208,42 @@ class _Run:
 
 
 def find_nan(model: nn.Module, step: Callable[[], object]) -> Finding | None:
-    """Run `step()` once, and return the root of any NaN or Inf that does harm, or None.
+    """Run `step()` once, op by op, and return the root of any NaN or Inf that does harm.
 
-    `step` does the forward and usually the backward pass. Harm is a bad value in the loss, in a
-    gradient, in an optimizer's state, in what `step` returns or decides, or newly in a weight or
-    buffer; values that are masked away are ignored. Random state and all tensors that `step` writes
-    to are restored. A RuntimeWarning says what a None does not cover, such as compiled code.
+    A value does harm if it reaches the loss, a gradient, a weight, a buffer, an optimizer's state,
+    what `step` returns, a decision such as `argmax`, or a check that raises. Values that are masked
+    away are ignored. Under DDP, FSDP2 or tensor parallelism, call this on every rank.
 
-    >>> import torch
-    >>> model = nn.Linear(2, 2)
-    >>> finding = find_nan(model, lambda: (model(torch.ones(2)) * 0).sqrt().sum().backward())
-    >>> finding.op, finding.phase
-    ('sqrt', 'backward')
+    Afterwards the global random state of Python, NumPy and torch is as it was, and so is every
+    tensor that the step wrote to or replaced in the model. Python objects, such as an iterator, a
+    scheduler, a counter or your own `torch.Generator`, are not rewound. The copies go to a
+    temporary file.
+
+    Args:
+        model: The model, which gives the modules their names.
+        step: A function of no arguments. It runs the forward pass, and may go on to the backward
+            pass, clipping and the optimizer's step. For inference, return the result.
+
+    Returns:
+        The finding, or `None` if no value did harm.
+
+    Raises:
+        ValueError: If `step` did not call the model, run backward or return a tensor.
+        OSError: If `TMPDIR` has no room for the trained weights, their gradients and the
+            optimizer's state.
+        Exception: Whatever `step` raises, unless a NaN or Inf had done harm by then. In that case
+            the finding quotes the error.
+
+    Warns:
+        RuntimeWarning: If a `None` does not cover the whole step, as with compiled code, or if
+            something that the step spoiled could not be restored.
+
+    Examples:
+        >>> import torch
+        >>> model = nn.Linear(2, 2)
+        >>> finding = find_nan(model, lambda: (model(torch.ones(2)) * 0).sqrt().sum().backward())
+        >>> finding.op, finding.phase
+        ('sqrt', 'backward')
     """
     finding, unseen, unrestored, _ = investigate(model, step)
     if unrestored:

@@ -44,10 +44,19 @@ def check_format(dtype: torch.dtype, scaling: Scaling | None) -> None:
 
 
 class Health:
-    """What a cast to `dtype`, after any `scaling`, would do to the values of call number `step`.
+    """What a cast would do to the values of one step. Printing it gives a table.
 
-    `records` has a dict for each module and kind of tensor. `loss_scale` is the power of two that
-    fits the gradients best. It is None if there were none, or with a scaling, which cancels it.
+    Attributes:
+        records: A dict for each `module` and `kind`, which is `"weight"`, `"activation"`,
+            `"gradient"` or `"weight_gradient"`. It has the `count` of values, and the shares of
+            them that `overflow`, `flush` to zero, are `zero` or are `non_finite` already. A cast
+            that saturates counts as an overflow.
+        loss_scale: The smallest power of two, from 1 up, that lifts every gradient into the normal
+            range, lowered until the largest fits with room to spare. It comes on top of any scale
+            that the step used. It is `None` without gradients, or with a `scaling`.
+        step: Which call of the model was sampled, from 1.
+        dtype: The type that was asked about.
+        scaling: The scaling that was asked about, or `None`.
     """
 
     dtype: torch.dtype
@@ -91,7 +100,10 @@ class Health:
         return "\n".join(lines)
 
     def plot(self) -> "Figure":
-        """Return a layer-by-exponent heat map, with the limits of `dtype` marked."""
+        """Return a heat map of exponents by layer, with the limits of `dtype` marked.
+
+        It needs the `plot` extra, and raises `ImportError` without it.
+        """
         try:
             from .heatmap import heatmap
         except ModuleNotFoundError as error:

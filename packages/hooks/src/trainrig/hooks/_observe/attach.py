@@ -18,15 +18,30 @@ def attach(
 ) -> Attachment:
     """Call `fn(name, value)` once for each call of each matching module, and ignore its result.
 
-    `value` is the module's output; with `on="input"`, a named pair `(args, kwargs)`; with
-    `on="grad"`, the gradient of each tensor in the output. It is the live value, which the model
-    may overwrite later: to keep it, use `capture`.
+    `value` is the live value, which the model may overwrite later. To keep it, use `capture`.
+    Compiled code runs eagerly, in the whole process, until the attachment ends.
 
-    >>> import torch
-    >>> model = nn.Sequential(nn.Linear(4, 3), nn.ReLU())
-    >>> with attach(model, nn.Linear, lambda name, output: print(name, output.shape)):
-    ...     _ = model(torch.ones(2, 4))
-    0 torch.Size([2, 3])
+    Args:
+        model: The model, which may be compiled or wrapped for distributed training.
+        pattern: The modules to hook: a name, a glob, a class, a module, a predicate or a list.
+        fn: A function of the module's name and the value.
+        on: What `value` is. `"output"` gives what the module returned, and `"input"` its `Inputs`
+            before the call. `"grad"` gives the gradient of the output, in one call of `fn` for each
+            tensor in it.
+
+    Returns:
+        The attachment, to close or to use in a `with` block.
+
+    Raises:
+        ValueError: If the pattern selects nothing, or `on` is none of the three.
+        TypeError: If `fn` does not take two arguments, or all the modules are TorchScript.
+
+    Examples:
+        >>> import torch
+        >>> model = nn.Sequential(nn.Linear(4, 3), nn.ReLU())
+        >>> with attach(model, nn.Linear, lambda name, output: print(name, output.shape)):
+        ...     _ = model(torch.ones(2, 4))
+        0 torch.Size([2, 3])
     """
     return Callback(model, pattern, fn, on, edits=False)
 
@@ -36,14 +51,32 @@ def edit(
 ) -> Attachment:
     """Replace each matching module's output, input or gradient with `fn(name, value)`.
 
-    A forward pass keeps its edits through its backward pass, even after `remove()`: gradient
-    checkpointing calls `fn` again when it recomputes.
+    A forward pass keeps its edits through its backward pass, even after `remove()`. Gradient
+    checkpointing calls `fn` again when it recomputes, so `fn` must give the same result both times.
+    Compiled code runs eagerly, in the whole process, until the attachment ends.
 
-    >>> import torch
-    >>> model = nn.Sequential(nn.Linear(4, 3), nn.Sigmoid())
-    >>> with edit(model, "0", lambda name, output: output * 0):
-    ...     model(torch.ones(4)).tolist()
-    [0.5, 0.5, 0.5]
+    Args:
+        model: The model, which may be compiled or wrapped for distributed training.
+        pattern: The modules to hook: a name, a glob, a class, a module, a predicate or a list.
+        fn: A function of the module's name and the value, which returns the new value. For an input
+            that is an `Inputs` or a plain pair `(args, kwargs)`. A new gradient must have the old
+            one's shape, dtype and device.
+        on: `"output"`, `"input"` or `"grad"`, as for `attach`.
+
+    Returns:
+        The attachment, to close or to use in a `with` block.
+
+    Raises:
+        ValueError: As for `attach`.
+        TypeError: As for `attach`. The model's call raises one if `fn` returns `None`, or anything
+            else that cannot take the value's place.
+
+    Examples:
+        >>> import torch
+        >>> model = nn.Sequential(nn.Linear(4, 3), nn.Sigmoid())
+        >>> with edit(model, "0", lambda name, output: output * 0):
+        ...     model(torch.ones(4)).tolist()
+        [0.5, 0.5, 0.5]
     """
     return Callback(model, pattern, fn, on, edits=True)
 

@@ -17,7 +17,12 @@ from .checkpointing import Action, Position, is_replaying, replay_in_recomputati
 
 
 class Inputs(NamedTuple):
-    """The arguments of one call of a module."""
+    """The arguments of one call of a module.
+
+    Attributes:
+        args: The positional arguments.
+        kwargs: The keyword arguments.
+    """
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]

@@ -35,7 +35,17 @@ class CallsByName(dict[str, list[Any]]):
 
 
 class Capture(CallAttachment):
-    """`outputs`, `inputs` and `grads`: for each module name, a list with one entry per call."""
+    """What `capture` kept. Each attribute maps a module's name to a list with an entry per call.
+
+    Entry `i` of all three belongs to one call, also with several threads. The lists stay after the
+    hooks come off. Looking up what was not captured raises `KeyError`.
+
+    Attributes:
+        outputs: What the module returned.
+        inputs: With `inputs=True`, its `Inputs` as they were before the call.
+        grads: With `grads=True`, the output's gradient from the latest backward pass. It has the
+            output's structure, with `None` where no gradient arrived.
+    """
 
     def __init__(
         self,
@@ -163,14 +173,30 @@ def capture(
 ) -> Capture:
     """Keep a detached copy of the output of every call of the matching modules.
 
-    `grads` also keeps each output's gradient, in the same structure, with None where none came.
-    `inputs` also keeps `(args, kwargs)` as they were before the call. `reduce` is applied to each
-    tensor on the spot and only its result is kept, on `device` if one is given.
+    Tensors are copied inside tuples, lists, mappings, dataclasses and Hugging Face outputs, which
+    keep their types. Any other object, such as a key-value cache, is kept by reference. Compiled
+    code runs eagerly, in the whole process, until the capture ends.
 
-    >>> model = nn.Sequential(nn.Linear(4, 3), nn.ReLU(inplace=True))
-    >>> with capture(model, "0", grads=True) as run:
-    ...     model(torch.ones(2, 4)).sum().backward()
-    >>> run.outputs["0"][0].shape, run.grads["0"][0].shape
-    (torch.Size([2, 3]), torch.Size([2, 3]))
+    Args:
+        model: The model, which may be compiled or wrapped for distributed training.
+        pattern: The modules to hook: a name, a glob, a class, a module, a predicate or a list.
+        grads: Whether to keep the gradient of each output too.
+        inputs: Whether to keep the arguments of each call too.
+        device: Where the copies go, such as `"cpu"`. By default each stays on its tensor's device.
+        reduce: A function of one tensor. If given, only its result is kept of each tensor.
+
+    Returns:
+        The capture, to close or to use in a `with` block.
+
+    Raises:
+        ValueError: If the pattern selects nothing.
+        TypeError: If `reduce` does not take one argument, or all the modules are TorchScript.
+
+    Examples:
+        >>> model = nn.Sequential(nn.Linear(4, 3), nn.ReLU(inplace=True))
+        >>> with capture(model, "0", grads=True) as run:
+        ...     model(torch.ones(2, 4)).sum().backward()
+        >>> run.outputs["0"][0].shape, run.grads["0"][0].shape
+        (torch.Size([2, 3]), torch.Size([2, 3]))
     """
     return Capture(model, pattern, grads=grads, inputs=inputs, device=device, reduce=reduce)

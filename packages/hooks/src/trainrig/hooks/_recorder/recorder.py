@@ -25,27 +25,43 @@ _DEFAULT_MAX_BYTES = 20 * 10**9
 
 
 class FlightRecorder:
-    """Catches a bad step before its update, names the cause, and stores the step in `folder`.
+    """Catches a bad step before its update, names the cause, and stores the step for replay.
 
-    A step with NaN or Inf raises `NonFiniteError`, or with `on_fault="skip"` loses its update. A
-    spike or a drift is only recorded. Pass the `GradScaler`, if there is one, as `scaler`.
-    `snapshot_every` keeps a copy of the weights in host memory every so many updates. `max_bytes`
-    limits what this recorder's files take in all. In a distributed run, every rank of `group`
-    needs a recorder.
+    A step with NaN or Inf raises or is skipped. A spike in the gradient norm, or a drift towards
+    overflow, is only recorded. An incident that raises no error is logged as a warning, to the
+    logger `trainrig.hooks`. A `with` block ends with `close()`.
 
-    >>> model = nn.Linear(2, 1)
-    >>> optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    >>> def forward_backward(batch):
-    ...     loss = model(batch).square().mean()
-    ...     loss.backward()
-    ...     return loss
-    >>> recorder = FlightRecorder(model, optimizer, folder=None, on_fault="skip")
-    >>> for batch in torch.ones(3, 2), torch.tensor([[1, 1], [1, torch.nan], [1, 1]]):
-    ...     loss = recorder.run(forward_backward, batch)
-    ...     optimizer.step()
-    ...     optimizer.zero_grad()
-    >>> [(incident.step, incident.phase, incident.rows) for incident in recorder.incidents]
-    [(1, 'data', (1,))]
+    Args:
+        model: The model as the loop calls it, which may be compiled or distributed.
+        optimizer: One optimizer or a list. Wrappers from Accelerate and Lightning are accepted.
+        folder: Where the incidents go. It is made at the first one. `None` stores nothing.
+        scaler: The loop's `GradScaler`. Without it, each step that the scaler skips is a fault.
+        on_fault: `"raise"` raises `NonFiniteError`. `"skip"` leaves out the update and goes on,
+            unless the weights are ruined, or this is the 500th fault since a good update.
+        snapshot_every: Every so many updates, copy the trained weights, the buffers and the
+            optimizer's state to host memory, to go back to if an update ruins them.
+        max_bytes: The most that this recorder's files take in all; 20 GB by default.
+        group: The ranks that run the same steps; by default, all. Each needs a recorder.
+
+    Raises:
+        OSError: If `folder` cannot be written to.
+        TypeError: If the model, an optimizer or the scaler is something else.
+        ValueError: If an option is out of range, or the optimizers hold no weights.
+
+    Examples:
+        >>> model = nn.Linear(2, 1)
+        >>> optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        >>> def forward_backward(batch):
+        ...     loss = model(batch).square().mean()
+        ...     loss.backward()
+        ...     return loss
+        >>> recorder = FlightRecorder(model, optimizer, folder=None, on_fault="skip")
+        >>> for batch in torch.ones(3, 2), torch.tensor([[1, 1], [1, torch.nan], [1, 1]]):
+        ...     loss = recorder.run(forward_backward, batch)
+        ...     optimizer.step()
+        ...     optimizer.zero_grad()
+        >>> [(incident.step, incident.phase, incident.rows) for incident in recorder.incidents]
+        [(1, 'data', (1,))]
     """
 
     def __init__(
@@ -73,9 +89,25 @@ class FlightRecorder:
         snapshot_every: int | None = None,
         max_bytes: int = _DEFAULT_MAX_BYTES,
     ) -> Self:
-        """Attach a recorder to a `Trainer` of Hugging Face or Lightning, before it trains.
+        """Attach a recorder to a trainer, before it trains.
 
-        The model, optimizer and scaler are the trainer's, and steps have its `global_step`.
+        The model, optimizer and scaler are the trainer's, and steps have its `global_step`. The
+        weights are checked before each checkpoint.
+
+        Args:
+            trainer: A `Trainer` of `transformers`, `lightning` or `pytorch_lightning`.
+            folder: As for `FlightRecorder`.
+            on_fault: As for `FlightRecorder`.
+            snapshot_every: As for `FlightRecorder`.
+            max_bytes: As for `FlightRecorder`.
+
+        Returns:
+            The recorder. The trainer runs the steps, so its `run` is not for you to call.
+
+        Raises:
+            TypeError: For any other trainer.
+            ValueError: For DeepSpeed, and for Lightning's manual optimization and
+                `dataloader_iter`. Under Lightning, it comes from `fit`.
         """
         recorder = cls.__new__(cls)
         recorder._open(folder, max_bytes, Options(on_fault, snapshot_every, None))  # noqa: SLF001
@@ -93,10 +125,29 @@ class FlightRecorder:
         self._has_trainer = False
 
     def run(self, forward_backward: Callable[[Batch], Loss], batch: Batch) -> Loss:
-        """Return `forward_backward(batch)`, once its loss and gradients have been checked.
+        """Run one forward and backward pass, and check its loss and gradients.
 
-        The function computes the loss, runs backward and returns the loss; the update comes after
-        `run`. On a fault it is called again, so it must take its data from `batch` alone.
+        The function is called again after a fault, a spike or a step that the scaler skips, and
+        now and then when every gradient is zero. The batch, the global random state, autocast, the
+        buffers and the gradients are put back for that. A counter, a metric, an iterator or a
+        `torch.Generator` would see the extra calls, so keep those in the loop.
+
+        Args:
+            forward_backward: A function of the batch that runs backward and does not step the
+                optimizer. It returns the loss, a tuple that starts with it, or a mapping with
+                `"loss"`.
+            batch: The step's data. Tensors are copied inside tuples, lists, mappings and
+                dataclasses. Any other object is kept by reference.
+
+        Returns:
+            What the function returned, also for a skipped step. If a NaN made the function raise
+            and the step is skipped, a NaN tensor alone.
+
+        Raises:
+            NonFiniteError: For a NaN or Inf, with the `incident`. For a fault in an update, it may
+                come from `optimizer.step()` instead.
+            TypeError: If the function steps the optimizer or returns no loss.
+            RuntimeError: If the recorder is closed.
         """
         monitor = self._session.monitor
         if self._has_trainer:
@@ -113,7 +164,7 @@ class FlightRecorder:
 
     @property
     def step(self) -> int:
-        """The number that the next step gets. Set it when you resume a run."""
+        """The number that the next step gets, from 0. Set it when you resume a run."""
         return self._session.log.next_step
 
     @step.setter
@@ -129,7 +180,9 @@ class FlightRecorder:
     def history(self) -> list[dict[str, Any]]:
         """A dict with `step`, `steps`, `loss` and `grad_norm` for each of the last 10,000 steps.
 
-        Earlier steps come first, in spans of `steps` steps that keep their worst values.
+        Earlier steps come first, in at most 1,000 spans of `steps` steps that keep their worst
+        values. The norm is that of all gradients accumulated so far, without the scaler's scale.
+        It is `None` if the step left no gradient.
         """
         return self._session.log.history.records()
 
@@ -140,11 +193,20 @@ class FlightRecorder:
         return plot_history(self.history, self._session.log.marks())
 
     def check(self) -> None:
-        """Check what the latest updates did to the weights, as before saving a checkpoint."""
+        """Check what the latest updates did. Call it on every rank before you save a checkpoint.
+
+        Raises:
+            NonFiniteError: If they left NaN or Inf in the weights or the optimizer's state. With
+                `on_fault="skip"`, only if the weights are ruined and there is no snapshot.
+        """
         self._session.check()
 
     def restore_snapshot(self) -> int:
-        """Go back to the last snapshot, and return the step whose update it comes just before."""
+        """Go back to the last snapshot, and return the step whose update it comes just before.
+
+        Raises:
+            RuntimeError: If there is no snapshot yet, or no `snapshot_every`.
+        """
         monitor = self._session.monitor
         step = monitor.updates.restore_snapshot() if monitor else None
         if step is None:

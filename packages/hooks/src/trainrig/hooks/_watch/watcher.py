@@ -39,7 +39,7 @@ _compiler_sees_hooks = SharedSetting(torch_private.guarding_on_hooks)
 
 
 class Watch(Attachment):
-    """Watches a model's inputs, outputs, gradients and state until it is closed. See `watch`."""
+    """What `watch` returns. `check()` and `health()` also work after it is closed."""
 
     def __init__(self, model: nn.Module, pattern: Pattern, health_every: int) -> None:
         self._sampler = Sampler(health_every)
@@ -74,13 +74,19 @@ class Watch(Attachment):
             self._tracker = self._hooks = self._log = None
 
     def check(self, *, group: "dist.ProcessGroup | None" = None, local: bool = False) -> None:
-        """Raise `NonFiniteError` for a NaN or Inf since the last check, or in the model's state.
+        """Raise for the first NaN or Inf since the last check, or for one in the model's state.
 
         This reads the weights, their gradients, the buffers and the optimizer's state, and waits
-        for the device.
+        for the device. A bad weight or state raises at every check until it is repaired. Any thread
+        may call this. Once `torch.distributed` is initialised, every rank must, and all raise the
+        same error.
 
-        Once `torch.distributed` is initialised, every rank of `group` must call this, and all
-        raise the same error. With `local=True`, a rank checks itself alone.
+        Args:
+            group: The ranks that check together; by default, all.
+            local: Whether this rank checks itself alone, without communicating.
+
+        Raises:
+            NonFiniteError: For the fault, however many steps ago it was.
         """
         if self._tracker:
             self._record_state(self._tracker)
@@ -97,8 +103,20 @@ class Watch(Attachment):
     ) -> Health:
         """Tell how the values of the latest sampled step would fare in `dtype`.
 
-        An 8-bit `dtype` may have a `scaling`: one scale for each `"tensor"`, for each `"block"` of
-        128 values, or as in the `"mx"` formats, a power of two for every 32.
+        Args:
+            dtype: `torch.float16`, `bfloat16`, `float8_e4m3fn` or `float8_e5m2`.
+            scaling: For 8 bits, which values share a scale. `"tensor"` means each tensor. `"block"`
+                means each 128 values along the last dimension, or for a weight or its gradient each
+                tile of 128 by 128. `"mx"` means each 32 values along the last dimension, with the
+                scale rounded down to a power of two. A weight counts as a matrix with a row for
+                each index of its first dimension.
+
+        Returns:
+            The shares that a real cast would overflow and flush, for each module.
+
+        Raises:
+            ValueError: For another dtype or scaling, or a scaling with 16 bits.
+            RuntimeError: If no step has been sampled. Compiled code never is.
         """
         check_format(dtype, scaling)
         counts = self._sampler.on_host(list(self._numbers), dtype, scaling)
@@ -144,14 +162,30 @@ def _device_of(model: nn.Module) -> torch.device:
 def watch(model: nn.Module, pattern: Pattern = "*", *, health_every: int = 200) -> Watch:
     """Watch the matching modules' outputs and gradients, and the model's state, for NaN and Inf.
 
-    Each tensor costs one reduction, which the step does not wait for. The first step, and then one
-    in `health_every`, also takes the histograms for `health()`.
+    Each tensor is reduced to its least and greatest value. The results take fixed memory, and the
+    step does not wait for them. They become part of a compiled graph, or of a CUDA graph that is
+    captured under the watch. Modules and weights that are added or replaced later are watched from
+    the next call.
 
-    >>> model = nn.Sequential(nn.Linear(2, 2), nn.Threshold(9, torch.nan))
-    >>> with watch(model) as watcher:
-    ...     model(torch.ones(2)).sum().backward()
-    ...     watcher.check()
-    Traceback (most recent call last):
-    trainrig.hooks.NonFiniteError: NaN in the output of 1 (forward pass, step 0); ...
+    Args:
+        model: The model, once it is on its device and sharded.
+        pattern: The modules to hook: a name, a glob, a class, a module, a predicate or a list.
+        health_every: The first step, and then one in so many, also takes the histograms for
+            `health()`. 0 turns that off.
+
+    Returns:
+        The watch. It raises nothing until you call its `check()`.
+
+    Raises:
+        ValueError: If the pattern selects nothing, or `health_every` is negative.
+        TypeError: If all the modules are TorchScript.
+
+    Examples:
+        >>> model = nn.Sequential(nn.Linear(2, 2), nn.Threshold(9, torch.nan))
+        >>> with watch(model) as watcher:
+        ...     model(torch.ones(2)).sum().backward()
+        ...     watcher.check()
+        Traceback (most recent call last):
+        trainrig.hooks.NonFiniteError: NaN in the output of 1 (forward pass, step 0); ...
     """
     return Watch(model, pattern, health_every)

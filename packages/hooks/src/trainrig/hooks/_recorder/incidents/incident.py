@@ -27,10 +27,24 @@ Recurrence = Literal["repeats", "compiled_only", "transient"]
 class Incident:
     """A step that went wrong. Printing it gives the cause and what to do.
 
-    `finding` is None if no op or module could be named. `module` is None for a cause outside the
-    model. `rank` is None outside a distributed run, and for a fault that is no one rank's. `rows`
-    index the first dimension of that rank's batch, and are None if no few rows explain the fault.
-    `path` is None if nothing was written, or the file has made way for newer ones.
+    `batch`, `replay`, `restore` and `plot` read the file. They raise `ValueError` if there is none,
+    or if the part that they need was left out of it.
+
+    Attributes:
+        step: The step's number.
+        kind: `"nonfinite"`, `"spike"` or `"drift"`.
+        finding: The cause, or `None` if a replay found none. For a spike or a drift, its `op` is
+            what grew first: `"input"`, `"output"`, `"gradient"` or `"weight"`.
+        module: The module at fault, or `None` outside the model. For a fault in an update, it is
+            that of the first ruined weight.
+        path: The file. It is `None` if none was written, or it has made way for newer ones.
+        phase: `"data"`, `"forward"`, `"backward"`, `"optimizer"` or `"communication"`.
+        rank: The rank at fault. It is `None` in one process, and for a fault that is no one rank's.
+        rows: Indices into the first dimension of that rank's batch. For bad data, they are the rows
+            with NaN or Inf. Otherwise they are up to eight rows, or two for a spike, that each fail
+            alone and without which the batch is healthy. It is `None` if there are no such rows, or
+            if the batch has a packed sequence or tensors of different lengths.
+        recurrence: `"repeats"`, `"compiled_only"` or `"transient"`, or `None` if no replay tells.
     """
 
     step: int
@@ -57,17 +71,41 @@ class Incident:
         optimizer: Optimizer | None = None,
         scaler: torch.amp.GradScaler | None = None,
     ) -> Finding | None:
-        """Run the stored step on `model`, and return what is found there, or None if it is healthy.
+        """Run the stored step on `model`, which gets its own weights back afterwards.
 
-        The model gets its own weights back afterwards. Pass the `scaler` if `forward_backward`
-        uses one, and the `optimizer` for a fault in the update of one that is not torch's own.
+        Args:
+            model: A model built as the run's was, and not sharded.
+            forward_backward: The run's step function, or a mended one.
+            optimizer: Needed only for a fault in the update of an optimizer that is not torch's.
+            scaler: The `GradScaler`, if `forward_backward` uses one.
+
+        Returns:
+            The cause, or `None` if the step is now healthy.
+
+        Raises:
+            ValueError: If the model's weights do not match the stored ones in name, shape and
+                dtype, or the fault was in an update that was not kept.
+
+        Warns:
+            RuntimeWarning: If a `None` does not cover the whole step.
         """
         return self._stored().replay(Training(model, optimizer, scaler), forward_backward)
 
     def restore(
         self, model: nn.Module, optimizer: Optimizer | Sequence[Optimizer] | None = None
     ) -> None:
-        """Load the stored weights into `model`, and the stored state into `optimizer`."""
+        """Load the stored weights, buffers and optimizer state, to resume from.
+
+        The file has neither your loader's position nor the state of a scheduler or a scaler.
+
+        Args:
+            model: A model built as the run's was, and not sharded.
+            optimizer: The optimizer, or all of the run's in their order. `None` loads no state.
+
+        Raises:
+            ValueError: If the model or the number of optimizers differs from the run's, or the
+                weights were already ruined when they were stored.
+        """
         self._stored().restore(Training(model, optimizer))
 
     @property
@@ -99,7 +137,15 @@ def incident_fields(incident: Incident) -> dict[str, Any]:
 
 
 def load_incident(path: str | os.PathLike[str]) -> Incident:
-    """Read an incident that a `FlightRecorder` stored. The file is loaded with `weights_only`."""
+    """Read an incident that a `FlightRecorder` stored. The file is loaded with `weights_only`.
+
+    Args:
+        path: The `.pt` file. It must stay in place while you use the incident.
+
+    Raises:
+        OSError: If there is no such file, or it is a folder.
+        ValueError: If the file is damaged, is no incident, or has a later version of the format.
+    """
     fields = dict(read_file(Path(path))["incident"])
     fields["_description"] = fields.pop("description")
     if finding := fields["finding"]:

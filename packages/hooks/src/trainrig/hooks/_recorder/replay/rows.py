@@ -1,13 +1,13 @@
 """Which rows of a batch are at fault. A row is an index into the first dimension of its tensors."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from ..._core.nested import map_tensors, tensors
+from ..._core.nested import contains, map_tensors, tensors
 from ..._core.values import widened
 
 # Each row costs a binary search of replays.
@@ -86,11 +86,7 @@ def search_rows(
 
 def _is_packed(batch: Any) -> bool:
     """The first dimension of a packed sequence counts tokens, and not examples."""
-    if isinstance(batch, Mapping):
-        batch = list(batch.values())
-    if isinstance(batch, PackedSequence):
-        return True
-    return isinstance(batch, tuple | list) and any(map(_is_packed, batch))
+    return contains(batch, PackedSequence)
 
 
 def _has_rows(tensor: Tensor) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from torch.optim import Optimizer
 
-from ..._core.stack import frames
+from ..._core.stack import calling_line
 from ..diagnosis import Diagnosis
 from ..options import Options
 from ..ranks import Ranks
@@ -81,7 +81,7 @@ class Supervisor:
         guard = self._guards[optimizer]
         guard.before()
         if guard.is_checking:  # as the first update always is
-            self._training.update_line = _calling_line()
+            self._training.update_line = calling_line()
 
     def after_update(self, optimizer: Optimizer, step: int, starts: Sequence[Start]) -> None:
         """To be called after `optimizer` has stepped, on the gradients that `step` completed."""
@@ -249,15 +249,6 @@ class Supervisor:
         incident = self._reporter.report(event, ends_run=ends_run)
         if ends_run:
             raise error_for(incident)
-
-
-def _calling_line() -> tuple[str, int]:
-    """Return the file and line from which the optimizer's step was called."""
-    for frame in frames():
-        package = frame.f_globals.get("__name__", "").partition(".")[0]
-        if package not in ("torch", "trainrig"):
-            return frame.f_code.co_filename, frame.f_lineno
-    return "", 0
 
 
 def _headline(places: list[Place]) -> str:
