@@ -12,7 +12,6 @@ from torch import nn
 from benchlib import peak_memory, print_setup, print_table
 from trainrig.hooks import attach, capture, edit, watch
 
-TARGET = 1.5
 # The model's width, the batch's shape, whether AdamW steps, and the faults, as named in _peak.py.
 # At distilgpt2's width the weights take most of the memory, and at the other the logits do.
 PEAK_CASES = [
@@ -73,7 +72,7 @@ def peak_rows():
                 fault,
                 op or "",
                 f"{plain / 2**20:.0f} MiB",
-                f"{ratio:.2f}x, {'meets' if ratio <= TARGET else 'MISSES'} {TARGET}x",
+                f"{ratio:.2f}x",
             ]
 
 

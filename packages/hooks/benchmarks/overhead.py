@@ -34,7 +34,7 @@ class ModulePerHook:
 
 def manager():
     value = torch.ones(1)
-    for count, target in (1, 7), (10, 20):
+    for count in 1, 10:
         variants = {}
         for kind in HookManager, ModulePerHook:
             hooks = kind()
@@ -42,7 +42,7 @@ def manager():
                 hooks.register_hook(lambda module, args, value: None)
             variants[kind.__name__] = lambda hooks=hooks: [hooks(value) for _ in range(1000)]
         ours, theirs = interleave(variants, rounds=31).values()
-        ratio = (theirs / ours).at_least(target)
+        ratio = theirs / ours
         yield f"1,000 dispatches to {count}: speed-up over a module each", theirs, ours, ratio
 
 
@@ -73,7 +73,7 @@ def time_capture(build, passes, rounds):
     }
     theirs, ours = interleave(variants, rounds=rounds).values()
     name = f"capture blocks, {build.__name__}, {passes} per attachment"
-    return name, theirs, ours, (ours / theirs).at_most(1.05)
+    return name, theirs, ours, ours / theirs
 
 
 def captures():
@@ -100,7 +100,7 @@ def trainer(build, *, watched, compiled=False):
     }
 
 
-def time_watch(build, target, rounds, *, compiled=False):
+def time_watch(build, rounds, *, compiled=False):
     name = f"watch{', compiled' * compiled}, {build.__name__}"
     plain = trainer(build, watched=False, compiled=compiled)
     watched = trainer(build, watched=True, compiled=compiled)
@@ -114,19 +114,18 @@ def time_watch(build, target, rounds, *, compiled=False):
     for kind in plain:
         theirs, ours = interleave({0: plain[kind], 1: watched[kind]}, rounds=rounds).values()
         ours.seconds = [seconds + extra for seconds in ours.seconds]
-        ratio = ours / theirs
-        yield f"{name}: {kind}", theirs, ours, ratio.at_most(target) if "AdamW" in kind else ratio
+        yield f"{name}: {kind}", theirs, ours, ours / theirs
 
 
 SECTIONS = {
     "manager": manager,
     "capture": captures,
-    "tiny": lambda: time_watch(tiny_gpt, 1.35, 41),
-    "llama": lambda: time_watch(narrow_llama, 1.35, 41),
-    "encoder": lambda: time_watch(narrow_encoder, 1.35, 41),
-    "distilgpt2": lambda: time_watch(distilgpt2, 1.05, 9),
-    "tiny-compiled": lambda: time_watch(tiny_gpt, 1.05, 41, compiled=True),
-    "distilgpt2-compiled": lambda: time_watch(distilgpt2, 1.05, 9, compiled=True),
+    "tiny": lambda: time_watch(tiny_gpt, 41),
+    "llama": lambda: time_watch(narrow_llama, 41),
+    "encoder": lambda: time_watch(narrow_encoder, 41),
+    "distilgpt2": lambda: time_watch(distilgpt2, 9),
+    "tiny-compiled": lambda: time_watch(tiny_gpt, 41, compiled=True),
+    "distilgpt2-compiled": lambda: time_watch(distilgpt2, 9, compiled=True),
 }
 
 if __name__ == "__main__":

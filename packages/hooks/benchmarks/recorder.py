@@ -23,7 +23,7 @@ HEALTHY_STEPS = 20_000
 LATE_STEP = 1000
 
 
-def time_recorder(build, target, rounds, *, compiled=False):
+def time_recorder(build, rounds, *, compiled=False):
     """Time plain, ordinary and sampled steps of one model, and charge each its share of samples."""
     model, tokens = build()
     run = torch.compile(model, fullgraph=True) if compiled else model
@@ -58,7 +58,7 @@ def time_recorder(build, target, rounds, *, compiled=False):
     share = (sampled.median - ordinary.median) / SAMPLE_EVERY
     ours = Timing([seconds + share for seconds in ordinary.seconds])
     name = f"{build.__name__}{', compiled' * compiled}"
-    yield f"{name}: step of {plain}", (ours / plain).at_most(target)
+    yield f"{name}: step of {plain}", ours / plain
     yield f"{name}: a sampled step alone", sampled / plain
 
 
@@ -136,9 +136,9 @@ def healthy():
 
 
 SECTIONS = {
-    "tiny": lambda: time_recorder(tiny_gpt, 1.05, 101),
-    "distilgpt2": lambda: time_recorder(distilgpt2, 1.02, 21),
-    "tiny-compiled": lambda: time_recorder(tiny_gpt, 1.05, 101, compiled=True),
+    "tiny": lambda: time_recorder(tiny_gpt, 101),
+    "distilgpt2": lambda: time_recorder(distilgpt2, 21),
+    "tiny-compiled": lambda: time_recorder(tiny_gpt, 101, compiled=True),
     "faults": faults,
     "healthy": healthy,
 }

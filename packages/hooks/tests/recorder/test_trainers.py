@@ -15,7 +15,6 @@ from .trainers import hugging_face, lightning_trainer
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning"),
-    pytest.mark.filterwarnings("ignore:.*LeafSpec"),  # Lightning's own use of torch
 ]
 both = pytest.mark.parametrize("build", [hugging_face, lightning_trainer])
 
