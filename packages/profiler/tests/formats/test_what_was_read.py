@@ -220,6 +220,56 @@ def test_a_block_of_zeros_is_reported():
     assert trace.warnings[0].startswith("40% of the file is zero bytes")
 
 
+def in_quotes(value):
+    if isinstance(value, dict):
+        return {key: in_quotes(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(in_quotes, value))
+    return str(value)
+
+
+def product(dims):
+    return {"Input Dims": dims, "Input type": ["float", "float"]}
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_numbers_in_quotes_read_as_numbers(on_gpu):
+    job = Kineto(distributedInfo={"rank": 1, "world_size": 2})
+    for number in range(5):
+        now = number * 1000
+        job.step(number, now, 1000)
+        job.host("aten::mm", now + 10, 80, "cpu_op", **product([[2, 3], [3, 4]]))
+        job.host("aten::dot", now + 100, 80, "cpu_op", **product([[7], [7]]))
+        block = {"Bytes": 512, "Total Allocated": 512 * (number + 1), "Addr": number}
+        device = {"Device Type": int(on_gpu), "Device Id": 0}
+        job.host("[memory]", now + 15, 0, "cpu_instant_event", **block, **device)
+        if on_gpu:
+            job.kernel("gemm", now + 50, 300, launched=now + 20)
+            job.kernel("dot", now + 400, 300, launched=now + 120)
+    plain = summarize(job.trace())
+    job.header, job.events = in_quotes(job.header), in_quotes(job.events)
+    quoted = summarize(job.trace())
+    assert quoted.flops[0]["flops_per_step"] == 48 + 14
+    assert quoted.memory[0]["peak_bytes"] == 5 * 512
+    assert quoted.to_dict() == plain.to_dict()
+
+
+def test_an_xla_ops_cost_in_quotes():
+    job = Kineto()
+    job.kernel("fusion", 0, 100, flops="600", bytes_accessed="80", hlo_op="fusion")
+    for event in job.events:
+        del event["cat"]
+    for kind, name in (("process_name", "/device:TPU:0"), ("thread_name", "XLA Ops")):
+        job.events.append({"ph": "M", "name": kind, "pid": 0, "tid": 7, "args": {"name": name}})
+    assert summarize(job.trace()).flops[0]["flops_per_step"] == 600
+
+
+def test_shapes_that_cannot_be_read_are_reported():
+    job = Kineto()
+    job.host("aten::mm", 0, 80, "cpu_op", **product([["n/a", 3], [3, 4]]))
+    assert "no FLOPs could be counted: `aten::mm`" in notes(summarize(job.trace()))
+
+
 def test_entries_that_are_no_spans_are_counted():
     job = steady([1000])
     job.events += [{"ph": "E", "ts": 5}, {"ph": "P", "ts": 5}, {"ph": "C"}, {"ph": "s"}]

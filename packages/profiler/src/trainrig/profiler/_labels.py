@@ -111,10 +111,18 @@ def parse_suffix(label: str) -> dict[str, object]:
     pairs = label.partition("#")[2].removesuffix("#")
     for pair in pairs.split(","):
         key, _, text = pair.partition("=")
-        if _INTEGER.fullmatch(text):
-            metadata[key] = int(text)
-        elif _FLOAT.fullmatch(text):
-            metadata[key] = float(text)
-        else:
-            metadata[key] = text
+        metadata[key] = as_number(text)
     return metadata
+
+
+def as_number(value: object) -> object:
+    """Return the number that some text spells, and any other value as it is.
+
+    >>> as_number("-7"), as_number("0.5"), as_number("n/a"), as_number(3)
+    (-7, 0.5, 'n/a', 3)
+    """
+    if not isinstance(value, str):
+        return value
+    if _INTEGER.fullmatch(value):
+        return int(value)
+    return float(value) if _FLOAT.fullmatch(value) else value

@@ -22,6 +22,7 @@ from .framework_ops import framework_ops, rate
 from .host import Host
 from .memory import memory_rows
 from .steps import find_steps
+from .work import has_torch_shapes
 
 _MOST_NAMES = 4
 # These come before the findings that cost time. A truncated trace puts all others in doubt, and
@@ -31,7 +32,31 @@ _FIRST_KINDS = (truncation.KIND, "out_of_memory", "memory_growth")
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Summary:
-    """The step's budget, findings, and tables, whose rows are those of `summary --json`."""
+    """What `summarize` returns. Printing it gives its text.
+
+    Apart from `findings` and `warnings`, each attribute is a table: a list of dicts that are the
+    rows of `trainrig-profile summary --json`. Times are in microseconds, and shares are fractions.
+
+    Attributes:
+        budget: The mean step, divided among its causes.
+        what_if: The mean step without each cause, largest gain first.
+        findings: Each `Finding`. Those about missing events and memory come first, and then the
+            others by their cost.
+        warnings: Sentences about what was not read or understood, which the findings do not cover.
+        rank_budgets: The budget of each rank's mean step.
+        step_budgets: The budget of each step.
+        traces: The traces that were read.
+        steps: Each step's times, and whether it is an outlier.
+        devices: Each device's busy, idle and communication time.
+        ops: The devices' time by kernel, or by XLA's instruction.
+        framework_ops: Their time and FLOPs by the op that the program called.
+        modules: Their time by module, including the modules inside it.
+        scopes: Their time by innermost scope.
+        sources: Their time by source line.
+        annotations: The host's time by annotation.
+        flops: For each trace, the FLOPs of a step and their rate.
+        memory: For each device or allocator, its peak, what holds that, and its growth.
+    """
 
     findings: list[Finding]
     traces: list[dict[str, Any]]
@@ -80,9 +105,17 @@ def _empty_summary() -> Summary:
 
 
 def summarize(*traces: Source, peak_tflops: float | None = None) -> Summary:
-    """Analyse traces, trace files or log folders. Those that ran together are the ranks of a job.
+    """Divide the mean step among its causes, find known faults, and add up the time by op.
 
-    `peak_tflops` is what one device can do at best, and adds each speed's share of it.
+    Args:
+        *traces: `Trace` objects, trace files or log folders. Those that ran together are taken as
+            the ranks of one job.
+        peak_tflops: What one device can do at best. It adds each speed's share of that peak.
+
+    Raises:
+        TraceError: If a trace cannot be read.
+        ValueError: If `peak_tflops` is not above 0.
+        TypeError: If there is no trace.
     """
     if peak_tflops is not None and not 0 < peak_tflops < math.inf:
         raise ValueError(f"peak_tflops must be a number above 0, such as 312, got {peak_tflops}")
@@ -173,6 +206,11 @@ def _add_ops(summary: Summary, ranks: list[Rank], prefix: str, peak_tflops: floa
         speed = rate(per_step, float(host.steps.period.mean()), peak_tflops)
         row = {"trace": ranks[0].trace, "flops_per_step": per_step, **speed, "uncounted": uncounted}
         summary.flops.append(row)
+    elif uncounted and has_torch_shapes(table):
+        names = ", ".join(f"`{name}`" for name in uncounted[:_MOST_NAMES])
+        summary.warnings.append(
+            f"{prefix}no FLOPs could be counted: {names} had no formula, or no readable shapes"
+        )
     elif peak_tflops:
         summary.warnings.append(
             f"{prefix}no FLOPs could be counted, so there is no share of the peak; in torch, "

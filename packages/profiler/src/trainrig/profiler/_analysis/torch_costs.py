@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._formats.hlo import Cost
+from .._labels import as_number
 
 _Shape = list[int]
 
@@ -37,6 +38,11 @@ def _parse(text: str) -> Any:
 
 def _value(recorded: Any) -> Any:
     return _parse(recorded) if isinstance(recorded, str) else recorded
+
+
+def _sizes(recorded: Any) -> Any:
+    """Turn sizes that are in quotes into numbers. A list of tensors nests one level deeper."""
+    return list(map(_sizes, recorded)) if isinstance(recorded, list) else as_number(recorded)
 
 
 def _product(left: _Shape, right: _Shape) -> int:
@@ -98,7 +104,8 @@ def cost(name: str, metadata: dict[str, Any]) -> Cost:
     formula = _formula(name)
     described, size = [], 0.0
     try:
-        shapes, types = _value(metadata["Input Dims"]), _value(metadata.get("Input type", []))
+        shapes = _sizes(_value(metadata["Input Dims"]))
+        types = _value(metadata.get("Input type", []))
         for shape, kind in zip(shapes, types, strict=False):
             element_bytes = 1 if "Float8" in kind else _BYTES_BY_TYPE.get(kind, 0)
             if shape or element_bytes:

@@ -66,6 +66,11 @@ def torch_flops(table: EventTable, calls: Array) -> Array:
     return of_calls
 
 
+def has_torch_shapes(table: EventTable) -> bool:
+    """Whether torch's profiler was asked for the shapes of the ops' inputs."""
+    return _has_shapes(table, np.flatnonzero(torch_calls(table)))
+
+
 def _has_shapes(table: EventTable, rows: Array) -> bool:
     sample = rows[:: len(rows) // _SAMPLE_SIZE + 1].tolist()
     return any("Input Dims" in table.metadata(row) for row in sample)

@@ -15,7 +15,7 @@ import numpy as np
 from .. import _labels
 from .._files import TraceError
 from .._model import categories
-from .._model.columns import ATTRIBUTES, Attribute, Codes, Columns
+from .._model.columns import ATTRIBUTES, NUMERIC_ATTRIBUTES, Attribute, Codes, Columns
 from .._model.coverage import share_text
 from .chrome_tracks import Tracks, device_categories, unknown_categories
 from .json_stream import Stream
@@ -192,7 +192,10 @@ class _Collector:
         attributes = {}
         for key, pairs in self._rows_and_codes.items():
             rows, codes = np.array(pairs[::2]), np.array(pairs[1::2])
-            attributes[key] = Attribute(rows, codes, list(self._values[key]))
+            values = list(self._values[key])
+            if key in NUMERIC_ATTRIBUTES:  # some writers put every argument in quotes
+                values = list(map(_labels.as_number, values))
+            attributes[key] = Attribute(rows, codes, values)
         tracks, track_by_group = self._tracks.resolve(device_categories(attributes, self.spans))
         start = np.array(self._start)
         first_us = int(start.min()) if len(start) else 0
@@ -221,7 +224,7 @@ def read(text: str) -> Columns:
     has_event_list = collector.entries or "traceEvents" in stream.header
     if not collector.spans and (collector.unreadable or not has_event_list):
         raise TraceError("it is JSON, but not a trace: it has no trace events")
-    if stream.header.get(EXPORT_KEY, EXPORT_VERSION) != EXPORT_VERSION:
+    if _labels.as_number(stream.header.get(EXPORT_KEY, EXPORT_VERSION)) != EXPORT_VERSION:
         raise TraceError("a newer trainrig-profiler exported it; upgrade this one to read it")
 
     columns = collector.to_columns(stream)
@@ -252,7 +255,7 @@ def _base_time_ns(header: dict[str, Any]) -> int:
 
 def _distributed_info(header: dict[str, Any], key: str) -> int | None:
     info = header.get("distributedInfo")
-    value = info.get(key) if isinstance(info, dict) else None
+    value = _labels.as_number(info.get(key)) if isinstance(info, dict) else None
     return value if isinstance(value, int) else None
 
 

@@ -29,6 +29,13 @@ ATTRIBUTES = frozenset(
         "declared",  # `record` puts this on the names that it knows to be annotations
     }
 )
+# Those of them that are used as numbers. The others are names, or are only matched with each other.
+NUMERIC_ATTRIBUTES = frozenset(
+    {
+        *("stream", "Bytes", "Total Allocated", "Device Type", "Device Id"),
+        *("flops", "bytes_accessed", "allocation_bytes", "bytes_allocated"),
+    }
+)
 
 
 class Codes(dict[H, int], Generic[H]):
