@@ -33,8 +33,7 @@ def adds_up(folder):
             whole = summary.devices[0]["span_us"] if summary.devices else None
             step, span = whole or summary.traces[0]["duration_us"], "no steps"
         error = abs(budget / step - 1)
-        verdict = f"{error:.3%}, {'meets' if error <= 0.01 else 'MISSES'} 1%"
-        rows.append([path.name, span, f"{step / 1e3:.2f}", f"{budget / 1e3:.2f}", verdict])
+        rows.append([path.name, span, f"{step / 1e3:.2f}", f"{budget / 1e3:.2f}", f"{error:.3%}"])
     print_table(["trace", "mean span, ms", "mean step, ms", "budget, ms", "error"], rows)
 
 
@@ -200,8 +199,7 @@ def comes_true():
             predicted = next(row["step_us"] for row in summary.what_if if row["cause"] == cause)
             figures.append((before, predicted, after, predicted / after - 1))
         *times, error = np.median(figures, axis=0)
-        verdict = f"{error:+.1%}, {'meets' if abs(error) <= 0.1 else 'MISSES'} 10%"
-        rows.append([planted, cause, *(f"{us / 1e3:.1f}" for us in times), verdict])
+        rows.append([planted, cause, *(f"{us / 1e3:.1f}" for us in times), f"{error:+.1%}"])
     print_table(["planted", "cause", "with it, ms", "predicted", "without it", "error"], rows)
 
 

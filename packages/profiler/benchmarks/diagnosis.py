@@ -76,7 +76,7 @@ for fault, kind, word, options in (
     findings = profiler.summarize(run("jax", jax_model(), **options)).findings
     named = any(finding.kind == kind and word in finding.message for finding in findings)
     found = ", ".join(finding.kind for finding in findings)
-    rows.append([fault, f"{kind} with {word}", found, "meets" if named else "MISSES"])
+    rows.append([fault, f"{kind} with {word}", found, "yes" if named else "no"])
 step = jax_model()
 for fault, word, options in (
     ("a sort", "sort", {"slow": True}),
@@ -84,11 +84,9 @@ for fault, word, options in (
 ):
     result = profiler.diff(run("jax", step), run("jax", step, options), fail_above=FAIL_ABOVE)
     first = result.ops[0]["name"]
-    target = f"diff fails, {word} first" if word else "diff fails"
-    rows.append(
-        [fault, target, first, "meets" if result.regression and word in first else "MISSES"]
-    )
-print_table(["planted", "target", "found", ""], rows)
+    expected = f"diff fails, {word} first" if word else "diff fails"
+    rows.append([fault, expected, first, "yes" if result.regression and word in first else "no"])
+print_table(["planted", "right answer", "found", "named"], rows)
 
 rows = []
 for framework, model in (("jax", step), ("torch", torch_model())):
@@ -97,7 +95,6 @@ for framework, model in (("jax", step), ("torch", torch_model())):
     diffs = [profiler.diff(*pair, fail_above=FAIL_ABOVE) for pair in itertools.pairwise(traces)]
     failures = sum(result.regression for result in diffs)
     drift = max(result.totals[0]["change_percent"] for result in diffs)
-    verdict = "MISSES 0" if findings or failures else "meets 0"
-    rows.append([f"{RUNS} in {framework}", findings, failures, f"{drift:+.0f}%", verdict])
-header = ["healthy runs", "with a finding", f"diff failures at {FAIL_ABOVE}%", "worst drift", ""]
+    rows.append([f"{RUNS} in {framework}", findings, failures, f"{drift:+.0f}%"])
+header = ["healthy runs", "with a finding", f"diff failures at {FAIL_ABOVE}%", "worst drift"]
 print_table(header, rows)

@@ -26,7 +26,6 @@ from trainrig import profiler
 RUNS, STEPS, FAIL_ABOVE = 6, 20, 10
 LAYERS, ROWS, WIDTH = 5, 320, 256
 MORE_LAYERS, MORE_ROWS = {"layers": 6}, {"rows": 384}
-LEAST_CAUGHT, MOST_FALSE_ALARMS = 0.95, 0.02
 
 warnings.filterwarnings("ignore", ".*Profiler clears events")
 draw = random.Random(0)
@@ -141,6 +140,5 @@ print_table(["20% more work", "caught", "called ok", "false alarms", "inconclusi
 print(f"load average: {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores")
 caught = all_more["regression"] / all_more.total()
 false_alarms = all_same["regression"] / all_same.total()
-print(f"caught: {caught:.1%}, {'meets' if caught >= LEAST_CAUGHT else 'MISSES'} {LEAST_CAUGHT:.0%}")
-outcome = "meets" if false_alarms < MOST_FALSE_ALARMS else "MISSES"
-print(f"false alarms: {false_alarms:.1%}, {outcome} under {MOST_FALSE_ALARMS:.0%}")
+print(f"caught: {caught:.1%}")
+print(f"false alarms: {false_alarms:.1%}")

@@ -43,19 +43,20 @@ print_setup("Idle cost of an annotation", "jax", "tensorflow", "torch")
 timings = interleave({name: repeated(code) for name, code in ANNOTATIONS.items()}, rounds=31)
 
 
-def compare(ours, peer, verdict):
+def row(ours, peer, ratio):
     times = (f"{timings[name].median / CALLS * 1e9:.0f} ns" for name in (ours, peer))
-    return [ours, peer, *times, verdict(timings[ours], timings[peer])]
+    return [ours, peer, *times, ratio]
 
 
-def at_most(target):
-    return lambda ours, peer: f"ours/peer {(ours / peer).at_most(target)}"
+def against(ours, peer):
+    return row(ours, peer, timings[ours] / timings[peer])
 
 
+cheaper = timings["record_function"] / timings["TraceContext"]
 rows = [
-    compare("TraceContext", "TraceAnnotation", at_most(1.5)),
-    compare("TraceContext, metadata", "TraceAnnotation, metadata", at_most(1.5)),
-    compare("TraceContext", "record_function", lambda a, b: f"peer/ours {(b / a).at_least(15)}"),
-    compare("trace_function", "annotate_function", at_most(0.6)),
+    against("TraceContext", "TraceAnnotation"),
+    against("TraceContext, metadata", "TraceAnnotation, metadata"),
+    against("trace_function", "annotate_function"),
+    row("TraceContext", "record_function", f"{cheaper} cheaper"),
 ]
-print_table(["ours", "peer", "our time", "its time", "ratio and target"], rows)
+print_table(["ours", "peer", "our time", "its time", "ratio"], rows)

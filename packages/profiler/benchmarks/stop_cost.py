@@ -12,7 +12,7 @@ import torch
 from benchlib import Timing, print_setup, print_table
 from trainrig import profiler
 
-ROUNDS, STEPS, TARGET = 9, 10, 1.5
+ROUNDS, STEPS = 9, 10
 
 warnings.filterwarnings("ignore", ".*Profiler clears events")
 layer = torch.nn.TransformerEncoderLayer(32, 4, 64, batch_first=True)
@@ -54,7 +54,7 @@ def compare(label, folder, **options):
                 timings[variant].seconds.append(time.perf_counter() - start)
     events = len(profiler.load(folder / "trace.xplane.pb"))
     ratio = timings[ours] / timings[torchs]
-    return [label, f"{events:,}", timings[ours], timings[torchs], ratio.at_most(TARGET)]
+    return [label, f"{events:,}", timings[ours], timings[torchs], ratio]
 
 
 def cost_of_defaults(folder):

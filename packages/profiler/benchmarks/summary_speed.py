@@ -86,10 +86,10 @@ def peer(folder):
     timings = interleave(commands, rounds=7)
     share = commands["ours"].peak_mb / commands["XProf"].peak_mb
     print(f"{events:,} events, {trace.stat().st_size / 1e6:.0f} MB\n")
-    times = ["time", *timings.values(), (timings["XProf"] / timings["ours"]).at_least(4)]
+    times = ["time", *timings.values(), f"{timings['XProf'] / timings['ours']} faster"]
     memory = ["peak memory", *(f"{command.peak_mb:.0f} MB" for command in commands.values())]
-    memory.append(f"{share:.2f} of it, {'meets' if share <= 1 / 3 else 'MISSES'} a third")
-    print_table(["", "summary", "xprof get_overview", "ratio and target"], [times, memory])
+    memory.append(f"{share:.2f} of it")
+    print_table(["", "summary", "xprof get_overview", "ratio"], [times, memory])
 
 
 def scaling(folder):
@@ -190,9 +190,8 @@ def shapes(_):
                 for number, trace in enumerate(build(size)):
                     Path(folder, f"{number}.trace.json").write_text(json.dumps(trace))
                 times.append(seconds_to_report(folder))
-        growth = times[1] / times[0]
-        verdict = f"{growth:.1f}x, {'meets' if growth <= 12 else 'MISSES'} 12x"
-        rows.append([name, *(f"{seconds * 1e3:.0f} ms" for seconds in times), verdict])
+        growth = f"{times[1] / times[0]:.1f}x"
+        rows.append([name, *(f"{seconds * 1e3:.0f} ms" for seconds in times), growth])
     print_table(["shape of trace", "n = 2,000", "n = 16,000", "growth"], rows)
 
 

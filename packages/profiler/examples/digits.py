@@ -1,4 +1,4 @@
-"""Record a JAX training loop on the handwritten digits, and say why one step is slow."""
+"""Budget a training step on the handwritten digits, remove its largest cause, and measure again."""
 
 import argparse
 from pathlib import Path
@@ -6,34 +6,48 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy import ndimage
 from sklearn.datasets import load_digits
 
 from trainrig import profiler
 
-BATCH = 128
+BATCH, STEPS = 128, 30
 
 
 def loss_of(params, images, labels):
-    with jax.named_scope("hidden"):
-        x = jax.nn.relu(images @ params["input"])
-        x = jax.nn.relu(x @ params["hidden"])
-    with jax.named_scope("head"):
-        scores = jax.nn.log_softmax(x @ params["output"])
-        return -jnp.take_along_axis(scores, labels[:, None], axis=1).mean()
+    x = jax.nn.relu(images @ params["input"])
+    x = jax.nn.relu(x @ params["hidden"])
+    scores = jax.nn.log_softmax(x @ params["output"])
+    return -jnp.take_along_axis(scores, labels[:, None], axis=1).mean()
 
 
 @jax.jit
 def train_step(params, images, labels):
     gradients = jax.grad(loss_of)(params, images, labels)
-    with jax.named_scope("update"):
-        return jax.tree.map(lambda p, g: p - 0.1 * g, params, gradients)
+    return jax.tree.map(lambda p, g: p - 0.1 * g, params, gradients)
 
 
-@profiler.trace_function
-def batches(images, labels):
-    # 1,797 digits leave a last batch of 5, whose new shape makes JAX compile again.
-    for first in range(0, len(images), BATCH):
-        yield images[first : first + BATCH], labels[first : first + BATCH]
+def rotated_batches(digits):
+    """Yield batches in which each digit is turned by its own small angle."""
+    random = np.random.default_rng(0)
+    for _ in range(STEPS):
+        chosen = random.choice(len(digits.images), BATCH)
+        images = [
+            ndimage.rotate(image / 16, random.uniform(-15, 15), reshape=False)
+            for image in digits.images[chosen]
+        ]
+        yield np.array(images, np.float32).reshape(BATCH, 64), digits.target[chosen]
+
+
+def profile(params, batches, path):
+    """Train on an iterator of batches, and return the summary of those steps."""
+    with profiler.record(path) as recording:
+        for step in range(STEPS):
+            with profiler.StepTraceContext("train", step):
+                with profiler.TraceContext("load"):
+                    batch = next(batches)
+                params = profiler.wait(train_step(params, *batch))
+    return profiler.summarize(recording.trace)
 
 
 def main():
@@ -41,24 +55,25 @@ def main():
     parser.add_argument("--out", type=Path, default=Path(), help="the folder for the files")
     out = parser.parse_args().out
 
-    images, labels = load_digits(return_X_y=True)
-    images = (images / 16).astype(np.float32)
+    digits = load_digits()
     random = np.random.default_rng(0)
-    shapes = {"input": (64, 512), "hidden": (512, 512), "output": (512, 10)}
+    shapes = {"input": (64, 1024), "hidden": (1024, 1024), "output": (1024, 10)}
     params = {k: jnp.asarray(random.normal(0, s[0] ** -0.5, s)) for k, s in shapes.items()}
-    params = jax.block_until_ready(train_step(params, images[:BATCH], labels[:BATCH]))
+    prepared = list(rotated_batches(digits))
+    params = train_step(params, *prepared[0])  # compile before recording
 
-    with profiler.record(out / "digits.xplane.pb") as recording:
-        epochs = (batch for _ in range(2) for batch in batches(images, labels))
-        for step, batch in enumerate(epochs):
-            with profiler.StepTraceContext("train", step):
-                params = profiler.wait(train_step(params, *batch))
+    before = profile(params, rotated_batches(digits), out / "digits.xplane.pb")
+    (out / "profile.html").write_text(before.to_html(), encoding="utf-8")
+    budget, findings, *_ = before.to_text().split("\n\n")
+    print("A JAX loop that rotates each digit as it loads it.", budget, findings, sep="\n\n")
 
-    summary = profiler.summarize(recording.trace)
-    (out / "profile.html").write_text(summary.to_html(), encoding="utf-8")
-    findings, steps, *tables = summary.to_text(top=4).split("\n\n")
-    print(findings, steps, *(table for table in tables if table.startswith("Scope")), sep="\n")
-    print("All tables: profile.html, or `trainrig-profile summary digits.xplane.pb`")
+    after = profile(params, iter(prepared), out / "digits-prepared.xplane.pb")
+    predicted_us = next(row["step_us"] for row in before.what_if if row["cause"] == "input")
+    measured_us = sum(row["us"] for row in after.budget)
+    print("\nWaiting for each step keeps the next load from overlapping it: see `host_sync`.")
+    print(f"The budget predicts {predicted_us / 1000:.1f} ms a step without `input`.")
+    print(f"With the digits rotated beforehand, a step takes {measured_us / 1000:.1f} ms.")
+    print("Every table is in profile.html.")
 
 
 if __name__ == "__main__":

@@ -301,7 +301,6 @@ def test_a_folder_does_not_pass_over_a_gzipped_trace_that_is_cut_off(tmp_path):
         summarize(tmp_path)
 
 
-@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
 @pytest.mark.parametrize("form", ["array", "gzip"])
 def test_a_pipe(tmp_path, form):
     os.mkfifo(tmp_path / "pipe")

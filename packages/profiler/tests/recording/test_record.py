@@ -16,7 +16,7 @@ from trainrig import profiler
 from trainrig.profiler import StepTraceContext, TraceContext, TraceError, record
 from trainrig.profiler._frameworks import jax_private
 
-from ..helpers import only, python, row
+from ..helpers import python, row, what_if
 
 
 def test_three_frameworks_share_one_file_one_clock_and_one_copy_of_each_span(tmp_path):
@@ -233,8 +233,10 @@ def test_the_demo(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["digits.py", "--out", str(tmp_path)])
     runpy.run_path(str(Path(__file__).parents[2] / "examples" / "digits.py"), run_name="__main__")
     lines = capsys.readouterr().out.splitlines()
-    assert lines[0].startswith("Budget of the mean step")
+    assert lines[2].startswith("Budget of the mean step")
     assert max(map(len, lines)) <= 100
-    finding = only(profiler.summarize(tmp_path / "digits.xplane.pb"), "recompile")
-    assert finding.evidence["steps"] == [14]
-    assert "from f32[128,64] to f32[5,64]" in finding.message
+    before = profiler.summarize(tmp_path / "digits.xplane.pb")
+    (loading,) = (cause for cause in before.budget if cause["cause"] == "input")
+    assert loading["annotation"] == "load"
+    predicted_ms = what_if(before)["input"] / 1000
+    assert f"The budget predicts {predicted_ms:.1f} ms a step without `input`." in lines

@@ -1,5 +1,4 @@
 import json
-import os
 
 import pytest
 from playwright.sync_api import sync_playwright
@@ -58,13 +57,9 @@ def test_json_has_the_documented_fields(stalled, capsys):
 
 @pytest.fixture
 def executable():
-    """The path of Chromium. CI must have one, so that the report is never left untested there."""
     path = find_browser()
     if path is None:
-        reason = "no browser: run `apt-get install chromium` or `playwright install chromium`"
-        if "CI" in os.environ:
-            pytest.fail(reason)
-        pytest.skip(reason)
+        pytest.fail("no browser: run `apt-get install chromium` or `playwright install chromium`")
     return path
 
 

@@ -1,9 +1,12 @@
-"""XLA tracing that says why a step is slow.
+"""Say why a training step is slow, in JAX, TensorFlow and torch.
 
-A program marks its parts with `TraceContext`, `StepTraceContext` and `trace_function`. `record`, or
-a capture from `start_server`, runs the frameworks' own profilers. `load` reads what they wrote, and
-`summarize` and `diff` say where the time went. The modules `huggingface`, `lightning` and `keras`
-each hold a callback that does all this for some steps of a trainer.
+- Mark a program's parts with `TraceContext`, `StepTraceContext` and `trace_function`.
+- Record it with `record`, or from outside with `start_server` and `capture`. The modules
+  `huggingface`, `lightning` and `keras` each have a callback that records some steps of a trainer.
+- Analyse the trace with `summarize` and `diff`, or read its events with `load`. These also take the
+  traces that the frameworks write themselves, and need no framework.
+
+The command `trainrig-profile` does the same from a shell, and can profile a script with no edit.
 """
 
 import importlib

@@ -11,9 +11,21 @@ from ._formats.trace import Trace
 
 
 def export(*traces: Source, output: str | os.PathLike[str] = "perfetto.json.gz") -> Path:
-    """Write every span of some traces, files or log folders as JSON for ui.perfetto.dev.
+    """Write every span of some traces as JSON for [Perfetto](https://ui.perfetto.dev).
 
-    The file is gzipped if its name ends in `.gz`. Return its path.
+    There is no cap on the number of events. Counters and flow arrows are left out.
+
+    Args:
+        *traces: `Trace` objects, trace files or log folders.
+        output: The file to write, atomically. It is gzipped if its name ends in `.gz`.
+
+    Returns:
+        The path of that file.
+
+    Raises:
+        TraceError: If a trace cannot be read, or `output` is one of them.
+        OSError: If `output` cannot be written.
+        TypeError: If there is no trace.
     """
     if not traces:
         raise TypeError("export() needs at least one trace")

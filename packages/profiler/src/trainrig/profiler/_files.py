@@ -15,7 +15,10 @@ _URL = re.compile(r"[A-Za-z][\w+.-]+:/")
 
 
 class TraceError(ValueError):
-    """A trace is missing, empty, cut off, too large or not a trace, or could not be captured."""
+    """A trace is missing, empty, cut off, too large or not a trace, or could not be captured.
+
+    It is a `ValueError`.
+    """
 
 
 # Tracebacks and pickles then name it by its public path.

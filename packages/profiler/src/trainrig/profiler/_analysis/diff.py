@@ -26,10 +26,26 @@ _EPSILON_US = 1e-6
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Diff:
-    """What changed per step. The rows are those of `diff --json`, largest change first.
+    """What `diff` returns. Printing it gives its text.
 
-    `verdict` says whether a slowdown above the limit was shown, was ruled out, or neither, and
-    `doubts` why neither. `regression` is true if one was shown and `fail_above` was given.
+    The lists and dicts are those of `trainrig-profile diff --json`. Times are in microseconds.
+
+    Attributes:
+        verdict: "regression" if a slowdown above the limit was shown, "ok" if it was ruled out, and
+            "inconclusive" if neither.
+        regression: Whether one was shown and `fail_above` was given.
+        fail_above: The limit that was given, in percent.
+        doubts: Sentences that say why the verdict is inconclusive.
+        warnings: Sentences about what the traces lack, and about the machines.
+        totals: The change in the median step, and in its idle, op and recompiling time.
+        mean_step: The mean step of both runs.
+        work: The change in a step's calls, FLOPs and bytes, in all and by op.
+        ops: The change by op. Significant changes come first, and then larger ones.
+        scopes: The same by scope.
+        annotations: The same by annotation.
+        hardware: The models of device that each run names.
+        same_work: Whether both ran the same XLA programs on a CPU, or None for any other trace.
+        drift_percent: How much of a slowdown was put down to the machine.
     """
 
     verdict: Verdict
@@ -68,12 +84,22 @@ class Diff:
 
 
 def diff(before: Source, after: Source, *, fail_above: float | None = None) -> Diff:
-    """Compare the steps of two traces, trace files or log folders.
+    """Compare the steps of two runs, allowing for noise.
 
-    The `verdict` is "regression" if the median or the mean step is slower by more than `fail_above`
-    percent beyond noise, or if the counted work has grown that much and the times cannot clear it.
-    It is "ok" if such a slowdown is ruled out, and otherwise "inconclusive". With no `fail_above`
-    the verdict is about 10%, and `regression` stays false, since nothing was asked to fail.
+    The verdict is "regression" if the median or the mean step is slower by more than the limit
+    beyond noise, or if the counted work has grown that much and the times cannot clear it. It is
+    "ok" if such a slowdown is ruled out, and otherwise "inconclusive".
+
+    Args:
+        before: A `Trace`, a trace file, or a log folder with one trace for each rank.
+        after: The same for the run to judge.
+        fail_above: The limit, in percent. Without it the verdict uses 10, and `regression` stays
+            false, since nothing was asked to fail.
+
+    Raises:
+        TraceError: If a trace cannot be read, has nothing to compare, or is the only one of the two
+            with steps.
+        ValueError: If `fail_above` is negative or not finite.
     """
     if fail_above is not None and not 0 <= fail_above < math.inf:
         raise ValueError(f"fail_above must be a percentage of 0 or more, got {fail_above}")

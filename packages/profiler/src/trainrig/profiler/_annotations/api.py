@@ -23,16 +23,28 @@ def trace_function(
     func: str | None = None, name: str | None = None, **metadata: object
 ) -> Callable[[F], F]: ...
 def trace_function(func: Any = None, name: str | None = None, **metadata: object) -> Any:
-    """Put each call of `func` in a `TraceContext`, named after it unless `name` is given.
+    """Put each call of a function in a `TraceContext`.
 
-    The call's arguments never reach the trace. A coroutine's span lasts until it returns. A
-    generator, plain or async, gets a span for each item, which leaves its consumer's time out.
+    Use it as a bare decorator, as one with arguments, or through `functools.partial`. A coroutine's
+    span lasts until it returns. A generator, plain or async, gets a span for each item, which
+    leaves out the time of the code that consumes them.
 
     >>> @trace_function(name="load", split="train")
     ... def batches():
     ...     yield from range(3)
     >>> list(batches())
     [0, 1, 2]
+
+    Args:
+        func: Anything callable. A string in its place is taken as `name`.
+        name: The span's name. The default is the function's qualified name.
+        **metadata: Kept with each span. The call's own arguments never reach the trace.
+
+    Returns:
+        The wrapped function, or a decorator if there is no `func`.
+
+    Raises:
+        TypeError: If `func` is not callable, or `name` is not a string.
     """
     if func is None:  # @trace_function(name="load")
         return functools.partial(trace_function, name=name, **metadata)
@@ -141,12 +153,16 @@ def _wrap_async_generator(func: Any, name: str, metadata: _Metadata) -> Callable
 def wait(value: T) -> T:
     """Return `value`; while a profiler is recording, first wait until it has been computed.
 
-    Frameworks return before the device has finished, so a span around a call times only its
-    dispatch. This makes the span last as long as the work, and is never reported as a host sync.
+    JAX and GPUs return before the work is done, so a span around a call times only its dispatch.
+    This makes the span last as long as the work, at the price of the overlap between host and
+    device while recording. It is never reported as a host sync, and does nothing in compiled code.
 
     >>> with TraceContext("forward"):
     ...     wait([1.0, 2.0])
     [1.0, 2.0]
+
+    Args:
+        value: An array or a tensor, or lists, tuples and dicts of them.
     """
     if not active() or span.dynamo_tracing():
         return value

@@ -115,13 +115,20 @@ class _Entry(NamedTuple):
 class TraceContext:
     """A named span in the trace of JAX, TensorFlow or torch, whichever is recording.
 
-    The span runs from `__enter__` to `__exit__`. One object can be entered again, nested, and
-    shared by threads and tasks. Numbers in `metadata` stay numbers; the rest becomes text.
-    Inside `jax.jit` it is a `named_scope` instead. Inside `tf.function` and `torch.compile` it
-    does nothing.
+    The span runs from `__enter__` to `__exit__`. It appears under `record`, in a capture, and under
+    the frameworks' own profilers. While none records it costs very little, so it can stay in the
+    code. One object can be entered again, nested, and shared by threads and tasks.
 
     >>> with TraceContext("load_batch", shard="007"):
     ...     batch = [1, 2, 3]
+
+    Compiled code has no spans of its own:
+
+    - Inside `jax.jit` it is a `jax.named_scope`. That holds even while nothing records, since jit
+      keeps what it first traced.
+    - Inside `tf.function` it does nothing. Use `tf.name_scope` to name the ops there.
+    - Inside `torch.compile` it does nothing and breaks no graph, provided that it is also made
+      inside the compiled code.
 
     A subclass may override `__init__`, `__enter__` and `__exit__`, and call these with `super()`.
 
@@ -130,6 +137,14 @@ class TraceContext:
     ...         super().__init__(f"layer {index}", index=index)
     >>> with Layer(3):
     ...     pass
+
+    Args:
+        name: The span's name. With a name such as "load", "data" or "next_batch", the time in
+            which it runs no model counts as `input` in a step's budget.
+        **metadata: Kept with the span. Numbers stay numbers, and anything else becomes text.
+
+    Raises:
+        TypeError: If `name` is not a string.
     """
 
     # Pickles hold these names. `_traced` is set only on an object that torch.compile made.
@@ -203,11 +218,16 @@ def _close_innermost(entries: list[_Entry]) -> None:
 
 
 class StepTraceContext(TraceContext):
-    """A span that marks one step of a loop, for this package's analyses and for XProf.
+    """A `TraceContext` that marks one step of a loop, for this package's analyses and for XProf.
 
     >>> for step in range(3):
     ...     with StepTraceContext("train", step):
     ...         pass
+
+    Args:
+        name: The loop's name, which is the same for all of its steps.
+        step_num: The step's number.
+        **metadata: Kept with the span.
     """
 
     __slots__ = ()

@@ -1,8 +1,8 @@
 """The `trainrig-profile` command.
 
 `arguments` declares the subcommands, and `commands` and `script` carry them out. Each is a function
-that returns the exit `status`, and whose docstring is its help. It imports only what it needs:
-`summary` must work without gRPC, and `--help` need not wait for NumPy.
+that returns the exit `status`, and whose docstring is its help, printed as it is wrapped. It
+imports only what it needs: `summary` must work without gRPC, and `--help` need not wait for NumPy.
 """
 
 import io

@@ -1,6 +1,7 @@
 """The command's arguments."""
 
 import argparse
+import inspect
 import math
 import re
 from collections.abc import Callable
@@ -12,6 +13,22 @@ from . import commands, script, status
 _DECIMAL = r"\d+\.?\d*|\.\d+"
 _LONGEST_CAPTURE_SECONDS = 24 * 60 * 60
 
+_DESCRIPTION = """\
+Say why a training step is slow. Only `run` needs a framework.
+
+A TRACE is an .xplane.pb, or Kineto or Chrome JSON, gzipped or not and at most 2 GiB
+when unpacked. It may also be a log folder, which gives its newest run."""
+
+_EXIT_STATUSES = f"""\
+exit status:
+  {status.SUCCESS}    success
+  {status.REGRESSION}    a regression, and nothing else
+  {status.ERROR}    an error, told in one line; PYTHONDEVMODE=1 shows where an unexpected one arose
+  {status.INCONCLUSIVE}    an inconclusive diff under --strict
+  {status.INTERRUPTED}  Ctrl-C
+  {status.BROKEN_PIPE}  the reader of the output, such as `head`, closed it
+`run` also passes on its script's own status."""
+
 
 class _OneLineErrors(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -22,15 +39,20 @@ def parser() -> argparse.ArgumentParser:
     """Return the parser. It leaves the chosen subcommand's function in `run`."""
     root = _OneLineErrors(
         prog=status.PROGRAM,
-        description="Say why a step is slow. A TRACE is an .xplane.pb, Kineto or Chrome JSON "
-        "(gzipped or not, 2 GiB at most when unpacked), or a log folder.",
-        epilog="Exit status: 0 for success, 1 for a regression, 2 for an error, 3 for a diff "
-        "that is inconclusive under --strict.",
+        description=_DESCRIPTION,
+        epilog=_EXIT_STATUSES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     subparsers = root.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, run: Callable[[argparse.Namespace], int]) -> argparse.ArgumentParser:
-        subparser = subparsers.add_parser(name, help=run.__doc__, description=run.__doc__)
+        description = inspect.getdoc(run) or ""
+        subparser = subparsers.add_parser(
+            name,
+            help=description.partition("\n")[0],
+            description=description,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
         subparser.set_defaults(run=run)
         return subparser
 
@@ -40,22 +62,25 @@ def parser() -> argparse.ArgumentParser:
     _add_peak(summary)
 
     diff = command("diff", commands.diff)
-    diff.add_argument("before", metavar="BEFORE")
-    diff.add_argument("after", metavar="AFTER")
+    diff.add_argument("before", metavar="BEFORE", help="a trace, or a log folder with each rank's")
+    diff.add_argument("after", metavar="AFTER", help="the same for the run to judge")
     diff.add_argument(
-        "--fail-above", type=_percent, metavar="PERCENT", help="exit 1 if this much slower"
+        "--fail-above",
+        type=_percent,
+        metavar="PERCENT",
+        help="exit with 1 if AFTER is more than this much slower",
     )
     diff.add_argument(
         "--strict",
         action="store_true",
-        help="exit 3 if that can be neither shown nor ruled out; alone, it means --fail-above 10",
+        help="exit with 3 if that is neither shown nor ruled out; alone, it uses a limit of 10",
     )
     _add_display_options(diff)
 
     capture = command("capture", commands.capture)
-    capture.add_argument("targets", nargs="+", metavar="HOST:PORT")
+    capture.add_argument("targets", nargs="+", metavar="HOST:PORT", help="each program's server")
     capture.add_argument(
-        "--duration", type=_seconds, default=2.0, help="in seconds, or such as 500ms (2)"
+        "--duration", type=_seconds, default=2.0, help="in seconds, or such as 500ms (default: 2)"
     )
     capture.add_argument(
         "--python-tracer", action="store_true", help="add every Python call, which is slow"
@@ -72,13 +97,24 @@ def parser() -> argparse.ArgumentParser:
     _add_peak(report)
 
     run = command("run", script.run)
-    run.add_argument("--skip", type=_count, default=5, help="steps of warm-up to leave out (5)")
-    run.add_argument("--steps", type=_positive_count, default=20, help="steps to record (20)")
-    run.add_argument("--memory", action="store_true", help="record memory too")
+    run.add_argument(
+        "--skip", type=_count, default=5, help="steps of warm-up to leave out (default: 5)"
+    )
+    run.add_argument(
+        "--steps", type=_positive_count, default=20, help="steps to record (default: 20)"
+    )
+    run.add_argument(
+        "--memory", action="store_true", help="also record memory, for its peak and its growth"
+    )
     _add_output(run, "the trace's file", default="profile.xplane.pb")
     _add_display_options(run)
     _add_peak(run)
-    run.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is a module's name")
+    run.add_argument(
+        "-m",
+        dest="is_module",
+        action="store_true",
+        help="SCRIPT is a module's name, as for python -m",
+    )
     # As one argument, since argparse would take a "--" out of the script's own.
     run.add_argument(
         "script", nargs=argparse.PARSER, metavar="SCRIPT", help="a Python file, and its arguments"
@@ -87,12 +123,18 @@ def parser() -> argparse.ArgumentParser:
 
 
 def _add_traces(command: argparse.ArgumentParser) -> None:
-    command.add_argument("traces", nargs="+", metavar="TRACE", help="one for each rank")
+    command.add_argument(
+        "traces", nargs="+", metavar="TRACE", help="a trace for each rank, or their log folder"
+    )
 
 
 def _add_display_options(command: argparse.ArgumentParser) -> None:
-    command.add_argument("--json", action="store_true", help="print all of it as JSON")
-    command.add_argument("--top", type=_count, default=10, help="rows a table (10)")
+    command.add_argument(
+        "--json", action="store_true", help="print JSON, with every row of every table"
+    )
+    command.add_argument(
+        "--top", type=_count, default=10, help="rows to print of each table (default: 10)"
+    )
 
 
 def _add_peak(command: argparse.ArgumentParser) -> None:
@@ -106,7 +148,7 @@ def _add_peak(command: argparse.ArgumentParser) -> None:
 
 def _add_output(command: argparse.ArgumentParser, what: str, *, default: str) -> None:
     command.add_argument(
-        "-o", "--output", type=Path, default=Path(default), help=f"{what} ({default})"
+        "-o", "--output", type=Path, default=Path(default), help=f"{what} (default: {default})"
     )
 
 

@@ -15,7 +15,11 @@ if TYPE_CHECKING:
 
 
 def summary(args: argparse.Namespace) -> int:
-    """print the step's budget, findings, and time by step, device, op and module"""
+    """Print a step's budget, findings, and time by op and module.
+
+    Traces that ran together are taken as the ranks of one job. The notes at the end
+    say what the traces lack, and so what the findings do not cover.
+    """
     from .._analysis.summary import summarize
 
     show(summarize(*args.traces, peak_tflops=args.peak_tflops), args)
@@ -23,7 +27,16 @@ def summary(args: argparse.Namespace) -> int:
 
 
 def diff(args: argparse.Namespace) -> int:
-    """print what changed per step between two runs, allowing for noise"""
+    """Print what changed per step between two runs, allowing for noise.
+
+    The verdict is "regression" if a slowdown above the limit is shown, "ok" if it is
+    ruled out, and "inconclusive" if neither. Record 20 steps or more after warming
+    up, in the same way and on the same kind of machine.
+
+    It exits with 1 for a regression under --fail-above or --strict, and with 3 for an
+    inconclusive verdict under --strict. With neither option, the limit is 10% and no
+    verdict fails.
+    """
     from .._analysis.diff import DEFAULT_PERCENT, diff
 
     limit = args.fail_above
@@ -47,7 +60,11 @@ def show(result: "Summary | Diff", args: argparse.Namespace) -> None:
 
 
 def capture(args: argparse.Namespace) -> int:
-    """record running programs through their profiler servers"""
+    """Record running programs through their profiler servers.
+
+    The servers may be this package's, JAX's or TensorFlow's, and all record at once.
+    Ctrl-C ends the capture early and keeps its data.
+    """
     # gRPC would log what the error message already says. It reads this as it is imported.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     from .._recording.client import capture_files
@@ -67,7 +84,10 @@ def capture(args: argparse.Namespace) -> int:
 
 
 def export(args: argparse.Namespace) -> int:
-    """write every event as JSON for ui.perfetto.dev"""
+    """Write every span as JSON for ui.perfetto.dev.
+
+    There is no cap on the number of events. Counters and flow arrows are left out.
+    """
     from .._export import export, load_for_output
     from .._formats.trace import table_of
 
@@ -81,7 +101,11 @@ def export(args: argparse.Namespace) -> int:
 
 
 def report(args: argparse.Namespace) -> int:
-    """write the summary as one self-contained HTML page"""
+    """Write the summary as one HTML page that loads nothing else.
+
+    The page adds each step's budget, and memory over time. Its tables sort, and hold
+    the largest 1,000 rows.
+    """
     from .._analysis.summary import summarize
     from .._export import load_for_output
 

@@ -15,7 +15,29 @@ from . import commands, status
 
 
 def run(args: argparse.Namespace) -> int:
-    """run an unmodified script, record some of its steps, and print their summary"""
+    """Run an unmodified script, record some steps, and print their summary.
+
+    The script may use torch, JAX, TensorFlow or Keras. It runs to its end, in this
+    process. Put these options before its name, and its own arguments after it:
+
+        trainrig-profile run --memory train.py --batch-size 32
+        torchrun --nproc-per-node 2 -m trainrig.profiler run train.py
+
+    A step is whatever the script repeats: its own StepTraceContext, or else a batch
+    of Keras's fit, an optimiser's step, a gradient, or the call of a compiled function
+    or a model. To see those calls, the frameworks' functions are wrapped, and jax.jit
+    returns a stand-in for JAX's object. torch's shapes and modules are recorded, which
+    lengthens a step of very small ops.
+
+    The trace is written as soon as its steps are done. Each rank of a torch or JAX job
+    adds its number, as in profile.rank1.xplane.pb, and rank 0 prints its own summary.
+    The summary follows when the script ends, fails or gets Ctrl-C. After an exception,
+    the trace also holds the step that failed. With --json, what the script prints from
+    Python goes to standard error.
+
+    The exit status is the script's, except that an exception or a status of 1 gives 2.
+    So does a script that ends well with no steps recorded.
+    """
     from .._window.finders.install import finding_loops
     from .._window.loop import Loop
     from .._window.window import Window
@@ -88,7 +110,7 @@ def _run_as_main(script: str, arguments: list[str], *, is_module: bool) -> int:
 
 def _join_own_threads() -> None:
     """Python would wait for these at exit, and the training loop may be on one."""
-    from .._frameworks.threads_private import package_of
+    from .._frameworks.python_private import package_of
 
     for thread in threading.enumerate():
         if not thread.daemon and package_of(thread) == "__main__":

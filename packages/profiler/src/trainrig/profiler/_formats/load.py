@@ -15,9 +15,15 @@ Source = Trace | str | os.PathLike[str]
 
 
 def load(path: str | os.PathLike[str]) -> Trace:
-    """Read an `.xplane.pb`, Kineto or Chrome JSON file, or the newest run in a log folder.
+    """Read one host's trace.
 
-    Raises `TraceError` if it is empty, cut off, not a trace, or over 2 GiB unpacked.
+    Args:
+        path: An `.xplane.pb`, or Kineto or Chrome JSON, gzipped or not. The content tells the
+            format, and not the name. A log folder gives its newest run.
+
+    Raises:
+        TraceError: If it is missing, empty, cut off, not a trace, or over 2 GiB unpacked; or if
+            the folder's newest run has several hosts.
     """
     first, *others = load_all([path])
     if others:

@@ -16,7 +16,16 @@ _NOT_THE_USERS = ("_r", "cat", "declared", "External id", "Record function id", 
 
 
 class Event(NamedTuple):
-    """One span of a trace. Times are in microseconds, and `start_us` counts from its origin."""
+    """One span of a trace.
+
+    Attributes:
+        name: The name of the op, call or annotation.
+        start_us: Its start, in microseconds since the trace's `origin_ns`.
+        duration_us: Its length, in microseconds.
+        process: The host or device that it ran on, such as "/host:CPU".
+        thread: The name of its thread or stream.
+        metadata: What the annotation was given, or what the framework recorded with the event.
+    """
 
     name: str
     start_us: float
@@ -27,12 +36,15 @@ class Event(NamedTuple):
 
 
 class Trace:
-    """A loaded trace. `len(trace)` counts its events.
+    """A trace, from `load` or from a `Recording`. `len(trace)` counts its events.
 
-    `path` says where it came from, `origin_ns` is the Unix time from which its events count
-    (if the file states one), and `warnings` lists what could not be read.
+    A pickle of it holds the whole trace, unpacked, and needs no file.
 
-    A pickle of it holds the trace in its own format, and needs no file.
+    Attributes:
+        path: Where it came from.
+        origin_ns: The time from which its events count, in nanoseconds. It is Unix time if the
+            file states one.
+        warnings: Sentences about what could not be read, and what the recording did not see.
     """
 
     def __init__(self, table: EventTable, path: str) -> None:

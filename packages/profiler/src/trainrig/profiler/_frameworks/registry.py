@@ -1,12 +1,11 @@
 """Which frameworks the program has imported, and the spans that an annotation opens in them."""
 
-import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack
 
 from .. import _labels
-from . import lookup
+from . import lookup, python_private
 from .adapter import Adapter, IdleChecks
 
 NAMES = ("jax", "tensorflow", "torch")
@@ -49,18 +48,11 @@ route: Route | None = None  # set for the length of a recording or a capture
 def discover() -> dict[str, Adapter]:
     """Return the adapter of every framework that has finished importing."""
     for name in NAMES:
-        if name not in adapters and _has_been_imported(name):
+        if name not in adapters and python_private.has_been_imported(name):
             with _discovering:
                 if name not in adapters:
                     _add_adapter(name)
     return adapters
-
-
-def _has_been_imported(name: str) -> bool:
-    module = sys.modules.get(name)
-    # A module is in sys.modules from the start of its import, while most of its names are missing.
-    spec = getattr(module, "__spec__", None)
-    return module is not None and not getattr(spec, "_initializing", False)
 
 
 def _new_adapter(name: str) -> Adapter:

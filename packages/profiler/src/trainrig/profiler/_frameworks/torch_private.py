@@ -25,6 +25,7 @@ _PROFILE = "torch.autograd.profiler:profile"
 _PREPARE = f"{_PROFILE}._prepare_trace"
 
 COMPILED_MODULES = "torch._dynamo.eval_frame"  # where the class of compiled modules is
+COMPILED_MODULE_CALL = f"{COMPILED_MODULES}:OptimizedModule.__call__"
 
 _CAUSES = "finding the cause of a recompile"
 _MODULES = "naming torch's modules"

@@ -35,11 +35,27 @@ def capture(
     output: str | os.PathLike[str] = "profiles",
     python_tracer: bool = False,
 ) -> list[Path]:
-    """Record running programs, all at once, through their profiler servers at "HOST:PORT".
+    """Record running programs, all at once, through their profiler servers.
 
-    `duration` is in seconds. `output` is a log folder, or a `.pb` file for one target. Return each
-    target's file. If some fail, this writes the others' files and then raises `TraceError`.
-    On the main thread, Ctrl-C ends the capture early and keeps its data.
+    Call it from another process or thread than the one that trains. On the main thread, Ctrl-C ends
+    the capture early and keeps its data.
+
+    Args:
+        *targets: The "HOST:PORT" of each server, from `start_server`, JAX or TensorFlow.
+        duration: How long to record, in seconds.
+        output: A log folder, which gets a new run in XProf's layout. For one target, it may
+            also be a `.pb` file.
+        python_tracer: Add every Python call, which slows call-heavy code severalfold.
+
+    Returns:
+        The file of each target.
+
+    Raises:
+        TraceError: If a target is malformed or cannot be reached, in which case nothing is
+            recorded. Also if some captures fail, once the others' files have been written.
+        ValueError: If `duration` is not above 0 and at most a day.
+        OSError: If `output` cannot be written.
+        TypeError: If there is no target.
     """
     if not targets:
         raise TypeError("capture() needs at least one target, such as 'localhost:9999'")

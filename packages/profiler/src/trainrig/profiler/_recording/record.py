@@ -17,9 +17,11 @@ from .session import Session, start_here
 
 
 class Recording:
-    """What `record` yields. `frameworks` names the profilers that run, and `path` the file.
+    """What `record` yields. It ends with its `with` block, or earlier with `close()`.
 
-    It ends with its `with` block, or earlier with `close()`.
+    Attributes:
+        path: The absolute path of the file, or None if the trace stays in memory.
+        frameworks: The names of the frameworks whose profilers run.
     """
 
     # A running session is not pickled, so a copy starts from this default.
@@ -33,7 +35,7 @@ class Recording:
 
     @functools.cached_property
     def trace(self) -> Trace:
-        """The recorded trace, once the recording has ended."""
+        """The recorded `Trace`. Before the recording has ended, this raises RuntimeError."""
         if self._data is None:
             raise RuntimeError(
                 "the trace exists only after the `with record(...)` block has ended, "
@@ -42,7 +44,12 @@ class Recording:
         return parse_trace(self._data, str(self.path or "recording"))
 
     def close(self) -> None:
-        """Wait for the work under way, stop recording and write the file, if not done already."""
+        """Wait for the work under way, stop recording and write the file, if not done already.
+
+        Raises:
+            RuntimeError: If torch is being recorded, and another thread started the recording.
+            TraceError: If the trace is past 2 GB.
+        """
         try:
             if self._session is not None and not self._session.inherited:
                 self._session.drain()
@@ -87,16 +94,7 @@ def record(
     memory: bool = False,
     modules: bool = False,
 ) -> Iterator[Recording]:
-    """Profile the block, and write one `.xplane.pb` file at `path`, even if the block raises.
-
-    `frameworks` picks among "jax", "tensorflow" and "torch"; the default is all that are
-    imported. `python_tracer` adds every Python call, which slows call-heavy code severalfold.
-    With no `path`, the trace stays in memory.
-
-    torch is recorded on this thread alone, and on those of its backward pass; the trace says which
-    others it lacks. `shapes` keeps the inputs of its ops, without which there are no FLOPs and
-    `diff` cannot count a larger batch. `modules` adds a span for each call of a module. `memory`
-    adds its allocations, and JAX's live arrays after each step.
+    """Profile a `with` block, with all of its frameworks on one clock and in one file.
 
     >>> import jax
     >>> from trainrig.profiler import TraceContext
@@ -105,6 +103,48 @@ def record(
     ...         pass
     >>> [event.metadata for event in recording.trace.events("work")]
     [{'items': 3}]
+
+    JAX and TensorFlow are recorded on all threads. torch's ops are recorded on this thread and
+    those of its backward pass, and a `record_function` that is still open ends with the recording.
+    No other process is recorded. The trace's `warnings` name the threads and workers that it lacks.
+
+    JAX runs ahead of its devices, so this waits for every array that is still being computed,
+    before it starts and when the block ends without an error. Keep the last step's result in a
+    variable, since work whose result was dropped cannot be waited for.
+
+    For the length of the block, this wraps some of the frameworks' functions, such as those that
+    read a value from the device, and it silently turns on `jax_explain_cache_misses`. That is how
+    a summary can name a host sync and the cause of a recompile.
+
+    Each of the last four options lengthens the steps, and the time that it takes to stop.
+
+    Args:
+        path: The `.xplane.pb` file to write, atomically, even if the block raises. With None, the
+            trace stays in memory.
+        frameworks: Any of "jax", "tensorflow" and "torch". The default is all that are imported
+            when the block starts. NVIDIA's tracing library serves one profiler in a process, so on
+            a GPU name the one that uses it.
+        python_tracer: Add every Python call, which slows call-heavy code severalfold. torch needs
+            it for source lines. Of several frameworks only the first has it, in the order above.
+        shapes: Keep the inputs of torch's ops. Without them there are no FLOPs, and `diff` cannot
+            count a larger batch. JAX's traces always have them.
+        memory: In torch, add every allocation and release. In JAX, add the size of the live arrays
+            after each marked step. In TensorFlow on a CPU, add the process's resident memory after
+            each marked step, on Linux only. Of several frameworks, only torch has it, or else the
+            first.
+        modules: Add a span for each call of a torch module, named by its path in the model. Once
+            `torch.compile` has compiled anything it adds none, since they would cause a recompile.
+
+    Yields:
+        The `Recording`, whose `trace` is ready once the block has ended.
+
+    Raises:
+        RuntimeError: If no framework is imported, if another recording or a capture is running, or
+            if the framework's own profiler is.
+        ValueError: If a framework's name is unknown.
+        ImportError: If a named framework is not installed.
+        OSError: If `path` cannot be written or looks like a URL. That is checked before the block.
+        TraceError: If the trace is past 2 GB.
     """
     # Absolute, since the block may change the working folder.
     target = None if path is None else output_path(path).absolute()

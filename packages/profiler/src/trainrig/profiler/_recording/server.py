@@ -139,7 +139,13 @@ def _address(host: str, port: int) -> str:
 
 
 class Server:
-    """A running profiler server on `port`. It stops when it is closed or no longer referenced."""
+    """What `start_server` returns. It stops when it is closed or no longer referenced.
+
+    It also works in a `with` block.
+
+    Attributes:
+        port: The port that it listens on.
+    """
 
     def __init__(self, port: int, host: str) -> None:
         service = _Service()
@@ -174,14 +180,32 @@ class Server:
 
 
 def start_server(port: int, *, host: str = "127.0.0.1") -> Server:
-    """Serve captures to `trainrig-profile capture`, XProf and TensorBoard. Keep the result.
-
-    Port 0 picks a free one. There is no authentication: anyone who can reach `host` can slow the
-    program down and read its traces.
+    """Serve captures of this program to `trainrig-profile capture`, XProf and TensorBoard.
 
     >>> with start_server(0) as server:
     ...     server.port > 0
     True
+
+    A capture records every imported framework, with torch's shapes. It ends early, and keeps its
+    data, when the server closes or the program exits. The trace goes back over the connection, so
+    the server writes no file that a client names.
+
+    JAX's and TensorFlow's profilers start at once. torch's is started and stopped by the training
+    thread itself, the next time that it enters an annotation, ends an optimiser's step or calls a
+    model. A step in a `StepTraceContext` is left to end first, for up to 10 s. For this, one global
+    hook is registered on torch's optimisers, and stays for the life of the process.
+
+    Args:
+        port: The port to listen on, or 0 for any free one.
+        host: The address to listen on. There is no authentication, so anyone who can reach it can
+            slow the program down and read its traces.
+
+    Returns:
+        The running server. Keep it in a variable, since a server that is dropped stops.
+
+    Raises:
+        OSError: If the port is taken, or the host is not this machine.
+        ValueError: If `port` is not an integer from 0 to 65535.
     """
     if isinstance(port, bool) or not isinstance(port, int) or not 0 <= port <= _HIGHEST_PORT:
         raise ValueError(f"port must be an integer from 0 to {_HIGHEST_PORT}, got {port!r}")

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from .. import _labels
-from .._frameworks import patching, threads_private
+from .._frameworks import patching, python_private
 from . import machine
 
 _TOOL = "saying what a trace lacks"
@@ -34,7 +34,7 @@ def _collecting_starts(path: str, started: list[str]) -> Iterator[None]:
 
 def _is_housekeeping(worker: Any) -> bool:
     is_thread = isinstance(worker, threading.Thread)
-    return is_thread and threads_private.package_of(worker) in _HOUSEKEEPING
+    return is_thread and python_private.package_of(worker) in _HOUSEKEEPING
 
 
 def _listed(names: list[str]) -> str:

@@ -5,5 +5,5 @@ collective's transfer from its wait for the last rank. `replay` runs the steps a
 cause, to find the gain. `rows` puts the devices of a job together, as the JSON has them.
 
 Here a *rank* is one device that does a share of the work, so a trace may hold several.
-docs/profiler-report.md states the rules for users.
+docs/reference/profiler-summary.md states the rules for users.
 """

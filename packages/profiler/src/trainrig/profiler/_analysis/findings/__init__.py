@@ -9,5 +9,5 @@
 - `memory`: `memory_growth` and `out_of_memory`.
 
 `intermittent` is the common test for a cause that comes only in some steps. Each module names its
-thresholds at the top. docs/profiler-report.md states them for users.
+thresholds at the top. docs/reference/profiler-summary.md states them for users.
 """

@@ -8,8 +8,15 @@ from typing import Any
 class Finding:
     """One reason why the run is slow, or why the trace cannot be trusted.
 
-    `message` states the evidence and `advice` what to do. `cost_us` is the time lost over the
-    whole trace, and `evidence` holds the message's figures.
+    Attributes:
+        kind: One of "recompile", "input_stall", "host_sync", "launch_bound",
+            "exposed_communication", "straggler", "memory_growth", "out_of_memory" and
+            "truncated_trace".
+        message: A sentence that states the evidence.
+        advice: What to do about it.
+        cost_us: The time lost over the whole trace, in microseconds. It is 0 for the last three
+            kinds.
+        evidence: The message's figures, under keys that depend on `kind`.
     """
 
     kind: str

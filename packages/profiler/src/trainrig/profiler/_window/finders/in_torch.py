@@ -49,7 +49,7 @@ class TorchFinder:
 
             return wrapper
 
-        self._loops.wrap(f"{torch_private.COMPILED_MODULES}:OptimizedModule.__call__", wrap)
+        self._loops.wrap(torch_private.COMPILED_MODULE_CALL, wrap)
 
     def _wrap_compile(self, compile_: Function) -> Function:
         def wrapper(*args: Any, **kwargs: Any) -> Any:

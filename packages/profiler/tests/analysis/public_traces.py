@@ -1,4 +1,7 @@
-"""Public traces from GPUs and TPUs, against figures worked out independently."""
+"""Public traces from GPUs and TPUs, against figures worked out independently.
+
+The repository does not hold them, so these tests run only as `tools/nox -s profiler-traces`.
+"""
 
 import functools
 import gzip
@@ -13,10 +16,7 @@ from trainrig.profiler._formats.from_kineto import from_kineto
 from ..helpers import budget, command, kinds, notes, only, row, what_if
 
 FOLDER = Path(__file__).resolve().parents[5] / "shared" / "traces"
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(not FOLDER.is_dir(), reason="../shared/traces is absent"),
-]
+assert FOLDER.is_dir(), f"these tests need the public traces in {FOLDER}"
 close = functools.partial(pytest.approx, rel=1e-3)
 
 
