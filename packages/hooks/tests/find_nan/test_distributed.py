@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 
 from .ranks import COLLECTIVES, WRAPPERS
 
@@ -55,6 +56,14 @@ def test_any_collective(results, collective):
     assert other[1:] == ["communication", "exchange"]
 
 
-@pytest.mark.parametrize("case", ["sum overflows", "ddp cast", "fsdp2 cast"])
+@pytest.mark.parametrize("case", ["sum overflows", "ddp cast"])
 def test_values_that_go_bad_on_the_way(results, case):
     assert [found[1] for found in results[case]] == ["communication"] * 2
+
+
+def test_a_gradient_that_overflows_the_type_in_which_fsdp2_reduces(results):
+    # In torch 2.16, FSDP2 sets the weight's `grad_dtype`, and so leaves the cast to autograd.
+    if hasattr(FSDPParam, "unsharded_grad_dtype"):
+        assert results["fsdp2 cast"] == (["addmm", "backward", "down"],) * 2
+    else:
+        assert [found[1] for found in results["fsdp2 cast"]] == ["communication"] * 2
