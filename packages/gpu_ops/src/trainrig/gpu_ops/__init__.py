@@ -33,7 +33,7 @@ from ._arrays import (
     kernel,
 )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "drop_path",
