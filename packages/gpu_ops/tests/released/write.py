@@ -1,7 +1,7 @@
 """Writes what a user of one release might have stored, for every later release to open.
 
 Run it with that release installed, as `python tests/released/write.py tests/released/0.1.0`. The
-files of a release are written once and never again.
+files of a release are written once and never again. Each folder holds what was new in its release.
 """
 
 import io
@@ -173,7 +173,7 @@ def as_json(value):
     return json.dumps(value, indent=1).encode() + b"\n"
 
 
-def files():
+def files_of_0_1():
     from trainrig.gpu_ops import jax as jax_ops
 
     model = torch_ops.swap(plain_model())
@@ -210,6 +210,44 @@ def files():
     }
 
 
+def adapter():
+    """The parts of a PEFT layer that `swap_lora` changes, one after the other."""
+    layer = nn.Module()
+    layer.lora_dropout = nn.ModuleDict({"default": nn.Dropout(0.5)})
+    layer.lora_A = nn.ModuleDict({"default": nn.Linear(8, 2, bias=False)})
+    with torch.no_grad():
+        layer.lora_A.default.weight.copy_(2 ** torch.arange(16.0).reshape(2, 8))
+    torch_ops.swap_lora(layer)
+    return nn.Sequential(layer.lora_dropout.default, layer.lora_A.default)
+
+
+class AttentionMask(nn.Module):
+    """Its scores are all equal and its values the identity, so its output is its mask, scaled."""
+
+    def forward(self, values):
+        zeros = torch.zeros_like(values)
+        return torch_ops.scaled_dot_product_attention(zeros, zeros, values, dropout_p=P, seed=7)
+
+
+def attention_input():
+    return torch.eye(8).repeat(2, 3, 1, 1)
+
+
+def files_of_0_2():
+    program = without_source_lines(torch.export.export(AttentionMask(), (attention_input(),)))
+    outputs = {
+        "adapter": seeded_output(adapter(), torch.ones(3, 8)).tolist(),
+        "attention": as_hex(AttentionMask()(attention_input())),
+    }
+    return {
+        "adapter.pt": stored(torch.save, adapter()),
+        "attention.pt2": stored(torch.export.save, program),
+        "outputs.json": json.dumps(outputs).encode() + b"\n",
+        "torch_names.pickle": pickle.dumps(functions(torch_ops)),
+    }
+
+
 if __name__ == "__main__":
+    files = {"0.1.0": files_of_0_1, "0.2.0": files_of_0_2}[gpu_ops.__version__]
     for name, content in files().items():
         (Path(sys.argv[1]) / name).write_bytes(content)
