@@ -70,3 +70,11 @@ def raw(tensor):
     """A float32 tensor's memory as a Triton or C++ kernel sees it: past the dispatcher."""
     pointer = ctypes.cast(tensor.data_ptr(), ctypes.POINTER(ctypes.c_float))
     return np.ctypeslib.as_array(pointer, (tensor.numel(),))
+
+
+def fsdp2_casts_in_backward():
+    """In torch 2.16, FSDP2 sets a weight's `grad_dtype`, and so leaves its cast to autograd."""
+    # Imported here, since it is slow and few tests need it.
+    from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
+
+    return hasattr(FSDPParam, "unsharded_grad_dtype")

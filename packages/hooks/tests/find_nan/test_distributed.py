@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 
+from ..helpers import fsdp2_casts_in_backward
 from .ranks import COLLECTIVES, WRAPPERS
 
 pytestmark = pytest.mark.slow
@@ -62,8 +62,7 @@ def test_values_that_go_bad_on_the_way(results, case):
 
 
 def test_a_gradient_that_overflows_the_type_in_which_fsdp2_reduces(results):
-    # In torch 2.16, FSDP2 sets the weight's `grad_dtype`, and so leaves the cast to autograd.
-    if hasattr(FSDPParam, "unsharded_grad_dtype"):
+    if fsdp2_casts_in_backward():
         assert results["fsdp2 cast"] == (["addmm", "backward", "down"],) * 2
     else:
         assert [found[1] for found in results["fsdp2 cast"]] == ["communication"] * 2

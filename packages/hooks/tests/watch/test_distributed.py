@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from ..helpers import fsdp2_casts_in_backward
+
 pytestmark = pytest.mark.slow
 
 
@@ -47,7 +49,8 @@ def test_every_rank_names_the_rank_that_poisoned_the_others(results, wrapper, ki
 @pytest.mark.parametrize("later_steps", [0, 2])
 def test_gradients_that_overflow_in_communication(results, wrapper, later_steps):
     outcomes = [result[f"{wrapper} communication {later_steps}"] for result in results]
-    assert outcomes == [["communication", 1]] * 2
+    phase = "backward" if wrapper == "fsdp2" and fsdp2_casts_in_backward() else "communication"
+    assert outcomes == [[phase, 1]] * 2
 
 
 def test_gradients_that_overflow_in_an_all_reduce_by_hand(results):
