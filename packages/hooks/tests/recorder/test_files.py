@@ -7,7 +7,6 @@ import io
 import math
 import random
 import threading
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -158,13 +157,6 @@ def test_replay_has_the_run_s_modes_and_tells_when_a_fault_is_mended(tmp_path):
     mended.drop.register_forward_hook(lambda module, *call: modes.append(module.training))
     assert recorder.incidents[0].replay(mended, step_function(mended)) is None
     assert (set(modes), mended.drop.training) == ({False}, True)
-
-
-def test_version_1_still_replays():
-    incident = load_incident(Path(__file__).with_name("version_1.pt"))
-    model = Net()
-    assert (incident.step, incident.rows) == (3, (5,))
-    assert incident.replay(model, step_function(model)).op == "exp"
 
 
 def test_plots_mark_the_incidents(tmp_path):

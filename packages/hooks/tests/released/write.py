@@ -8,6 +8,7 @@ import gzip
 import io
 import pickle
 import sys
+import tempfile
 import warnings
 from collections import OrderedDict
 from pathlib import Path
@@ -102,6 +103,52 @@ def others():
     yield "public_names", {name: getattr(hooks, name) for name in hooks.__all__}
 
 
+# Compiled under a relative name, so that no incident holds a path of the writer's machine.
+LOOP = """
+def forward_backward(batch):
+    loss = model(batch["x"]).exp().mean()
+    loss.backward()
+    return loss
+
+def train(recorder, optimizer, batches):
+    for x in batches:
+        recorder.run(forward_backward, {"x": x})
+        optimizer.step()
+        optimizer.zero_grad()
+"""
+OUTLIER = X * torch.tensor([[1], [1000]])
+
+
+def loop_of(model):
+    names = {"model": model}
+    exec(compile(LOOP, "train.py", "exec"), names)
+    return names
+
+
+def failed_run(folder, batches, eps=1e-8):
+    model = network()
+    optimizer = torch.optim.Adam(model.parameters(), eps=eps)
+    try:
+        loop_of(model)["train"](hooks.FlightRecorder(model, optimizer, folder), optimizer, batches)
+    except hooks.NonFiniteError as error:
+        return error
+
+
+def incident_files():
+    with tempfile.TemporaryDirectory() as folder:
+        yield "incident_of_step", failed_run(folder, [X, OUTLIER]).incident.path.read_bytes()
+        # ReLU silences this batch, so with no eps Adam divides 0 by 0.
+        yield "incident_of_update", failed_run(folder, [-X.abs()], eps=0).incident.path.read_bytes()
+
+
+def results_since_0_2_0():
+    yield "recorder_error", failed_run(None, [X, OUTLIER])
+    model = network()
+    with hooks.watch(model) as watcher:
+        (model(X).sum() * 1e-9).backward()
+    yield "scaled_health", watcher.health(torch.float8_e4m3fn, scaling="tensor")
+
+
 def main(folder):
     folder.mkdir(exist_ok=True)
     for group in hooked_models, removed_handles:
@@ -109,7 +156,9 @@ def main(folder):
             saved = io.BytesIO()
             torch.save(value, saved)
             (folder / f"{name}.pt.gz").write_bytes(gzip.compress(saved.getvalue(), mtime=0))
-    for group in results, others:
+    for name, stored in incident_files():
+        (folder / f"{name}.pt.gz").write_bytes(gzip.compress(stored, mtime=0))
+    for group in results, results_since_0_2_0, others:
         for name, value in group():
             (folder / f"{name}.pickle.gz").write_bytes(gzip.compress(pickle.dumps(value), mtime=0))
 

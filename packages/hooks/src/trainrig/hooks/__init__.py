@@ -43,7 +43,7 @@ from ._recorder.incidents.incident import Incident, load_incident
 from ._recorder.recorder import FlightRecorder
 from ._watch.watcher import Watch, watch
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Attachment",
