@@ -8,17 +8,22 @@ import pytest
 
 from trainrig import profiler
 
-FOLDER = Path(__file__).with_name("0.1.0")
 RUNS = "torch.xplane.pb", "torch_slower.xplane.pb"
 
 
-@pytest.fixture(autouse=True)
-def in_the_folder(monkeypatch):
-    monkeypatch.chdir(FOLDER)
+@pytest.fixture(autouse=True, params=["0.1.0", "0.2.0"])
+def release(request, monkeypatch):
+    """Runs each test in the folder of each release."""
+    monkeypatch.chdir(Path(__file__).with_name(request.param))
+    return request.param
+
+
+def only_of(version):
+    return pytest.mark.parametrize("release", [version], indirect=True)
 
 
 def unpickled(name):
-    return pickle.loads((FOLDER / f"{name}.pickle").read_bytes())
+    return pickle.loads(Path(f"{name}.pickle").read_bytes())
 
 
 def assert_holds(now, stored):
@@ -62,7 +67,38 @@ def test_a_summary_and_its_finding():
     assert "<code>train_step</code> recompiled" in summary.to_html()
 
 
+@only_of("0.2.0")
 def test_a_diff():
+    result = unpickled("diff")
+    assert type(result) is profiler.Diff
+    assert_holds(profiler.diff(*RUNS, fail_above=10).to_dict(), result.to_dict())
+
+
+@only_of("0.2.0")
+def test_a_trace_with_modules_shapes_and_memory():
+    stored = json.loads(Path("model.summary.json").read_text())
+    assert [module["name"] for module in stored["modules"]] == ["Linear"]
+    assert stored["flops"][0]["flops_per_step"] == 2 * 2 * 4 * 3
+    assert stored["memory"][0]["peak_bytes"] == 4 * (2 * 4 + 2 * 3)
+    for trace in ("model.xplane.pb", unpickled("trace")):
+        assert_holds(profiler.summarize(trace).to_dict(), stored)
+
+
+@only_of("0.2.0")
+def test_a_callback(tmp_path, monkeypatch):
+    callback = unpickled("callback")
+    assert_holds(callback.summary.to_dict(), json.loads(Path("model.summary.json").read_text()))
+    monkeypatch.chdir(tmp_path)
+    callback.on_train_start()
+    for _ in range(4):
+        callback.on_train_batch_start()
+    callback.on_train_end()
+    assert callback.path.name == "fit.xplane.pb"
+    assert [step["number"] for step in callback.summary.steps] == [1, 2]
+
+
+@only_of("0.1.0")
+def test_a_diff_from_before_verdicts():
     result = unpickled("diff")
     assert type(result) is profiler.Diff
     stored = {key: value for key, value in result.to_dict().items() if key != "doubts"}
@@ -92,9 +128,9 @@ def test_an_error():
     assert str(error).startswith("cannot read missing.xplane.pb")
 
 
-def test_functions():
+def test_functions(release):
     functions = unpickled("functions")
-    assert len(functions) == 9
+    assert len(functions) == {"0.1.0": 9, "0.2.0": 11}[release]
     assert functions == {name: getattr(profiler, name) for name in functions}
 
 
@@ -109,6 +145,7 @@ def test_spans_still_record():
     assert [step["number"] for step in profiler.summarize(trace).steps] == [7]
 
 
+@only_of("0.1.0")
 def test_a_trace_of_json_as_cloudpickle_stored_it():
     """Such a pickle holds one Python version's bytecode, so its state is built here instead."""
 

@@ -1,8 +1,8 @@
 """Write the files that a user of the installed release might have stored.
 
-Run it once for each release, as `python write.py 0.1.0`, and commit the folder that it fills.
-Every later release must open them. Paths are relative and the host's name is replaced, so that the
-files say nothing about the machine that wrote them.
+Run it once for each release, as `python write.py VERSION`, and commit the folder that it fills.
+Every later release must open them. Paths are relative and the names of the host and its processor
+are replaced, so that the files say nothing about the machine that wrote them.
 """
 
 import contextlib
@@ -19,11 +19,14 @@ import numpy as np
 import torch
 
 from trainrig import profiler
+from trainrig.profiler.lightning import ProfilerCallback
 
 FUNCTIONS = (
     "StepTraceContext",
     "TraceContext",
+    "capture",
     "diff",
+    "export",
     "load",
     "record",
     "start_server",
@@ -62,6 +65,15 @@ def record_torch(path, ops):
     return recording
 
 
+def record_model(path):
+    """Two steps of one layer, with its module, its shapes and its memory."""
+    layer = torch.nn.Linear(4, 3, bias=False)
+    with profiler.record(path, frameworks=["torch"], modules=True, memory=True), torch.no_grad():
+        for number in range(2):
+            with profiler.StepTraceContext("train", number):
+                layer(torch.ones(2, 4))
+
+
 def command(*words):
     return subprocess.check_output([sys.executable, "-m", "trainrig.profiler", *words])
 
@@ -70,7 +82,8 @@ def write():
     record_jax("jax.xplane.pb")
     record_torch("torch.xplane.pb", ops=1)
     record_torch("torch_slower.xplane.pb", ops=3)
-    for name in ("jax", "torch"):
+    record_model("model.xplane.pb")
+    for name in ("jax", "torch", "model"):
         Path(f"{name}.summary.json").write_bytes(command("summary", f"{name}.xplane.pb", "--json"))
     runs = "torch.xplane.pb", "torch_slower.xplane.pb"
     Path("torch.diff.json").write_bytes(command("diff", *runs, "--json"))
@@ -84,7 +97,11 @@ def write():
     # In 0.1.0, a name that is used again without metadata gives an object of another class.
     for _ in range(3):
         shared_span = profiler.TraceContext("shared")
+    callback = ProfilerCallback("fit.xplane.pb", skip=1, steps=2)
+    callback.summary = profiler.summarize("model.xplane.pb")
     objects = {
+        "callback": callback,
+        "trace": profiler.load("model.xplane.pb"),
         "summary": summary,
         "finding": summary.findings[0],
         "diff": profiler.diff(*runs, fail_above=10),
@@ -105,5 +122,9 @@ if __name__ == "__main__":
     folder.mkdir(exist_ok=True)
     jax.config.update("jax_hlo_source_file_canonicalization_regex", f".*{os.sep}")
     jax.config.update("jax_traceback_in_locations_limit", 1)
-    with contextlib.chdir(folder), mock.patch.object(socket, "gethostname", lambda: "host"):
+    with (
+        contextlib.chdir(folder),
+        mock.patch.object(socket, "gethostname", lambda: "host"),
+        mock.patch("trainrig.profiler._recording.machine.cpu", lambda: "processor"),
+    ):
         write()

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from ._recording.record import Recording, record
     from ._recording.server import Server, start_server
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Diff",
