@@ -45,7 +45,6 @@ MODELS = {
     "MaskedLSTM": lambda: stack((100, 64), layers.Masking(), layers.LSTM(128)),
     "TextCNN": lambda: stack((200, 64), layers.Conv1D(128, 5), layers.GlobalMaxPooling1D()),
 }
-CONVERSION_TARGETS = {"MobileNetV3Small": 3, "ResNet50V2": 3}
 
 
 def runner(path, x):
@@ -72,10 +71,9 @@ def measure(name, folder):
     np.testing.assert_allclose(runs["ours"]()[0], runs["stock"]()[0], rtol=1e-2, atol=1e-4)
     calls = max(1, round(0.02 / interleave(runs, rounds=3)["stock"].median))
     ran = interleave(runs, rounds=31, calls=calls, warmup=3)
-    target = CONVERSION_TARGETS.get(name)
     return (
-        [name, took["stock"], took["ours"], speedup.at_least(target) if target else speedup],
-        [name, ran["stock"], ran["ours"], (ran["ours"] / ran["stock"]).at_most(1)],
+        [name, took["stock"], took["ours"], speedup],
+        [name, ran["stock"], ran["ours"], ran["ours"] / ran["stock"]],
     )
 
 

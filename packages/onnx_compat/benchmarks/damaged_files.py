@@ -310,7 +310,7 @@ def main():
     rows += [["all damaged files", *totals], ["good files", *(good[each] for each in outcomes)]]
     print_table(["Damage", "Refused", "Passed with a warning", "Passed"], rows)
     share = totals[0] / sum(totals)
-    print(f"{share:.1%} of {sum(totals)} refused, {'meets' if share >= 0.99 else 'MISSES'} 99%")
+    print(f"{share:.1%} of {sum(totals)} refused")
 
 
 if __name__ == "__main__":

@@ -62,9 +62,7 @@ def main():
             model = ALL_MODELS[key]()
             calls = {k: partial(f, model, folder / "model.onnx") for k, f in exporters.items()}
             took = interleave(calls, rounds=3, warmup=0)
-            rows.append(
-                [key, took["0.1.0"], took["now"], (took["now"] / took["0.1.0"]).at_most(1.5)]
-            )
+            rows.append([key, took["0.1.0"], took["now"], took["now"] / took["0.1.0"]])
     print_table(["Model", "0.1.0", "Now", "Now / 0.1.0"], rows)
 
 

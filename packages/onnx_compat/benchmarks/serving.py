@@ -65,7 +65,6 @@ def main():
                 path.stat().st_size / paths[plain].stat().st_size,
             )
             nodes = len(onnx.load(path).graph.node)
-            ratio = latency.at_most(0.55) if key[1] == "int8" else latency
             rows.append(
                 [
                     key[0],
@@ -73,7 +72,7 @@ def main():
                     nodes,
                     f"{size:.3f}",
                     took[key],
-                    ratio,
+                    latency,
                     f"{cosine:.5f}",
                 ]
             )

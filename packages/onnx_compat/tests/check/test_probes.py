@@ -9,6 +9,7 @@ from keras import layers, ops
 
 from trainrig.onnx_compat import ExportWarning, VerificationError, export, verify
 from trainrig.onnx_compat._convert.handlers import HANDLERS
+from trainrig.onnx_compat._model.source import Source
 
 from ..helpers import Apply, function, integers, normal, sequential
 
@@ -129,6 +130,37 @@ def test_weight_behind_a_unit_that_no_probe_switches_on(path):
     assert got.value.layer == last.name
     with pytest.warns(ExportWarning, match="within the tolerance, but its copy"):
         verify(model, path, tolerance=1e-3)
+
+
+def test_scaled_channel_is_damage_where_the_model_has_no_factor_to_merge(path):
+    hidden = layers.Dense(12, "relu", bias_initializer=keras.initializers.Constant(-1e4))
+    model = sequential((8,), layers.Dense(8), hidden)
+    with pytest.warns(ExportWarning, match="do not depend on the inputs"):
+        export(model, path)
+    hidden.kernel.assign(hidden.kernel * np.float32([1.1] + [1] * 11))
+    with pytest.raises(VerificationError, match="differs from the model's in 8 of its 96 values"):
+        verify(model, path)
+
+
+def test_numbers_beside_a_failed_cholesky_are_not_compared(path, monkeypatch):
+    run_here, rng = Source.run_here, np.random.default_rng(0)
+
+    def with_other_memory(source, arrays):
+        (factors,) = run_here(source, arrays)
+        failed = np.isnan(factors[:, :1, :1])
+        return [factors + np.float32(failed * np.triu(rng.random(factors.shape), 1))]
+
+    monkeypatch.setattr(Source, "run_here", with_other_memory)
+    roots = normal(4, 3, 3)
+    samples = roots @ roots.swapaxes(1, 2) + np.eye(3, dtype="float32")
+    report = export(function(tf.linalg.cholesky, [None, 3, 3]), path, samples)
+    assert "inputs on which a Cholesky factorization fails" in report.not_covered
+
+
+def test_report_counts_rows(path):
+    report = export(function(tf.abs, [7, 2]), path)
+    batches = len(report.checked_shapes)
+    assert f"verified on {7 * batches} rows in {batches} batches" in str(report)
 
 
 def test_weights_that_an_exporter_merged_are_no_damage(path):

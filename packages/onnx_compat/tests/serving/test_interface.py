@@ -11,7 +11,7 @@ from keras import layers
 from trainrig.onnx_compat import ExportError, ExportWarning, VerificationError, export, verify
 from trainrig.onnx_compat._cli import main
 
-from ..helpers import function, names, normal, op_types, run, sequential
+from ..helpers import Apply, function, names, normal, op_types, run, sequential
 
 
 def test_named_axes_reach_the_outputs(path):
@@ -52,13 +52,29 @@ def test_name_of_an_output_axis_is_a_promise_that_is_checked(path):
         ({"z": [0]}, ValueError, r"names 'z', but the inputs are \['x'\]"),
         ({"x": [3]}, ValueError, "axis 3 of 'x'"),
         ({"x": {0: "n", 1: "n"}}, ValueError, "their sizes are 2 and 5"),
+        ({"y": [2]}, ValueError, "axis 2 of the output 'y', whose size is always 3"),
         ({"x": "batch"}, TypeError, "expected a dict"),
         ([0, 1], TypeError, "expected a dict"),
     ],
 )
 def test_bad_dynamic_axes(path, axes, error, message):
+    model = sequential((None, 3), layers.ReLU(name="y"))
     with pytest.raises(error, match=message):
-        export(sequential((None, 3), layers.ReLU()), path, normal(2, 5, 3), dynamic_axes=axes)
+        export(model, path, normal(2, 5, 3), dynamic_axes=axes)
+
+
+@pytest.mark.parametrize("samples", [None, normal(2, 6, 4)], ids=["generated", "samples"])
+def test_axis_that_the_model_cannot_vary_is_refused(path, samples):
+    model = sequential((6, 4), layers.Conv1D(2, 3))
+    with pytest.raises(ValueError, match=r"frees axis 2 of 'x', but .* refuses every other size"):
+        export(model, path, samples, dynamic_axes={"x": [1, 2]})
+    assert not path.exists()
+
+
+def test_layer_that_needs_the_size_of_a_freed_axis(path):
+    model = sequential((6, 4), Apply(lambda x: x / x.shape[1], name="mean"))
+    with pytest.raises(ExportError, match=r"'mean'.*dynamic_axes frees axis 1 of 'x', so leave"):
+        export(model, path, dynamic_axes={"x": [1]})
 
 
 def test_traced_function_cannot_be_freed(path):

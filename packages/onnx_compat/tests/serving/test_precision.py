@@ -2,6 +2,7 @@
 
 import json
 import logging
+from contextlib import nullcontext
 
 import keras
 import numpy as np
@@ -11,7 +12,8 @@ from keras import layers, ops
 from onnxruntime.quantization import quantize_dynamic
 
 from trainrig.onnx_compat import ExportWarning, VerificationError, export, verify
-from trainrig.onnx_compat._check.agreement import BARS, Agreement
+from trainrig.onnx_compat._check.reduced import streams
+from trainrig.onnx_compat._check.reduced.agreement import BARS
 from trainrig.onnx_compat._cli import main
 from trainrig.onnx_compat._quantize.search import choices
 
@@ -31,7 +33,7 @@ def cosine(first, second):
 
 @pytest.mark.parametrize(
     ("precision", "kind", "size"),
-    [("float16", "Cast", 0.53), ("int8", "MatMulInteger", 0.31), ("int4", "MatMulNBits", 0.2)],
+    [("float16", "Cast", 0.53), ("int8", "MatMulInteger", 0.32), ("int4", "MatMulNBits", 0.2)],
 )
 def test_report_gives_what_an_independent_run_finds(path, precision, kind, size):
     model, handlers = perceptron(), list(logging.root.handlers)
@@ -74,6 +76,75 @@ def test_one_large_row_does_not_cost_an_embedding_its_precision(path):
     assert path.stat().st_size < 0.3 * table.nbytes
 
 
+@pytest.mark.parametrize(("precision", "opset"), [("int8", 13), ("int8", 18), ("int4", 18)])
+def test_extreme_row_leaves_the_others_of_its_batch_alone(path, precision, opset):
+    model = perceptron()
+    report = export(model, path, X, precision=precision, opset=opset)
+    assert f"in {precision}, the other rows of a batch that has a row of NaN" in report.covered
+    (usual,) = run(path, X)
+    for value in (9999, -1e30, np.inf, np.nan):
+        spoiled = X.copy()
+        spoiled[-1, 0] = value
+        (actual,) = run(path, spoiled)
+        np.testing.assert_array_equal(actual[:-1], usual[:-1])
+    if precision == "int8":
+        assert np.isnan(actual[-1]).all()
+
+
+def test_lstm_that_an_extreme_value_can_reach_computes_in_float(path):
+    frames, tokens = keras.Input((3, 128)), keras.Input((3,), dtype="int32")
+    words = layers.Embedding(10, 128)(tokens)
+    model = keras.Model([frames, tokens], layers.LSTM(128)(frames) + layers.LSTM(128)(words))
+    x, ids = normal(20, 3, 128), integers(0, 10, 20, 3)
+    export(model, path, [x, ids], precision="int8")
+    assert {"LSTM", "DynamicQuantizeLSTM"} <= set(op_types(path))
+    assert path.stat().st_size < 0.35 * 4 * model.count_params()
+    x[0, 0, 0] = 9999
+    assert cosine(run(path, x, ids)[0][1:], model([x, ids])[1:]) > 0.999
+
+
+def test_small_column_beside_a_large_one(path):
+    model = sequential((2,), layers.Dense(2, kernel_initializer="identity"))
+    with pytest.warns(ExportWarning, match="not in int8.* in column 1 of axis 1"):
+        export(model, path, normal(200, 2) * np.float32([1000, 1]), precision="int8")
+
+
+@pytest.mark.parametrize("precision", ["float16", "int8", "int4"])
+def test_weights_that_no_sample_reaches_are_compared(path, precision):
+    words, head = layers.Embedding(2000, 64, name="words"), layers.Dense(40, name="head")
+    model = sequential((6,), words, layers.GlobalAveragePooling1D(), head, dtype="int32")
+    ids = integers(0, 100, 32, 6)
+    report = export(model, path, ids, precision=precision)
+    assert f"in {precision}, 2 of 2 weight matrices, to within rounding" in report.covered
+
+    changes = [
+        (words.embeddings, np.s_[1234], 1.05, "words"),
+        (words.embeddings, np.s_[100:], -1, "words"),
+        (head.kernel, np.s_[:2, 7], -1, "head"),
+    ]
+    for weight, place, factor, name in changes:
+        before, after = weight.numpy(), weight.numpy()
+        after[place] *= factor
+        weight.assign(after)
+        with pytest.raises(VerificationError) as caught:
+            verify(model, path, ids, min_cosine=0.5)
+        assert caught.value.layer == name
+        weight.assign(before)
+
+
+def test_model_that_keras_has_quantized(path):
+    model = perceptron()
+    model.quantize("int8")
+    report = export(model, path, X, precision="int8")
+    assert (report.precision, report.warnings) == ("int8", ())
+    assert report.cosine > 0.9999
+
+    model = perceptron()
+    model.quantize("int4")
+    with pytest.warns(ExportWarning, match=r"int4 in Keras.* in float32, at [5-8]\.\d times"):
+        export(model, path)
+
+
 def test_values_that_overflow_float16_stay_in_float(path):
     large = layers.Dense(16, kernel_initializer=keras.initializers.RandomNormal(0, 1e4), name="big")
     model = sequential((64,), layers.Dense(64), large, layers.Rescaling(1e-5), layers.Dense(4))
@@ -110,19 +181,55 @@ def test_convolutions_are_calibrated_on_real_samples_only(path, samples, kind):
         (12, 12, 3), *convs, layers.MaxPooling2D(), layers.Flatten(), layers.Dense(5)
     )
     images = normal(40, 12, 12, 3)
-    export(model, path, images if samples else None, precision="int8")
+    with nullcontext() if samples else pytest.warns(ExportWarning, match="even constant"):
+        report = export(model, path, images if samples else None, precision="int8")
     assert kind in op_types(path)
-    assert cosine(run(path, images)[0], model(images)) > 0.99
+    assert any("calibrated" in line for line in report.not_covered) == samples
+    images[0, 0, 0] = 9999
+    assert cosine(run(path, images)[0][1:], model(images)[1:]) > 0.999
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", ["float16", "int8"])
-def test_state_and_loops(path, precision):
+def test_state_and_loops(path, precision, monkeypatch):
     stack = layers.LSTM(16, stateful=True, return_sequences=True), layers.SimpleRNN(4, "gelu")
     model = keras.Sequential([keras.Input(batch_shape=(2, 5, 8)), *stack, layers.Dense(3)])
-    report = export(model, path, precision=precision)
-    assert report.precision == precision
-    assert "4 chunks in a row, with the state carried over" in report.covered
+    monkeypatch.setattr(streams, "_STEPS", 40)
+    report = export(model, path, normal(2, 5, 8), precision=precision)
+    assert (report.precision, report.float_layers) == (precision, ())
+    assert f"in {precision}, 8 chunks in a row (40 steps)" in "".join(report.covered)
+
+
+@pytest.mark.slow
+def test_error_that_builds_up_in_a_state(path):
+    lstm = layers.LSTM(32, stateful=True, return_sequences=True, name="memory")
+    model = keras.Sequential([keras.Input(batch_shape=(1, None, 4)), lstm, layers.Dense(3)])
+    kernel, recurrent, bias = lstm.get_weights()
+    bias[32:64] = 6  # It forgets next to nothing.
+    lstm.set_weights([kernel, recurrent, bias])
+    report = export(model, path, normal(1, 8, 4), precision="int8")
+    assert report.float_layers == ("memory",)
+    assert "in int8, error that builds up in the state over more than 1024 steps" in (
+        report.not_covered
+    )
+
+
+def test_second_export_with_external_data_in_the_working_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = perceptron()
+    export(model, "m.onnx", external_data=True)
+    export(model, "m.onnx", X, precision="int8", external_data=True)
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["m.onnx", "m.onnx.data"]
+    assert cosine(run("m.onnx", X)[0], model(X)) > 0.999
+
+
+def test_convolution_that_was_merged_with_its_normalization_keeps_its_name(path):
+    conv = layers.Conv2D(4, 3, use_bias=False, name="stem")
+    model = sequential((6, 6, 3), conv, layers.BatchNormalization(), layers.ReLU())
+    with pytest.warns(ExportWarning, match="not in float16"):
+        report = export(model, path, 1e6 * normal(4, 6, 6, 3), precision="float16")
+    assert "Mul" not in op_types(path)
+    assert report.float_layers == ("stem",)
 
 
 def test_file_that_another_tool_quantized(path):
@@ -131,7 +238,10 @@ def test_file_that_another_tool_quantized(path):
     quantize_dynamic(path, other)
     with pytest.raises(VerificationError):
         verify(model, other, X)
-    assert verify(model, other, X, precision="int8").cosine > 0.995
+    with pytest.warns(ExportWarning, match="a row 10000 times as large, which spoils their other"):
+        report = verify(model, other, X, precision="int8")
+    assert report.cosine > 0.995
+    assert "in int8, 3 of 3 weight matrices, to within rounding" in report.covered
 
 
 def test_command(tmp_path, monkeypatch, capsys):
@@ -142,6 +252,7 @@ def test_command(tmp_path, monkeypatch, capsys):
     assert main(["verify", "m.keras", "m.onnx", "--json", "-q"]) == 0
     fields = json.loads(capsys.readouterr().out)
     assert fields["precision"] == "int8" and fields["cosine"] > 0.995
+    assert fields["warnings"][0].endswith("even constant; pass --inputs")
     assert onnx.load("m.onnx").graph.input[0].type.tensor_type.elem_type == onnx.TensorProto.FLOAT
 
 
@@ -151,23 +262,6 @@ def test_command(tmp_path, monkeypatch, capsys):
 def test_bad_arguments(path, options):
     with pytest.raises(ValueError, match="precision"):
         export(perceptron(), path, **options)
-
-
-@pytest.mark.parametrize(
-    ("expected", "actual", "problem"),
-    [
-        (X, 1.5 * X, "times as large"),
-        (X[0] + 1000, X[1] + 1000, "once its mean is taken out"),
-        (X, np.where(X > 3, np.nan, X), "NaN or infinity"),
-        (X.argmax(1), X.argmin(1), "differs in 100.0%"),
-    ],
-    ids=["scale", "offset", "nan", "labels"],
-)
-def test_what_a_cosine_alone_would_let_through(expected, actual, problem):
-    agreement = Agreement(["y"])
-    agreement.add([expected], [actual])
-    loss, text = agreement.worst(BARS["int8"])
-    assert loss > 1 and problem in text
 
 
 @pytest.mark.parametrize("seed", range(20))

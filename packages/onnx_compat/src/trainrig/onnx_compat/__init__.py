@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from ._patch import Patch, patch_tf2onnx
     from ._verify import verify
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ExportError",

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import onnx
+import tensorflow as tf
 
 from ._check.checker import Checker, check_nodes
 from ._check.diagnose import explain
@@ -30,6 +32,8 @@ from ._precision import Reduction
 from ._report import Report
 from ._target import check_target, data_path_for, move_into_place, staging_folder
 from ._verify import check_tolerance, checked_precision, describe_file, issue_warnings
+
+_MOST_GROWTH = 1.25  # Beside the weights, a file has a few constants of its own.
 
 
 def export(
@@ -130,7 +134,8 @@ class _Job:
         checker = Checker(source, traced, self.tolerance)
         report = _Exporter(self, checker).run()
         if self.precision is None:
-            return report
+            growth = _growth_warnings(source, self.staged)
+            return dataclasses.replace(report, warnings=(*report.warnings, *growth))
         reduction = Reduction(
             checker=checker,
             staged=self.staged,
@@ -139,6 +144,26 @@ class _Job:
             verify=self.verify,
         )
         return reduction.run(report)
+
+
+def _growth_warnings(source: Source, staged: Path) -> list[str]:
+    """Warn if weights that Keras holds packed, as in int4, are float32 in the file."""
+    modes = {getattr(layer, "quantization_mode", None) for layer in source.layers} - {None}
+    if not modes:
+        return []
+    model = onnx.load(staged, format="protobuf", load_external_data=False)
+    to_dtype = onnx.helper.tensor_dtype_to_np_dtype
+    tensors = model.graph.initializer
+    in_file = sum(math.prod(each.dims) * to_dtype(each.data_type).itemsize for each in tensors)
+    weights = source.layers[0].weights
+    in_model = sum(math.prod(each.shape) * tf.as_dtype(each.dtype).size for each in weights)
+    if in_file <= _MOST_GROWTH * in_model:
+        return []
+    return [
+        f"the model is quantized to {' and '.join(sorted(map(str, modes)))} in Keras, but the file "
+        f"holds those weights in float32, at {in_file / in_model:.1f} times the size; for a small "
+        'file, pass precision="int4" or "int8", best with the model as it was before quantizing'
+    ]
 
 
 @dataclass

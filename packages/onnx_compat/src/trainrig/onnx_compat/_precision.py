@@ -2,14 +2,17 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import onnx
 
 from ._check.checker import Checker
-from ._check.reduced import ReducedChecker
+from ._check.reduced.agreement import Loss
+from ._check.reduced.checker import ReducedChecker
 from ._check.verdict import Failure
 from ._core.log import logger
 from ._core.protos import inputs_of
@@ -19,6 +22,7 @@ from ._report import Report
 
 # A file in which more of the weights than this could not be reduced is not what was asked for.
 _MOST_UNSUPPORTED = 0.25
+_MOST_LOSS_WITH_SHARED_SCALE = 0.5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,33 +57,28 @@ class Reduction:
             covered=tuple(f"in float32, {text}" for text in report.covered),
             not_covered=tuple(text for text in report.not_covered if "no samples" not in text),
         )
-
-        def loss_of(layers: Sequence[str]) -> float:
-            quantizer.write(layers, self.staged, data_name)
-            loss = judge.loss(self.staged, _read(self.staged))
-            logger.info(
-                "%d layers from %s on lose %.0f%% of what is allowed",
-                len(layers),
-                layers[0],
-                100 * loss,
-            )
-            return loss
+        trials = _Trials(quantizer, judge, self.staged, data_name)
 
         with quantizer:
-            problem = f"no layer has weights that {self.precision} can take"
-            for layers in choices(quantizer.layers, loss_of):
-                logger.info("converting %d layers to %s", len(layers), self.precision)
-                quantizer.write(layers, self.staged, data_name)
+            problem = None
+            for choice in trials.choices():
+                logger.info("converting %d layers to %s", len(choice.layers), self.precision)
                 try:
-                    checked = (
-                        judge.check(self.staged, _read(self.staged), base) if self.verify else base
-                    )
+                    checked = trials.check(choice, base) if self.verify else base
                 except Failure as failure:
                     problem = f"every layer loses too much: {failure}"
                     continue
-                return self._described(checked, quantizer, layers)
+                trials.write(choice)
+                return self._described(checked, quantizer, choice.layers)
 
         self._put_back(original, data_name)
+        is_int8_already = problem is None and quantizer.integer_weight_count
+        if is_int8_already and self.precision == "int8":
+            report = judge.with_figures(self.staged, model, report) if self.verify else report
+            return self._described(dataclasses.replace(report, precision="int8"), quantizer, ())
+        if is_int8_already:
+            problem = "the model's weights are integers already, and stay so"
+        problem = problem or f"no layer has weights that {self.precision} can take"
         return dataclasses.replace(
             report,
             float_layers=(*quantizer.layers, *quantizer.out_of_range),
@@ -113,18 +112,81 @@ class Reduction:
         if data_name:
             original.with_name(data_name).replace(self.staged.with_name(data_name))
 
-    def _layer_namer(self) -> Callable[[str], str]:
+    def _layer_namer(self) -> Callable[[onnx.NodeProto], str]:
         """A layer goes by its name, or by its path if it shares that, as each "query" does."""
         trace = self.checker.trace
         counts = collections.Counter(layer.name for layer in self.checker.source.layers)
 
-        def layer_of(node: str) -> str:
-            layer = trace.layer_of(node)
+        def layer_of(node: onnx.NodeProto) -> str:
+            # A convolution that tf2onnx merged with its normalization keeps only its kernel's name.
+            names = [node.name, *node.input[1:2], *node.output]
+            layer = next((each for each in map(trace.layer_of, names) if each is not None), None)
             if layer is None:
-                return node
+                return node.name
             return str(layer.path if counts[layer.name] > 1 else layer.name)
 
         return layer_of
+
+
+class _Choice(NamedTuple):
+    """One way to reduce a file, in the arguments of `Quantizer.write`."""
+
+    layers: tuple[str, ...]
+    all_by_row: bool
+
+
+@dataclass
+class _Trials:
+    """Writes one candidate after another to `path`, and judges it."""
+
+    quantizer: Quantizer
+    judge: ReducedChecker
+    path: Path
+    data_name: str | None
+    _losses: dict[_Choice, Loss] = field(default_factory=dict)
+
+    def choices(self) -> Iterator[_Choice]:
+        """Yield candidates, from the fastest file to the most precise."""
+        layers = tuple(self.quantizer.layers)
+        has_8_bit_kernels = self.judge.precision == "int8"
+        # Trained transformers have a few huge values in a few tokens. A scale for each token
+        # costs less time than a layer in float does, and mostly spares the search.
+        if has_8_bit_kernels and layers:
+            yield _Choice(layers, all_by_row=False)
+
+        def choice(group: Sequence[str]) -> _Choice:
+            return _Choice(tuple(group), all_by_row=has_8_bit_kernels)
+
+        def loss_of(group: Sequence[str]) -> float:
+            """Flipped rows would mislead the search, so they count as a factor on the error."""
+            own, whole = self._loss(choice(group)), self._loss(choice(layers))
+            if not 0 < whole.smooth_share < math.inf:
+                return own.share
+            return own.smooth_share * whole.share / whole.smooth_share
+
+        yield from map(choice, choices(layers, loss_of))
+
+    def write(self, choice: _Choice) -> None:
+        self.quantizer.write(choice.layers, self.path, self.data_name, all_by_row=choice.all_by_row)
+
+    def check(self, choice: _Choice, report: Report) -> Report:
+        """Raise Failure, if possible before the slow check, which runs the model on all samples."""
+        loss = self._loss(choice)
+        # With one scale for a whole batch, the error grows with the batch, so that needs a margin.
+        has_shared_scale = self.judge.precision == "int8" and not choice.all_by_row
+        if loss.share > (_MOST_LOSS_WITH_SHARED_SCALE if has_shared_scale else 1):
+            raise Failure(loss.problem)
+        self.write(choice)
+        return self.judge.check(self.path, _read(self.path), report)
+
+    def _loss(self, choice: _Choice) -> Loss:
+        if choice not in self._losses:
+            self.write(choice)
+            self._losses[choice] = loss = self.judge.loss(self.path, _read(self.path))
+            count, first = len(choice.layers), choice.layers[0]
+            text = "%d layers from %s on lose %.0f%% of what is allowed"
+            logger.info(text, count, first, 100 * loss.share)
+        return self._losses[choice]
 
 
 def _read(path: Path) -> onnx.ModelProto:

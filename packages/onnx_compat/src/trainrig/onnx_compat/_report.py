@@ -70,8 +70,10 @@ class Report:
     def __str__(self) -> str:
         verdict = "not verified"
         if self.verified:
-            runs = len(self.checked_shapes)
-            verdict = f"verified on {runs} inputs, largest error {self.max_error:.1e}"
+            firsts = [shapes[0] if shapes else () for shapes in self.checked_shapes]
+            rows = sum(shape[0] if shape else 1 for shape in firsts)
+            extent = f"{rows} rows in {len(firsts)} batches"
+            verdict = f"verified on {extent}, largest error {self.max_error:.1e}"
 
         lines = [f"{self.path}: opset {self.opset}, {verdict}"]
         for tensor in self.inputs:

@@ -10,11 +10,11 @@ from typing import Any
 import onnx
 from google.protobuf.message import DecodeError
 
-from ._check.agreement import BARS
 from ._check.backends import backend_warnings
 from ._check.checker import Checker
 from ._check.diagnose import explain
-from ._check.reduced import ReducedChecker
+from ._check.reduced.agreement import BARS
+from ._check.reduced.checker import ReducedChecker
 from ._check.session import start_early
 from ._check.verdict import Failure
 from ._core.internals import naming_tool

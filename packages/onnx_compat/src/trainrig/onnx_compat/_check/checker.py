@@ -134,6 +134,11 @@ class Checker:
         sweep = Sweep(facts, axes, find_tables(facts.flow), exact)
         hints = FileHints(file_thresholds(model), has_branches=branch_count(model) > 0)
         self._probes = Probes(source, facts, axes, sweep, hints, tolerances)
+        if rigid := self._probes.rigid_axes():
+            raise ValueError(
+                f"dynamic_axes frees {source.describe_axes(rigid)}, but {source.name!r} refuses "
+                "every other size that was tried there; leave that out of dynamic_axes"
+            )
 
         ordinary = [probe.outputs for probe in self._probes.kept if probe.kind is Kind.ORDINARY]
         for tolerance, results in zip(tolerances, zip(*ordinary, strict=True), strict=True):

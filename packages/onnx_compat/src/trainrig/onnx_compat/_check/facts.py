@@ -36,6 +36,9 @@ _VAGUE_ON_NAN = (
 # TensorFlow has aborted on empty tensors in such kernels, and the model runs in the user's process.
 _UNSAFE_WHEN_EMPTY = (*_VAGUE_ON_NAN, "Fused", "Space", "LRN")
 
+_SCORING = ("Softmax", "MatMul", "Einsum", "Conv")
+_KEEP_ORDER = MOVES | {"AddV2", "BiasAdd", "Mul", "RealDiv", "Sigmoid", "Sub", "Transpose"}
+
 # With these, an operand's values never decide the size of the result.
 _KEEP_SIZES = ("Gather", "Select", "Lookup", "Scatter", "Pack", "Concat", "Slice", "Roll")
 
@@ -61,6 +64,13 @@ class OutputPath:
     """Whether the model looks for NaN itself, and so expects it."""
     equates_floats: bool
     """Whether it tests computed floats for equality, as Masking does after another layer."""
+    ends_in_scores: bool
+    """Whether it ends as a classifier does, and not as an encoder, in a norm or a mean."""
+    may_be_undefined: bool
+    """Whether the numbers beside a NaN may be whatever was in the memory before.
+
+    Where TensorFlow's Cholesky fails, it fills the lower triangle with NaN and leaves the rest.
+    """
 
     @property
     def has_floats(self) -> bool:
@@ -88,6 +98,8 @@ class Facts:
                 is_vague_on_nan=self.flow.uses_xla or any(map(_is_vague_on_nan, varying)),
                 tests_for_nan=any(node.type in ("IsNan", "IsFinite") for node in varying),
                 equates_floats=any(map(_equates_computed_floats, varying)),
+                ends_in_scores=_ends_in_scores(output),
+                may_be_undefined=any(node.type == "Cholesky" for node in varying),
             )
             paths.append(path)
         return paths
@@ -216,6 +228,16 @@ def _is_vague_on_nan(node: Node) -> bool:
     if node.type == "Cast":
         return bool(node.operands[0].tensor.dtype.is_floating and node.tensor.dtype.is_integer)
     return _has_part(node.type, _VAGUE_ON_NAN)
+
+
+def _ends_in_scores(node: Node) -> bool:
+    """Look for a softmax or a product with a kernel, behind ops that keep the order of values."""
+    while not _has_part(node.type, _SCORING):
+        operands = [operand for operand in node.operands if operand.reads]
+        if node.type not in _KEEP_ORDER or len(operands) != 1:
+            return False
+        (node,) = operands
+    return True
 
 
 def _equates_computed_floats(node: Node) -> bool:

@@ -64,6 +64,16 @@ class Runner:
         return list(map(to_array, self.session.run(self.output_names, self.feeds(inputs), seconds)))
 
 
+def run_or_fail(
+    runner: Runner, probe: Probe, inputs: Sequence[Array], seconds: float
+) -> list[Array]:
+    """Return the file's results on `inputs`, which are those of `probe` or like them."""
+    try:
+        return runner.run(inputs, seconds)
+    except Rejected as error:
+        raise rejection(f"onnxruntime fails on {probe}", error, runner.model) from error
+
+
 @dataclass
 class Judge:
     """Compares one file with the model, probe by probe."""
@@ -91,6 +101,12 @@ class Judge:
                 return False
             if expected is not None:
                 probe = dataclasses.replace(probe, expected=expected, is_derived=False)
+
+        defined = self._defined(probe.outputs, probe)
+        if any(new is not old for new, old in zip(defined, probe.outputs, strict=True)):
+            self.notes.gap("inputs on which a Cholesky factorization fails", warn=False)
+            actual = self._defined(actual, probe)
+            probe = dataclasses.replace(probe, expected=defined)
 
         differing = self._differing(probe, actual)
         if differing and not self._are_excused(probe, actual, differing):
@@ -122,6 +138,18 @@ class Judge:
                 what = f"{probe}, for which onnxruntime raises an error"
                 self.notes.gap(what, warn=probe.kind is Kind.EXTREME)
             return None
+
+    def _defined(self, results: Sequence[Array], probe: Probe) -> list[Array]:
+        """Put NaN in the rows of `results` for which the model has no result on the probe."""
+        defined = list(results)
+        for position, expected in enumerate(probe.outputs):
+            is_matrix = expected.dtype.kind == "f" and expected.ndim > 1
+            if not (is_matrix and self.probes.facts.paths[position].may_be_undefined):
+                continue
+            failed = np.isnan(expected).any(axis=tuple(range(1, expected.ndim)), keepdims=True)
+            if failed.any() and results[position].shape == expected.shape:
+                defined[position] = np.where(failed, np.nan, results[position])
+        return defined
 
     def _differing(self, probe: Probe, actual: Sequence[Array]) -> list[int]:
         """Return the positions of the outputs that are outside their tolerance."""
@@ -196,7 +224,8 @@ class Judge:
                 return None
             again = source.run(probe.inputs) if source.original else noise.plain
         # Randomness would pass for rounding noise, and excuse any file.
-        if not same_results(probe.outputs, again, self.tolerances):
+        first, second = self._defined(probe.outputs, probe), self._defined(again, probe)
+        if not same_results(first, second, self.tolerances):
             raise VerificationError(
                 f"{source.name!r} gives different results for the same input, so no file can be "
                 "verified against it. Remove its randomness, or export with verify=False"

@@ -7,31 +7,36 @@ left to the probes.
 """
 
 import itertools
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import onnx
 import tensorflow as tf
 
-from .._core.protos import all_graphs
 from .._core.types import Array
-from .._model.dataflow import CAPTURED, Dataflow, Node, constant_value
+from .._model.dataflow import CAPTURED, Dataflow, Node, constant_value, upstream
 from .._model.graph_queries import MOVES
 from .._model.structures import to_array
+from .copies import Copy, Values, copies_by_size
 
 # Parts of the types of the ops that read weights.
 _READERS = ("MatMul", "Einsum", "Conv", "Gather", "Slice", "AddV2")
 _LOOKUPS = ("Gather", "GatherV2", "Slice")
 _READS_UNCHANGED = MOVES | {"ReadVariableOp", "Transpose"}
 _MOST_AXES = 5
+# How the types start of the ops that apply a factor, and of those that may come before one.
+_FACTORS = ("Mul", "RealDiv", "Neg", "FusedBatchNorm")
+_LINEAR = (*_FACTORS, *MOVES, "AddV2", "BiasAdd", "Sub", "Transpose", "BatchToSpace")
 
 # A tensor of the file is taken for a copy if, at this many places, most values are the weight's.
 _SAMPLED_PLACES = 256
 _FEWEST_DISTINCT_MATCHES = 8  # Zeros and ones match by chance.
+
+# Rounding moves a value by half a step, and a quantizer may clip the largest ones by a whole one.
+_STEPS_OF_A_MATCH = 0.6
+_STEPS_OF_A_DIFFERENCE = 1.5
 
 
 @dataclass(frozen=True)
@@ -41,17 +46,14 @@ class Comparison:
     reader: Node
     """An op that reads the weight. Its name leads to the layer."""
     difference: str | None
-    """Where the copy differs, or None if it is exact."""
+    """Where the copy differs, or None if it does not."""
 
 
-class _Copy(NamedTuple):
-    """A tensor of the file, which is read only when it is needed."""
+class _NearCopy(NamedTuple):
+    """A tensor of the file in the layout of a weight, and where it differs from that."""
 
-    tensor: onnx.TensorProto
-    folder: Path
-
-    def values(self) -> Array:
-        return onnx.numpy_helper.to_array(self.tensor, str(self.folder)).ravel()
+    copy: Values
+    differs: Array
 
 
 def weights_of(flow: Dataflow) -> dict[Node, Node]:
@@ -77,10 +79,16 @@ def weight_value(weight: Node, reader: Node) -> Array | None:
     return None if value is None else to_array(value)
 
 
-def compare_weights(flow: Dataflow, path: Path) -> dict[Node, Comparison]:
-    """Return the result for each weight of which the file at `path` has a copy."""
-    copies = _copies_by_size(path)
-    samples: dict[int, Array] = {}
+def compare_weights(
+    flow: Dataflow, path: Path, *, is_rounded: bool = False
+) -> dict[Node, Comparison]:
+    """Return the result for each weight of which the file at `path` has a copy.
+
+    If `is_rounded`, a copy in a lower precision may be off by its rounding.
+    """
+    copies = copies_by_size(path, is_rounded=is_rounded)
+    scaled = _scaled_by_constants(flow)
+    samples: dict[int, Values] = {}
     results = {}
     for weight, reader in weights_of(flow).items():
         values = weight_value(weight, reader)
@@ -88,27 +96,43 @@ def compare_weights(flow: Dataflow, path: Path) -> dict[Node, Comparison]:
             continue
         candidates = copies[values.size]
         if values.size not in samples:
-            places = _places(values.size)
-            samples[values.size] = np.array([each.values()[places] for each in candidates], float)
+            samples[values.size] = _sampled(candidates, _places(values.size))
 
-        differences = list(_differences(values, candidates, samples[values.size]))
-        if None in differences:
+        near = list(_near_copies(values, candidates, samples[values.size]))
+        # The bar for a rounded file would let much pass, so its tables need no likeness to count.
+        if is_rounded and not near and "Gather" in reader.type and values.dtype.kind == "f":
+            tables = [each for each in candidates if each.is_table and each.shape == values.shape]
+            near = [_compared(values, table.read()) for table in tables]
+        if any(not each.differs.any() for each in near):
             results[weight] = Comparison(reader, None)
+            continue
+        if reader in scaled:
+            near = [each for each in near if not _is_rescaled(values, *each)]
         # A computed weight, such as kernel * mask, may well be stored as its parts.
-        elif differences and _is_stored(weight):
-            results[weight] = Comparison(reader, differences[0])
+        if near and _is_stored(weight):
+            results[weight] = Comparison(reader, _describe(near[0].differs))
     return results
 
 
-def _copies_by_size(path: Path) -> dict[int, list[_Copy]]:
-    model = onnx.load(path, format="protobuf", load_external_data=False)
-    copies = defaultdict(list)
-    for graph in all_graphs(model.graph):
-        constants = [node.attribute[0].t for node in graph.node if node.op_type == "Constant"]
-        for tensor in (*graph.initializer, *constants):
-            if tensor.dims and tensor.data_type != onnx.TensorProto.STRING:
-                copies[int(np.prod(tensor.dims))].append(_Copy(tensor, path.parent))
-    return copies
+def _scaled_by_constants(flow: Dataflow) -> set[Node]:
+    """Return the nodes whose results get a constant factor, as from a batch normalization.
+
+    An exporter may merge such a factor into the node's weight.
+    """
+
+    def linear_operands(node: Node) -> Sequence[Node]:
+        varying = [operand for operand in node.operands if operand.reads]
+        return varying if len(varying) == 1 and node.type.startswith(_LINEAR) else ()
+
+    factors = [node for node in flow.nodes if node.type.startswith(_FACTORS)]
+    return set(upstream(factors, linear_operands))
+
+
+def _sampled(copies: Sequence[Copy], places: Array) -> Values:
+    """Return one row for each copy, of its values at these places."""
+    rows = [[part.flat[places] for part in copy.read()] for copy in copies]
+    numbers, steps = np.array(rows, float).swapaxes(0, 1)
+    return Values(numbers, steps)
 
 
 def _places(size: int) -> Array:
@@ -117,20 +141,40 @@ def _places(size: int) -> Array:
     return np.random.default_rng(0).integers(size, size=_SAMPLED_PLACES)
 
 
-def _differences(weight: Array, copies: Sequence[_Copy], samples: Array) -> Iterator[str | None]:
-    """Yield how each near copy differs from the weight, and end with None at an exact one."""
+def _near_copies(weight: Array, copies: Sequence[Copy], samples: Values) -> Iterator[_NearCopy]:
+    """Yield the copies that have most of the weight's values, up to one that has all."""
     places = _places(weight.size)
     for order in _axis_orders(weight):
         arranged = weight.transpose(order)
         own = arranged[np.unravel_index(places, arranged.shape)]
-        matches = samples == own
-        for index in np.flatnonzero(matches.mean(axis=1) > 0.5).tolist():
-            copy = copies[index].values().reshape(arranged.shape).transpose(np.argsort(order))
-            if np.array_equal(copy, weight) or np.array_equal(copy, weight, equal_nan=True):
-                yield None
+        matches = _are_within(own, samples, _STEPS_OF_A_MATCH)
+        # The best first, as a square tensor's scales also fit its wrong axis.
+        shares = matches.mean(axis=1)
+        for index in np.argsort(-shares, kind="stable")[: (shares > 0.5).sum()].tolist():
+            parts = (part.reshape(arranged.shape) for part in copies[index].read())
+            copy = Values(*(part.transpose(np.argsort(order)) for part in parts))
+            near = _compared(weight, copy)
+            if not near.differs.any():
+                yield near
                 return
-            if _is_telling(own, matches[index]) and not _is_rescaled(weight, copy):
-                yield _describe(weight != copy)
+            if _is_telling(own, matches[index]):
+                yield near
+
+
+def _compared(weight: Array, copy: Values) -> _NearCopy:
+    return _NearCopy(copy, ~_are_within(weight, copy, _STEPS_OF_A_DIFFERENCE))
+
+
+def _are_within(weight: Array, copy: Values, step_count: float) -> Array:
+    """Mark the values that the copy has, but for that many of its steps."""
+    are_equal = np.asarray(weight == copy.numbers)
+    if are_equal.all():
+        return are_equal
+    with np.errstate(all="ignore"):
+        are_equal |= np.isnan(weight) & np.isnan(copy.numbers)
+        if copy.steps.any():
+            are_equal |= np.abs(weight - copy.numbers) <= step_count * copy.steps
+    return are_equal
 
 
 def _axis_orders(weight: Array) -> Iterator[tuple[int, ...]]:
@@ -151,17 +195,18 @@ def _is_telling(sampled: Array, matches: Array) -> bool:
     return distinct >= _FEWEST_DISTINCT_MATCHES and bool(matches[is_set].mean() > 0.5)
 
 
-def _is_rescaled(weight: Array, copy: Array) -> bool:
+def _is_rescaled(weight: Array, copy: Values, differs: Array) -> bool:
     """Recognise a factor for each output channel, which an exporter may have merged in."""
     width = weight.shape[-1]
     if weight.ndim == 4 and width == 1:  # A depthwise kernel.
         width = weight.shape[-2]
-    is_changed = (weight != copy).reshape(-1, width).any(axis=0)
+    is_changed = differs.reshape(-1, width).any(axis=0)
     before = weight.reshape(-1, width)[:, is_changed].astype(np.float64)
-    after = copy.reshape(-1, width)[:, is_changed]
+    after, steps = (part.reshape(-1, width)[:, is_changed] for part in copy)
     with np.errstate(all="ignore"):
         factors = (before * after).sum(axis=0) / (before * before).sum(axis=0)
-        return bool(np.allclose(before * factors, after, rtol=1e-3, atol=0))
+        allowed = 1e-3 * np.abs(after) + _STEPS_OF_A_DIFFERENCE * steps
+        return bool((np.abs(before * factors - after) <= allowed).all())
 
 
 def _describe(differs: Array) -> str:

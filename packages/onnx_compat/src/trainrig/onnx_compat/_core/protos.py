@@ -16,6 +16,9 @@ NARROWED = "narrowed_from_float64"
 PRECISION_KEY = "trainrig.precision"
 CHANNELS_FIRST_KEY = "trainrig.channels_first"
 
+# onnxruntime's quantizers store a weight as up to three tensors, and end their names in these.
+LEVELS, SCALES, ZERO_POINTS = "_quantized", "_scale", "_zero_point"
+
 
 def all_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
     """Yield a graph and the bodies of its loops and branches, outer ones first."""

@@ -24,6 +24,12 @@ def is_stateful(op: Any) -> bool:
     return bool(op.op_def.is_stateful)
 
 
+def is_compiled_by_xla(call: Any) -> bool:
+    """Tell whether a call has the attribute that `jit_compile=True` sets."""
+    attributes = call.node_def.attr
+    return "_XlaMustCompile" in attributes and bool(attributes["_XlaMustCompile"].b)
+
+
 def called_graph(op: Any, function: Any) -> Any:
     """Return the graph of a function that one of the op's attributes names."""
     found = internals.attribute("tensorflow", op.graph, "_get_function")(function.name)

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from .._core.tensorflow_private import is_stateful, run_eagerly
+from .._core.tensorflow_private import is_compiled_by_xla, is_stateful, run_eagerly
 from .graph_queries import BRANCHES, CALLS, IDENTITIES, LOOPS, called_graphs, loop_graphs
 from .recurrent import marked_results
 
@@ -14,8 +14,6 @@ from .recurrent import marked_results
 INPUT = "Input"
 CAPTURED = "Captured"
 RECURRENCE = "Recurrence"
-
-_COMPILES = "_XlaMustCompile"  # The attribute that `jit_compile=True` sets on a call.
 
 SHAPE_OPS = frozenset(["Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"])
 """The ops whose result depends on the shape of their operand, and not on its values."""
@@ -80,8 +78,7 @@ class Dataflow:
         if kind in IDENTITIES or kind == "IdentityN":
             return operands[: len(op.outputs)]
         if kind in CALLS:
-            attributes = op.node_def.attr
-            self.uses_xla |= _COMPILES in attributes and attributes[_COMPILES].b
+            self.uses_xla |= is_compiled_by_xla(op)
             return self._inline(called_graphs(op)[0], operands, f"{name}/")
 
         sources: list[Sequence[Node]] = [operands] * len(op.outputs)

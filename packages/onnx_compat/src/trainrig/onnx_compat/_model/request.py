@@ -50,6 +50,12 @@ class Request:
                     f"outputs {trace.output_names}"
                 )
             labels = checked_axes(specs[name], axes)
+            for axis in labels:  # Those of the inputs are free by now.
+                if (size := specs[name].shape[axis]) is not None:
+                    raise ValueError(
+                        f"dynamic_axes names axis {axis} of the output {name!r}, whose size is "
+                        f"always {size} in this model; leave that out of dynamic_axes"
+                    )
             names[name] = {axis: label for axis, label in labels.items() if label}
 
         sizes: dict[str, int] = {}

@@ -165,18 +165,20 @@ def checked_axes(spec: Any, axes: Mapping[int, str | None]) -> dict[int, str | N
 def with_dynamic_axes(source: Source, dynamic_axes: Mapping[str, Mapping[int, Any]]) -> Source:
     """Free the listed axes of the inputs. The others stay as the model has them."""
     specs = []
-    for spec in source.inputs:
-        freed = checked_axes(spec, dynamic_axes.get(spec.name, {}))
-        shape = [None if axis in freed else size for axis, size in enumerate(spec.shape)]
+    freed: dict[tuple[int, int], int] = {}
+    for position, spec in enumerate(source.inputs):
+        listed = checked_axes(spec, dynamic_axes.get(spec.name, {}))
+        shape = [None if axis in listed else size for axis, size in enumerate(spec.shape)]
         specs.append(tf.TensorSpec(shape, spec.dtype, spec.name))
-    if specs == list(source.inputs):
+        freed |= {(position, axis): spec.shape[axis] for axis in listed if spec.shape[axis]}
+    if not freed:
         return source
     if not source.layers and source.has_declared_inputs:
         raise ValueError(
             f"dynamic_axes frees an axis that {source.name!r} was traced with a fixed size for; "
             "trace it with None there"
         )
-    return dataclasses.replace(source, inputs=tuple(specs))
+    return dataclasses.replace(source, inputs=tuple(specs), freed_axes=freed)
 
 
 def with_any_sizes(source: Source) -> Source:

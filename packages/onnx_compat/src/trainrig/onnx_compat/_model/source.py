@@ -5,8 +5,8 @@ import functools
 import inspect
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -58,8 +58,15 @@ class Source:
     """Whether it came from a file, and so may have been trained on another back end."""
     state: tuple[State, ...] = ()
     """The last inputs and outputs, if they carry state; see `serving.with_state`."""
+    freed_axes: Mapping[tuple[int, int], int] = field(default_factory=dict)
+    """The model's own size for each axis that `dynamic_axes` freed, by input and axis."""
     original: Original | None = None
     """If the model here is only a twin on TensorFlow, the user's own; see `twin`."""
+
+    def describe_axes(self, places: Iterable[tuple[int, int]]) -> str:
+        """Refer to axes of the inputs in a message, as in "axis 1 of 'x' and axis 2 of 'x'"."""
+        names = [f"axis {axis} of {self.inputs[position].name!r}" for position, axis in places]
+        return " and ".join(names)
 
     def run(self, arrays: Sequence[Array]) -> list[Array]:
         """Call the user's model directly on one array per input, and return one per output."""

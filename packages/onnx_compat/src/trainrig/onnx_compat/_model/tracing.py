@@ -206,9 +206,13 @@ class _Tracer:
         layer = self.failed_layer
         where = repr(self.source.name) if layer is None else describe(layer)
         shapes = ", ".join(str(spec.shape) for spec in self.source.inputs)
+        advice = "if it needs static sizes, give them in input_signature"
+        if self.source.freed_axes:
+            freed = self.source.describe_axes(self.source.freed_axes)
+            advice = f"dynamic_axes frees {freed}, so leave out the axis whose size it needs"
         return ExportError(
-            f"cannot trace {where} for inputs of shape {shapes}; if it needs static sizes, give "
-            f"them in input_signature. {type(error).__name__}: {summary(error)}",
+            f"cannot trace {where} for inputs of shape {shapes}; {advice}. "
+            f"{type(error).__name__}: {summary(error)}",
             layer=getattr(layer, "name", None),
         )
 

@@ -34,7 +34,7 @@ class Quantizer:
         model: onnx.ModelProto,
         precision: str,
         *,
-        layer_of: Callable[[str], str],
+        layer_of: Callable[[onnx.NodeProto], str],
         feeds: Sequence[Mapping[str, Array]],
         are_real: bool,
     ) -> None:
@@ -61,7 +61,7 @@ class Quantizer:
             self._child.close()
             raise
         for node in self._model.graph.node:
-            layer = self._layer_of(node.name)
+            layer = self._layer_of(node)
             if node.name in too_large:
                 if self._weights_of(node) and layer not in self.out_of_range:
                     self.out_of_range.append(layer)
@@ -69,7 +69,7 @@ class Quantizer:
                 self._nodes[layer].append(node.name)
 
         weighted = [node for node in self._model.graph.node if self._weights_of(node)]
-        names = (self._layer_of(node.name) for node in weighted if self._is_chosen(node))
+        names = (self._layer_of(node) for node in weighted if self._is_chosen(node))
         self.layers = list(dict.fromkeys(names))
         return self
 
@@ -77,22 +77,36 @@ class Quantizer:
         self._child.close()
 
     @property
+    def integer_weight_count(self) -> int:
+        """How many weights have 8 bits already, as those of a model that Keras quantized do."""
+        tensors = self._model.graph.initializer
+        eight_bits = (onnx.TensorProto.INT8, onnx.TensorProto.UINT8)
+        matrices = [each for each in tensors if each.data_type in eight_bits and len(each.dims) > 1]
+        return sum(math.prod(matrix.dims) for matrix in matrices)
+
+    @property
     def unsupported_share(self) -> float:
         """The share of the weights that no kernel of this precision can take."""
         layers = {*self.layers, *self.out_of_range}
-        nodes = [node for node in self._model.graph.node if self._layer_of(node.name) in layers]
+        nodes = [node for node in self._model.graph.node if self._layer_of(node) in layers]
         supported = {name for node in nodes for name in self._weights_of(node)}
-        total = sum(self._weight_sizes.values())
-        return 1 - sum(map(self._weight_sizes.__getitem__, supported)) / total if total else 1.0
+        total = sum(self._weight_sizes.values()) + self.integer_weight_count
+        others = sum(size for name, size in self._weight_sizes.items() if name not in supported)
+        return others / total if total else 1.0
 
-    def write(self, layers: Collection[str], path: Path, data_name: str | None) -> None:
-        """Write a file in which these layers are reduced, with its weights inside or beside it."""
+    def write(
+        self, layers: Collection[str], path: Path, data_name: str | None, *, all_by_row: bool
+    ) -> None:
+        """Write a file in which these layers are reduced, with its weights inside or beside it.
+
+        `all_by_row` makes 8-bit layers slower and more precise; see `rows`.
+        """
         left_out = set(self.layers) - set(layers)
         # Layers without weights, such as activations, go along with their inputs.
         nodes = [
             name for layer, own in self._nodes.items() if layer not in left_out for name in own
         ]
-        order = worker.Order(frozenset(nodes), path, data_name)
+        order = worker.Order(frozenset(nodes), path, data_name, all_by_row)
         if order != self._last_order:
             self._ask(order)
         self._last_order = order
@@ -102,7 +116,7 @@ class Quantizer:
         return [name for name in names if name in self._weight_sizes]
 
     def _is_chosen(self, node: onnx.NodeProto) -> bool:
-        return node.name in self._nodes.get(self._layer_of(node.name), ())
+        return node.name in self._nodes.get(self._layer_of(node), ())
 
     def _has_integer_kernel(self, node: onnx.NodeProto) -> bool:
         if node.op_type == "Gather" and attributes_of(node).get("axis", 0) != 0:

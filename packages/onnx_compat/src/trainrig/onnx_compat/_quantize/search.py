@@ -4,10 +4,13 @@ A **loss** is how far a file is from the model, as a share of what is allowed, s
 The errors of different layers are nearly independent, so their losses add up.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 # After a choice has failed, the next one aims this much lower.
 _STEP = 0.7
+# One half's loss is the rest of the whole's, unless it is so small a rest that it may be anything.
+_MOST_TO_SUBTRACT = 0.7
 
 
 def choices(
@@ -32,10 +35,12 @@ def choices(
     while groups:
         # By the loss for each layer, or a large group would be split though all of it is fine.
         worst = max(groups, key=lambda group: groups[group] / len(group) ** 0.5)
-        del groups[worst]
+        total = groups.pop(worst)
         if len(worst) > 1:
-            middle = len(worst) // 2
-            groups |= {half: loss_of(half) for half in (worst[:middle], worst[middle:])}
+            first, second = worst[: len(worst) // 2], worst[len(worst) // 2 :]
+            groups[first] = loss_of(first)
+            is_rest_known = groups[first] < _MOST_TO_SUBTRACT * total < math.inf
+            groups[second] = total - groups[first] if is_rest_known else loss_of(second)
         elif groups and sum(groups.values()) <= target:
             remaining = {layer for group in groups for layer in group}
             yield [layer for layer in layers if layer in remaining]

@@ -4,6 +4,7 @@ They configure the root logger, print progress bars, and hold several copies of 
 that should happen in the user's process.
 """
 
+import contextlib
 import shutil
 import tempfile
 from collections.abc import Collection, Mapping, Sequence
@@ -11,15 +12,13 @@ from graphlib import TopologicalSorter
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import onnx
 
 from .._core.child import channel_to_parent
 from .._core.protos import PRECISION_KEY, attributes_of, names_read_by, remove_unused
 from .._core.types import Array
-from . import half
+from . import half, rows, stored
 
-_INT8_LEVELS = 127  # On each side of zero.
 _INT4_BLOCK = 32  # This many weights share a scale.
 _INT8_ARITHMETIC = 4  # The "accuracy level" at which a 4-bit product runs in 8-bit integers.
 
@@ -46,6 +45,8 @@ class Order(NamedTuple):
     nodes: Collection[str]
     path: Path
     data_name: str | None
+    all_by_row: bool
+    """Whether every 8-bit layer scales each row by itself, and not just those that have to."""
 
 
 class _Feeds:
@@ -65,7 +66,7 @@ def main() -> None:
         result: Collection[str] = ()
         try:
             if request is not setup:
-                _save(_reduced(setup, request.nodes), setup.precision, request)
+                _save(_reduced(setup, request), setup.precision, request)
             elif setup.precision == "float16":
                 result = half.nodes_out_of_range(setup.path, setup.feeds)
             channel.send((result, None))
@@ -77,16 +78,23 @@ def main() -> None:
             return
 
 
-def _reduced(setup: Setup, chosen: Collection[str]) -> onnx.ModelProto:
+def _reduced(setup: Setup, order: Order) -> onnx.ModelProto:
+    chosen = order.nodes
     model = onnx.load(setup.path, format="protobuf")
     if setup.precision == "float16":
         half.convert(model, half.tensor_dtypes(setup.path), chosen)
         return model
 
     _split_gemms(model.graph)
+    unbounded = rows.unbounded_tensors(model)
     kinds = {node.name: node.op_type for node in model.graph.node if node.name in chosen}
-    _quantize_tables(model.graph, chosen)
-    kinds = {name: kind for name, kind in kinds.items() if kind != "Gather"}
+    exposed = {node.name for node in model.graph.node if unbounded.intersection(node.input[:1])}
+    # An LSTM's input cannot be scaled by row, so one that an extreme value can reach computes in
+    # float, and only stores its weights in 8 bits.
+    lstms = {name for name, kind in kinds.items() if kind == "LSTM" and name in exposed}
+    stored.compress_tables(model.graph, chosen)
+    stored.compress_lstms(model.graph, lstms)
+    kinds = {name: kind for name, kind in kinds.items() if kind != "Gather" and name not in lstms}
     static = [name for name, kind in kinds.items() if kind == "Conv" and setup.are_real]
     four_bit = [
         name for name, kind in kinds.items() if (kind, setup.precision) == ("MatMul", "int4")
@@ -97,6 +105,8 @@ def _reduced(setup: Setup, chosen: Collection[str]) -> onnx.ModelProto:
         if static:
             model = _with_fixed_ranges(model, static, setup.feeds, Path(folder, "static.onnx"))
         if dynamic:
+            linear = {name for name, kind in dynamic.items() if kind in ("MatMul", "Conv")}
+            rows.scale_by_row(model, linear if order.all_by_row else linear & exposed)
             model = _with_dynamic_ranges(model, dynamic, Path(folder, "dynamic.onnx"))
     return _with_four_bits(model, four_bit) if four_bit else model
 
@@ -114,42 +124,6 @@ def _split_gemms(graph: onnx.GraphProto) -> None:
             graph.node.insert(index + 1, total)
 
 
-def _quantize_tables(graph: onnx.GraphProto, chosen: Collection[str]) -> None:
-    """Store embeddings in 8 bits with a scale for each row, which is looked up beside it.
-
-    onnxruntime's quantizer has one scale for a whole table. The few large values of a trained one
-    then leave a handful of levels for all the others.
-    """
-    tables = {tensor.name: tensor for tensor in graph.initializer}
-    stored = set()
-    for index in reversed(range(len(graph.node))):
-        node = graph.node[index]
-        if node.op_type != "Gather" or node.name not in chosen:
-            continue
-        (table, ids), (result,) = node.input, node.output
-        if table not in stored:
-            stored.add(table)
-            values = onnx.numpy_helper.to_array(tables[table])
-            peaks = np.abs(values).max(axis=tuple(range(1, values.ndim)), keepdims=True)
-            scales = np.where(peaks > 0, peaks / _INT8_LEVELS, np.float32(1))
-            levels = np.round(values / scales).astype(np.int8)
-            graph.initializer.append(onnx.numpy_helper.from_array(levels, f"{table}/levels"))
-            graph.initializer.append(onnx.numpy_helper.from_array(scales, f"{table}/scales"))
-
-        rows, floats, factors = (f"{node.name}/{step}" for step in ("rows", "floats", "factors"))
-        make = onnx.helper.make_node
-        steps = [
-            make("Gather", [f"{table}/levels", ids], [rows], rows),
-            make("Cast", [rows], [floats], floats, to=onnx.TensorProto.FLOAT),
-            make("Gather", [f"{table}/scales", ids], [factors], factors),
-            make("Mul", [floats, factors], [result], node.name),
-        ]
-        del graph.node[index]
-        for step in reversed(steps):
-            graph.node.insert(index, step)
-    remove_unused(graph)
-
-
 def _with_dynamic_ranges(
     model: onnx.ModelProto, kinds: Mapping[str, str], scratch: Path
 ) -> onnx.ModelProto:
@@ -165,7 +139,9 @@ def _with_dynamic_ranges(
         extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
         **_WEIGHT_OPTIONS,
     )
-    return _in_order(onnx.load(scratch))
+    quantized = onnx.load(scratch)
+    rows.fix_ranges(quantized.graph)
+    return _in_order(quantized)
 
 
 def _with_fixed_ranges(
@@ -229,6 +205,9 @@ def _save(model: onnx.ModelProto, precision: str, order: Order) -> None:
         return
     data = order.path.with_name(order.data_name)
     data.unlink(missing_ok=True)  # onnx would append to it.
-    onnx.save(model, order.path, "protobuf", save_as_external_data=True, location=order.data_name)
+    # onnx refuses a name that exists in the working folder, as that of an earlier export may.
+    with contextlib.chdir(order.path.parent):
+        options: dict[str, Any] = {"save_as_external_data": True, "location": order.data_name}
+        onnx.save(model, order.path.name, "protobuf", **options)
     data.touch()  # There is none yet if every weight is small.
     shutil.copymode(order.path, data)

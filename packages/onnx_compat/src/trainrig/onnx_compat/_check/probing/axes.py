@@ -90,6 +90,13 @@ class Axes:
                 seen.add(shapes)
                 yield resized
 
+    def varying(self, inputs: Sequence[Array], position: int, axis: int) -> Iterator[list[Array]]:
+        """Yield inputs in which one axis has another size, along with those of the same name."""
+        name, old = self.names.get((position, axis)), inputs[position].shape[axis]
+        places = {(position, axis), *(place for place, own in self.names.items() if own == name)}
+        for size in (2 * old, old + 1):
+            yield _resampled(inputs, dict.fromkeys(places, size))
+
     def _new_sizes(self, inputs: Sequence[Array], resizing: Resizing) -> dict[tuple[int, int], int]:
         sizes = {}
         # For each old length, the names of the axes that have it.

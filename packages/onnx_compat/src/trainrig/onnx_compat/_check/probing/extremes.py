@@ -36,8 +36,11 @@ class Extremes:
     """Like those of `Facts`, with the file's added."""
     rng: np.random.Generator
 
+    def free_floats(self, inputs: Sequence[Array]) -> list[int]:
+        return self._free(inputs, "f")
+
     def of_floats(self, inputs: Sequence[Array]) -> Iterator[Request]:
-        floats = self._free(inputs, "f")
+        floats = self.free_floats(inputs)
         if not floats:
             return
 

@@ -5,7 +5,7 @@ it accepts. `are_ids` tells, for each input, whether the model reads it as integ
 """
 
 import enum
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -52,7 +52,7 @@ def generated(
     """Yield guesses at valid inputs, from the most telling to the most harmless."""
     pools = _pools(source)
     most_telling = _Floats.PIXELS if _scales_pixels(source) else _Floats.NORMAL
-    for sizes in _candidate_sizes(shapes):
+    for sizes in _candidate_sizes(shapes, source.freed_axes):
         for floats in (most_telling, _Floats.IDS, _Floats.POSITIVE):
             for pool in pools:
                 inputs = []
@@ -96,8 +96,17 @@ def _scales_pixels(source: Source) -> bool:
     return False
 
 
-def _candidate_sizes(shapes: Sequence[Any]) -> Iterator[list[list[int]]]:
-    """Yield a full shape for each input, with ever longer dynamic axes."""
+def _candidate_sizes(
+    shapes: Sequence[Any], declared: Mapping[tuple[int, int], int]
+) -> Iterator[list[list[int]]]:
+    """Yield a full shape for each input, with ever longer dynamic axes.
+
+    An axis that the model has `declared` a size for keeps it, since that one is sure to work.
+    """
+    shapes = [
+        [declared.get((position, axis), size) for axis, size in enumerate(shape)]
+        for position, shape in enumerate(shapes)
+    ]
     yield [_filled(shape, _LENGTHS[0]) for shape in shapes]
 
     has_dynamic_length = any(None in list(shape)[1:] for shape in shapes)

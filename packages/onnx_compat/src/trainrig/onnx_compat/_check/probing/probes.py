@@ -6,6 +6,7 @@ rows of a batch turn out not to affect each other, many probes share one call.
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -97,9 +98,7 @@ class Probes:
         """Yield every probe, and add to `notes`. Those that may be many are made as they go."""
         yield from self.kept
         yield from self.later_samples(notes)
-        for inputs in self.sweep.batches(self._base.inputs, self._extremes.thresholds):
-            if (outputs := self.run(inputs)) is not None:
-                yield Probe(inputs, outputs, Kind.RESIZED)
+        yield from self.swept(self.sweep)
         for label in dict.fromkeys(self._refused):
             notes.gap(f"{label}, which the model refuses", warn=False)
         if self.facts.has_fourier_transform and self.axes.lengths(self.first.inputs):
@@ -107,6 +106,42 @@ class Probes:
         for position in sorted(self.facts.sizing_inputs):
             name = self.source.inputs[position].name
             notes.gap(f"extreme values of {name!r}, as it decides a size or a loop", warn=False)
+
+    def swept(self, sweep: Sweep) -> Iterator[Probe]:
+        """Yield the probes that read the rows of the model's tables."""
+        for inputs in sweep.batches(self._base.inputs, self._extremes.thresholds):
+            if (outputs := self.run(inputs)) is not None:
+                yield Probe(inputs, outputs, Kind.RESIZED)
+
+    def further_values(self, rows: int) -> Iterator[Probe]:
+        """Yield about that many rows like the first probe's, with other values."""
+        inputs = [made_finite(array, self._rng) for array in self.first.inputs]
+        if self.axes.row_count(inputs) is not None:
+            inputs = self.axes.with_rows(inputs, rows)
+        rows_per_run = max([1, *(len(array) for array in inputs[:1] if array.ndim)])
+        for _ in range(math.ceil(rows / rows_per_run)):
+            for varied in self._variations(inputs):
+                outputs = self.run(varied)
+                if outputs is not None and all_finite(outputs):
+                    yield Probe(varied, outputs)
+                    break
+
+    def free_floats(self, inputs: Sequence[Array]) -> list[int]:
+        """Return the positions of the float inputs that can take any value."""
+        return self._extremes.free_floats(inputs)
+
+    def rigid_axes(self) -> list[tuple[int, int]]:
+        """Return the axes that `dynamic_axes` freed, and of which the model takes one size only."""
+        answered = [probe for probe in self.kept if probe.kind is not Kind.EDGE]
+        rigid = []
+        for position, axis in self.source.freed_axes:
+            if len({probe.shapes[position][axis] for probe in answered}) > 1:
+                continue
+            # The probes change all lengths at once, so another axis may have been the obstacle.
+            tries = self.axes.varying(self.first.inputs, position, axis)
+            if all(self.run(inputs) is None for inputs in tries):
+                rigid.append((position, axis))
+        return rigid
 
     def later_samples(self, notes: Notes) -> Iterator[Probe]:
         """Yield the samples that the first probe did not hold."""

@@ -72,6 +72,14 @@ def later_batches(
         yield _batch(samples, axes, start, step)
 
 
+def every_batch(samples: Sequence[Array], axes: Axes) -> Iterator[list[Array]]:
+    """Yield the samples in their order, in batches of the fixed size or else of one row."""
+    batched = _batched(samples, axes)
+    step = (axes.shapes[batched[0]][0] if batched else None) or 1
+    for start in range(0, sample_count(samples, axes), step):
+        yield _batch(samples, axes, start, step)
+
+
 def spread_batches(samples: Sequence[Array], axes: Axes) -> Iterator[list[Array]]:
     """Yield a few small batches from all over the samples, which may be sorted by class."""
     batched = _batched(samples, axes)

@@ -36,6 +36,10 @@ class Sweep:
         for table in tables:
             self._fed.update({position: set() for position in table.inputs})
 
+    def with_exact(self, exact: Collection[Node]) -> "Sweep":
+        """Return a sweep for another file, which has true copies of these weights."""
+        return Sweep(self.facts, self.axes, self.tables, exact)
+
     @property
     def key_inputs(self) -> Collection[int]:
         return self._fed.keys()
