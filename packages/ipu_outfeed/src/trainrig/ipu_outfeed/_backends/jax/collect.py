@@ -17,7 +17,14 @@ from jax.sharding import PartitionSpec
 from ..._core import tree
 from ..._core.routes import Entry, Route, Sink
 from .harvest import Harvest, body_of, evaluate
-from .private import EFFECT, checkpoint_options, find_enqueues, outfeed_p, replay
+from .private import (
+    EFFECT,
+    checkpoint_options,
+    find_enqueues,
+    outfeed_p,
+    replay,
+    scan_operand_counts,
+)
 
 # The queues whose entries are wanted. Others keep their host callbacks.
 Sinks = frozenset[Sink]
@@ -127,7 +134,7 @@ def _enqueue(eqn: Any, _sinks: Sinks, _placeholder: Any, *leaves: Any) -> Outcom
 
 def _scan(eqn: Any, sinks: Sinks, *operands: Any) -> Outcome:
     params = eqn.params
-    carry_start, carry_count = params["num_consts"], params["num_carry"]
+    carry_start, carry_count = scan_operand_counts(eqn)
     constants = operands[:carry_start]
     start = list(operands[carry_start : carry_start + carry_count])
     inputs = operands[carry_start + carry_count :]

@@ -163,7 +163,7 @@ def _silenced(code: Any) -> Any:
     if isinstance(code, ClosedJaxpr) and EFFECT in code.effects:
         return code.replace(jaxpr=_silenced(code.jaxpr))
     if Remat3 is not None and isinstance(code, Remat3):
-        return Remat3(_silenced(code.jaxpr), code.policy)
+        return Remat3(**_silenced_params(code.params))
     if type(code) in (tuple, list):  # such as the branches of a cond
         return type(code)(map(_silenced, code))
     return code
@@ -217,9 +217,18 @@ def _init_remat3(init: Rule, self: Any, jaxpr: Any, *args: Any, **kwargs: Any) -
         self.effects = frozenset({*self.effects, EFFECT})
 
 
-def _transform_remat3(transform: Rule, policy: Any, function: Any, *args: Any) -> Any:
+def _transform_remat3(
+    transform: Rule, policy: Any, function: Any, *args: Any, **options: Any
+) -> Any:
     """Take the enqueues out of the function that will recompute the forward pass."""
-    results, recompute = transform(policy, function, *args)
+    results, recompute = transform(policy, function, *args, **options)
+
+    # In JAX 0.12 that is a function bound to a jaxpr and then to arrays, which callers take apart.
+    inner: Any = getattr(recompute, "func", None)
+    if any(isinstance(bound, Jaxpr) for bound in getattr(inner, "args", ())):
+        silent = functools.partial(inner.func, *_silenced(inner.args))
+        return results, jax.tree_util.Partial(silent, *recompute.args)
+
     traced = jax.make_jaxpr(recompute)(*args)
     if EFFECT not in traced.effects:
         return results, recompute

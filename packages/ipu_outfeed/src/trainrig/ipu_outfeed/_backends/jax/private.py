@@ -271,6 +271,16 @@ def checkpoint_options(eqn: Any) -> dict[str, Any] | None:
     return None
 
 
+def scan_operand_counts(eqn: Any) -> tuple[int, int]:
+    """Return how many of a scan's operands are constants, and how many after those are carried."""
+    if "num_consts" in eqn.params:
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    if "ft_in" not in eqn.params:  # which JAX 0.12 has in their place
+        raise JAX.lacks("num_consts or ft_in in a scan", tool="collect")
+    constants, carry, _ = eqn.params["ft_in"].unpack()
+    return len(constants), len(carry)
+
+
 def bodies_of(eqn: Any) -> list[Any]:
     """Return the jaxprs, plain or closed, that an equation runs."""
     if (operation := _remat3_of(eqn)) is not None:
