@@ -146,6 +146,24 @@ def test_a_gap_is_named_and_the_rest_is_read(tmp_path):
         read_shards(tmp_path)
 
 
+def test_a_lost_last_shard_is_named_also_after_a_later_run(tmp_path):
+    for number in range(3):
+        write_shards(tmp_path, losses(number))
+    (tmp_path / "steps-000002.npz").unlink()
+    with pytest.warns(RuntimeWarning, match=r"lacks steps-000002\.npz, so"):
+        assert [step.values["loss"] for step in read_shards(tmp_path)] == [0, 1]
+    write_shards(tmp_path, losses(3))
+    with pytest.warns(RuntimeWarning, match=r"lacks steps-000002\.npz, so"):
+        assert [step.values["loss"] for step in read_shards(tmp_path)] == [0, 1, 3]
+
+
+def test_a_shard_from_before_the_comments_is_left_as_it_is(tmp_path):
+    np.savez(path := tmp_path / "steps-000000.npz", format_version=1)
+    before = path.read_bytes()
+    write_shards(tmp_path, losses(1))
+    assert path.read_bytes() == before
+
+
 def test_any_flipped_bit_is_named_or_harmless(tmp_path):
     steps = losses(1, 2, 3)
     write_shards(tmp_path, steps)

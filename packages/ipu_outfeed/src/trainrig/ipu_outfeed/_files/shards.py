@@ -9,9 +9,13 @@ A *shard* has consecutive steps of one phase, structure and dtype. In format 1, 
     <key>                   one leaf of all the steps, joined; the key is its path, as in "x/image"
     <key>:shapes            that leaf's shape in each step, by which it is split again
 
+The archive's comment is "last" at first, and is overwritten with "more" once the next shard is in
+place. That is how a reader can tell that the end of a run is missing. Release 0.1.0 wrote none.
+
 Users keep these files, so every later release must read this format.
 """
 
+import contextlib
 import io
 import itertools
 import json
@@ -43,6 +47,8 @@ SHARD_SECONDS = 30.0
 
 _SHARD_NAME = re.compile(r"steps-(\d+)\.npz")
 NO_EPOCH = -1
+# An archive's comment makes up the end of its file, and no checksum covers it.
+_LAST, _FOLLOWED = b"last", b"more"
 _CONTAINERS = {"dict": dict, "list": list, "tuple": tuple}
 # How many missing shards a warning names.
 _NAMES_SHOWN = 5
@@ -114,7 +120,8 @@ class ShardWriter(Writer):
         with _lock:
             _flush_writers_of(self.folder)
             _live_writers.add(self)
-            self._next_number = max(_shards_in(self.folder), default=-1) + 1
+            # If the last shard has been lost, its number stays unused, so that readers see a gap.
+            self._next_number = _count_written(_shards_in(self.folder))
 
     def write(self, steps: Sequence[Step]) -> None:
         self.write_blocks([[step] for step in steps])
@@ -158,10 +165,13 @@ class ShardWriter(Writer):
         try:
             with file:
                 np.savez(file, **arrays)
+                with zipfile.ZipFile(file, "a") as archive:
+                    archive.comment = _LAST
             _partial(path).replace(path)
         except BaseException:
             _partial(path).unlink(missing_ok=True)
             raise
+        _mark_followed(_shard_path(self.folder, self._next_number - 1))
         self._next_number += 1
 
     def _claim_next_number(self) -> tuple[Path, BinaryIO]:
@@ -169,7 +179,7 @@ class ShardWriter(Writer):
         while True:
             path = _shard_path(self.folder, self._next_number)
             try:
-                file = _partial(path).open("xb")
+                file = _partial(path).open("x+b")
             except FileExistsError:
                 pass
             else:
@@ -187,6 +197,33 @@ def _shard_path(folder: Path, number: int) -> Path:
 
 def _partial(shard: Path) -> Path:
     return shard.with_name(f".{shard.name}.partial")
+
+
+def _comment(file: BinaryIO) -> bytes:
+    """Return as many of a file's last bytes as a shard's comment has."""
+    size = file.seek(0, os.SEEK_END)
+    file.seek(max(0, size - len(_LAST)))
+    return file.read()
+
+
+def _mark_followed(shard: Path) -> None:
+    # There may be no such shard, or the storage may not let a file change. No step depends on this.
+    with contextlib.suppress(OSError), shard.open("r+b") as file:
+        if _comment(file) == _LAST:
+            file.seek(-len(_LAST), os.SEEK_END)
+            file.write(_FOLLOWED)
+
+
+def _count_written(shards: dict[int, Path]) -> int:
+    """Return how many shards a folder is known to have had."""
+    if not shards:
+        return 0
+    last = max(shards)
+    with shards[last].open("rb") as file:
+        is_followed = _comment(file) == _FOLLOWED
+    # A run that is under way may have added the next one since the folder was listed.
+    is_next_lost = is_followed and not _shard_path(shards[last].parent, last + 1).exists()
+    return last + 2 if is_next_lost else last + 1
 
 
 def _flush_writers_of(folder: Path) -> None:
@@ -239,7 +276,12 @@ def _join_steps(parts: Sequence[Array]) -> Array:
 def read_shards(folder: str | os.PathLike[str]) -> Iterator[Step]:
     """Yield the steps that `Recorder(npz=folder)` wrote, in order, holding one shard at a time.
 
-    A damaged shard is a `ValueError` that names it, and a gap in their numbers a warning.
+    Steps that a recorder in this process still holds back are written first. A `RuntimeWarning`
+    names the shards that are missing from the folder.
+
+    Raises:
+        FileNotFoundError: The folder has no shards.
+        ValueError: A shard is damaged, or has a later format. The error names it.
     """
     paths = find_shards(folder)
     # A generator apart from this function, so that a wrong folder is an error at once.
@@ -255,9 +297,10 @@ def find_shards(folder: str | os.PathLike[str]) -> list[Path]:
         raise FileNotFoundError(f"found no steps-*.npz in {path}; pass the folder given as npz=")
 
     # Count the gaps rather than list them, as a stray file may have any number.
-    missing_count = max(shards) + 1 - len(shards)
+    written = _count_written(shards)
+    missing_count = written - len(shards)
     if missing_count:
-        gaps = (number for number in range(max(shards)) if number not in shards)
+        gaps = (number for number in range(written) if number not in shards)
         names = [_shard_path(path, number).name for number in itertools.islice(gaps, _NAMES_SHOWN)]
         more = f" and {missing_count - len(names)} more" if missing_count > len(names) else ""
         warnings.warn(
