@@ -61,6 +61,13 @@ def test_a_cluster_within_one_class_is_found_though_the_others_tail_hides_it(see
     assert np.array_equal(cut_off.of_classes(aum, aum, labels)[of_class], wrong[of_class])
 
 
+def test_margins_that_trail_off_from_a_cluster_are_suspect_too():
+    rng = np.random.default_rng(0)
+    aum = np.r_[-2.4, -2.2, rng.normal(-5, 0.3, 100), rng.logistic(2, 0.5, 2000).clip(-1.9)]
+    flagged = cut_off.of_classes(aum, aum, np.zeros(len(aum)))
+    assert np.flatnonzero(flagged).tolist() == list(range(102))
+
+
 @pytest.mark.parametrize(
     ("aum", "expected"),
     [([3], []), ([-4, 2, 2], [0]), ([-4] * 3 + [2] * 9, [0, 1, 2]), ([-4] * 4, [0, 1, 2, 3])],

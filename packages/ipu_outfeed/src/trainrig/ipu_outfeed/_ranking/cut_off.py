@@ -22,6 +22,10 @@ _TAIL = 0.3
 _ITERATIONS = 25
 # A fit needs at least this many examples on each side of its start.
 _MIN_EXAMPLES = 3
+# A cluster of at least this many examples, and this share of all, shows that labels are wrong.
+_MIN_CLUSTER, _MIN_CLUSTER_SHARE = 5, 0.005
+# Any example is then suspect whose mean margin is this fraction of the cluster's, or lower.
+_REACH = 0.4
 
 # For regression: how far beyond the upper quartile of the log losses a suspect lies, in units of
 # that quartile's distance from the median. Of normal errors, 2.5 flags 1 in 80,000.
@@ -33,6 +37,10 @@ def of_classes(aum: Array, lowest_margin: Array, labels: Array) -> Array:
     # The mean margin of a wrong label rises as the model memorises it, whereas its lowest stays.
     scores = (aum + lowest_margin) / 2
     is_suspect = scores <= _upper_edge(scores, _START)
+
+    # Wrong labels on hard examples trail off towards zero, further than a normal cluster does.
+    if is_suspect.sum() >= max(_MIN_CLUSTER, _MIN_CLUSTER_SHARE * len(aum)):
+        is_suspect |= aum < _REACH * min(0, np.median(aum[is_suspect]))
 
     # Where a quarter of the cats are labelled as dogs, the model learns to hedge. Their margins are
     # then only mildly negative, and stand out among the dogs but not among all the examples.
