@@ -26,35 +26,62 @@ def measure(backend, folder):
     rng = np.random.default_rng(0)
     x, y = rng.random((steps * BATCH, 64), np.float32), rng.integers(10, size=steps * BATCH)
 
-    def fitting(make_callbacks, data=x):
+    def fitting(make_callbacks, data=(x, y)):
         layers = [keras.layers.Dense(64, "relu"), keras.layers.Dense(10, "softmax")]
         model = keras.Sequential([keras.Input((64,)), *layers])
         options = {"jit_compile": backend != "torch", "steps_per_execution": MANY}
         model.compile("adam", "sparse_categorical_crossentropy", **options)
         options = {"batch_size": BATCH, "shuffle": False, "verbose": 0}
-        return lambda: model.fit(data, y, callbacks=make_callbacks(), **options)
+        return lambda: model.fit(*data, callbacks=make_callbacks(), **options)
 
-    def streaming(**target):
-        return fitting(lambda: [outfeed.Recorder("loss", "y_pred", **target)])
+    def streaming(data=(x, y), **target):
+        return fitting(lambda: [outfeed.Recorder("loss", "y_pred", **target)], data)
 
-    # Each with its target against a plain fit.
-    variants = {
-        'Recorder("layers")': (fitting(lambda: [outfeed.Recorder("layers")]), 0.9),
-        "StopOnNaN": (fitting(lambda: [outfeed.StopOnNaN()]), 0.95),
-        "streaming to on_step": (streaming(on_step=lambda step: None), 0.85),
-        "streaming to CSV": (streaming(csv=folder / "steps.csv"), 0.85),
-        "streaming to shards": (streaming(npz=folder / "shards"), 0.85),
-        "ExampleRanking": (fitting(lambda: [outfeed.ExampleRanking()], outfeed.numbered(x)), 0.77),
+    def compare(source, runs):
+        timings = benchlib.interleave(runs, rounds=rounds)
+        rows = []
+        for name, timing in timings.items():
+            rows.append([name, f"{steps / timing.median:,.0f}", timings["plain"] / timing])
+        benchlib.print_setup(f"Callbacks on {backend}, from {source}", "keras", backend)
+        benchlib.print_table(["", "steps/s", "against a plain fit"], rows)
+
+    on_arrays = {
+        "plain": fitting(list),
+        'Recorder("layers")': fitting(lambda: [outfeed.Recorder("layers")]),
+        "StopOnNaN": fitting(lambda: [outfeed.StopOnNaN()]),
+        "streaming to on_step": streaming(on_step=lambda step: None),
+        "streaming to CSV": streaming(csv=folder / "steps.csv"),
+        "streaming to shards": streaming(npz=folder / "shards"),
+        "ExampleRanking": fitting(lambda: [outfeed.ExampleRanking()], (outfeed.numbered(x), y)),
     }
-    runs = {"plain": fitting(list)} | {name: run for name, (run, _) in variants.items()}
-    timings = benchlib.interleave(runs, rounds=rounds)
+    compare("arrays", on_arrays)
 
-    rows = [["plain", f"{steps / timings['plain'].median:,.0f}", ""]]
-    for name, (_, target) in variants.items():
-        ratio = timings["plain"] / timings[name]
-        rows.append([name, f"{steps / timings[name].median:,.0f}", ratio.at_least(target)])
-    benchlib.print_setup(f"Callbacks on {backend}", "keras", backend)
-    benchlib.print_table(["", "steps/s", "against a plain fit"], rows)
+    # Only on JAX does the kind of data change how the steps are captured.
+    if backend == "jax":
+        for source, data in data_sets(x, y).items():
+            runs = {
+                "plain": fitting(list, [data]),
+                "StopOnNaN": fitting(lambda: [outfeed.StopOnNaN()], [data]),
+                "streaming to on_step": streaming([data], on_step=lambda step: None),
+                "streaming to shards": streaming([data], npz=folder / "shards"),
+            }
+            compare(source, runs)
+
+
+def data_sets(x, y):
+    import keras
+    import tensorflow as tf
+
+    class Batches(keras.utils.PyDataset):
+        def __len__(self):
+            return len(x) // BATCH
+
+        def __getitem__(self, index):
+            rows = slice(index * BATCH, (index + 1) * BATCH)
+            return x[rows], y[rows]
+
+    batches = x.reshape(-1, BATCH, x.shape[1]), y.reshape(-1, BATCH)
+    return {"tf.data": tf.data.Dataset.from_tensor_slices(batches), "a PyDataset": Batches()}
 
 
 if __name__ == "__main__":

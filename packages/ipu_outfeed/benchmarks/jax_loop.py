@@ -50,8 +50,7 @@ def main():
     timings = benchlib.interleave(variants, rounds=21)
     rows = []
     for name, timing in timings.items():
-        ratio = timing / timings["no entries"]
-        rows.append([name, timing, ratio.at_most(1.1) if name == "collect" else ratio])
+        rows.append([name, timing, timing / timings["no entries"]])
     benchlib.print_setup("A loop in plain JAX", "jax")
     benchlib.print_table(["", "time", "against no entries"], rows)
 

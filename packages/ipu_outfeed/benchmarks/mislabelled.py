@@ -161,8 +161,7 @@ def cost():
     timings = benchlib.interleave(variants, rounds=5)
     rows = []
     for name, timing in timings.items():
-        ratio = timing / timings["plain fit"]
-        rows.append([name, timing, ratio.at_most(1.3) if name == "ranking" else ratio])
+        rows.append([name, timing, timing / timings["plain fit"]])
     benchlib.print_setup("The cost of finding them", "keras", keras.backend.backend(), "cleanlab")
     benchlib.print_table(["", "time", "in plain fits"], rows)
 

@@ -7,6 +7,8 @@ import torch
 import torch.utils.checkpoint as checkpointing
 from numpy.testing import assert_array_equal
 
+from trainrig.ipu_outfeed._keras import tensors
+
 from ..moving import rename
 
 each_kind = pytest.mark.parametrize("reentrant", [False, True])
@@ -46,6 +48,12 @@ def test_without_the_id_of_the_backward_pass_only_checkpointing_is_refused(queue
         differentiate_a_checkpoint(queue, reentrant)
     queue.enqueue(torch.tensor(1))
     assert_array_equal(queue.dequeue(), [1])
+
+
+def test_without_the_operations_on_lists_the_check_for_nan_is_refused(moved):
+    moved.delattr(torch, "_foreach_norm")
+    with refused("StopOnNaN", "_foreach_norm"):
+        tensors.all_finite("torch", [torch.ones(1)])
 
 
 def test_checkpointing_that_works_in_another_way_is_refused(queue, moved):

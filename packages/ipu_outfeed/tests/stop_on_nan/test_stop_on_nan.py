@@ -58,7 +58,7 @@ def test_the_exact_step_is_undone_in_a_model_that_fit_builds(mode, capsys):
     stop, recorder, model = StopOnNaN(), Recorder(), build(*stateful(), **MODES[mode])
     data = numbered(spoilt(X, 22)), Y
     history = model.fit(*data, epochs=3, callbacks=[stop, recorder], **FIT).history
-    reference = build(*stateful(), **MODES[mode])
+    reference = build(*stateful())
     expected = reference.fit(X[:20], Y[:20], **FIT).history
 
     for got, kept in zip(state(model), state(reference), strict=True):
@@ -164,6 +164,16 @@ def test_the_first_bad_layer_and_the_rows(cause):
     report = stop.report
     assert (report.step, report.stage, report.layer, report.rows) == (5, *expected)
     assert all(np.isfinite(value).all() for value in state(model))
+
+
+def test_large_and_small_weights_are_undone_together():
+    model, stop = build(dense(6000, "wide"), first=[keras.Input((3,))]), StopOnNaN()
+    model.fit(X[:BATCH], Y[:BATCH], callbacks=[stop], **FIT)
+    before = [value.copy() for value in state(model)]
+    model.fit(spoilt(X[:BATCH], 1), Y[:BATCH], callbacks=[stop], **FIT)
+    assert stop.report.step == 0
+    for got, kept in zip(state(model), before, strict=True):
+        assert_array_equal(got, kept, strict=True)
 
 
 def test_weights_that_were_bad_from_the_start():

@@ -54,7 +54,10 @@ class _Maker:
 
 
 class Attachment:
-    """What `attach` returns. Call `close()` or `detach()`, or use it in a `with` block."""
+    """What `attach` returns. Call `close()` or `detach()`, or use it in a `with` block.
+
+    A copy or a pickle of it is a closed one.
+    """
 
     def __init__(self, makers: list[_Maker]) -> None:
         self._makers = makers
@@ -85,6 +88,10 @@ def attach(model: Any) -> Attachment:
 
     This is the fastest way to a queue, it needs no buffer on the device, and it marks each entry
     with its phase. It lasts through later calls of `compile`, until every handle is detached.
+
+    Raises:
+        ValueError: The model is not compiled.
+        TypeError: It is no Keras 3 model.
     """
     support.check_model(model, tool="attach")
     return Attachment([_Maker.acquire(model, kind) for kind in support.PHASE_OF_KIND])

@@ -4,9 +4,11 @@ A step is *bad* if its loss, or any weight after it, is NaN or infinite. The run
 variable its value from before that step, and takes no further step of the execution.
 """
 
+import sys
 from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
+from .._backends.torch.private import foreach
 from .._core import tree
 from .._core.patching import Patch
 from .._core.routes import Entry
@@ -26,18 +28,29 @@ class Backup:
 
     def __init__(self, variables: Sequence[_Held]) -> None:
         self._backend = support.backend()
-        self._saved: dict[int, tuple[Any, Any]] = {}
+        self._ids: set[int] = set()
+        self._variables: list[Any] = []
+        self._sources: list[Any] = []
+        self._values: list[Any] = []
         self.add(variables)
 
     def add(self, variables: Sequence[_Held]) -> None:
         """Save those of the variables that are not saved yet."""
         for variable, source in variables:
-            if id(variable) not in self._saved:
-                self._saved[id(variable)] = variable, tensors.snapshot(self._backend, source)
+            if id(variable) not in self._ids:
+                self._ids.add(id(variable))
+                self._variables.append(variable)
+                self._sources.append(source)
+                self._values.append(tensors.snapshot(self._backend, source))
+
+    def save_again(self) -> None:
+        """On torch, overwrite the saved values with the present ones."""
+        with sys.modules["torch"].no_grad():
+            foreach("copy_")(self._values, self._sources)
 
     def items(self) -> list[tuple[Any, Any]]:
         """Return each variable with its saved value."""
-        return list(self._saved.values())
+        return list(zip(self._variables, self._values, strict=True))
 
 
 class Guard:
@@ -73,11 +86,16 @@ class Guard:
 
     def weights(self) -> list[Any]:
         """Return the present values of the checked variables."""
+        if self._backend == "torch":
+            return self._checked_sources
         return [tensors.current(self._backend, source) for source in self._checked_sources]
 
     def back_up(self) -> Backup:
         """Save every variable that the coming step may write."""
-        self._latest = Backup(self._written)
+        if self._backend == "torch" and self._latest is not None:
+            self._latest.save_again()
+        else:
+            self._latest = Backup(self._written)
         return self._latest
 
     def patches(self) -> list[Patch]:
@@ -94,19 +112,21 @@ class Guard:
 
         return build_and_save
 
-    def is_bad(self, entries: Sequence[Entry], logs: Any, weights: Sequence[Any]) -> Any:
-        """Return a scalar tensor that says if a step was bad, on any replica.
+    def is_bad(self, losses: Sequence[Any], logs: Any, weights: Sequence[Any]) -> Any:
+        """Return a scalar tensor or a bool that says if a step was bad, on any replica.
 
-        `entries` and `logs` are what it sent and returned, and `weights` the values of `checked`.
+        `losses` are what `compute_loss` gave, `logs` what the step returned, and `weights` the
+        values of `checked`.
         """
-        values = [tensors.current(self._backend, loss) for loss in step_losses(entries, logs)]
+        values = [tensors.current(self._backend, loss) for loss in losses or _logged_losses(logs)]
         values = [*filter(tensors.is_float, values), *weights]
         if not values:
             raise RuntimeError("StopOnNaN has nothing to check: the step has no loss or weights")
         finite = tensors.all_finite(self._backend, values)
+        is_bad = not finite if isinstance(finite, bool) else ~finite
         if self._backend == "jax" or replicas.count(self._backend) == 1:
-            return ~finite
-        as_number = support.load().ops.cast(~finite, "float32")
+            return is_bad
+        as_number = support.load().ops.cast(is_bad, "float32")
         (bad_replicas,) = replicas.total(self._backend, [as_number])
         return bad_replicas > 0
 
@@ -121,11 +141,15 @@ class Guard:
         return [variable for variable, x in pairs if not tensors.all_finite(self._backend, [x])]
 
 
-def step_losses(entries: Sequence[Entry], logs: Any) -> list[Any]:
-    """Return what `compute_loss` gave; or if the step never called it, the losses in its logs."""
-    losses = [leaf for route, leaves in entries if route.sink is SINKS["loss"] for leaf in leaves]
-    if losses or not isinstance(logs, dict):
-        return losses
+def sent_losses(entries: Sequence[Entry]) -> list[Any]:
+    """Return what `compute_loss` gave, from the entries of a step."""
+    return [leaf for route, leaves in entries if route.sink is SINKS["loss"] for leaf in leaves]
+
+
+def _logged_losses(logs: Any) -> list[Any]:
+    """Return what stands for the loss of a step that never called `compute_loss`."""
+    if not isinstance(logs, dict):
+        return []
     # Other logs may be NaN for a good reason, as a precision is before the first positive.
     leaves, _ = tree.flatten([value for name, value in logs.items() if "loss" in str(name).lower()])
     return leaves

@@ -7,10 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-
-def _graphcore() -> Any:
-    """Return the IPU module of Graphcore's build of TensorFlow, or None if it is not in use."""
-    return sys.modules.get("tensorflow.python.ipu")
+from .._backends.tensorflow.private import graphcore
 
 
 def _keras_distribution() -> Any:
@@ -46,7 +43,7 @@ def count(backend: str) -> int:
 
 def check_count(backend: str, expected: int) -> None:
     """Raise `ValueError` unless the step runs on as many replicas as the user said."""
-    if _graphcore() is not None:  # its replicas are invisible to tf.distribute
+    if graphcore() is not None:  # its replicas are invisible to tf.distribute
         return
     if count(backend) != expected:
         raise ValueError(
@@ -57,7 +54,7 @@ def check_count(backend: str, expected: int) -> None:
 
 def total(backend: str, tensors: Sequence[Any]) -> list[Any]:
     """Return each tensor's sum over the replicas, all of which must make the same call."""
-    ipu = _graphcore()
+    ipu = graphcore()
     if backend == "tensorflow" and ipu is not None:
         return [ipu.cross_replica_ops.cross_replica_sum(tensor) for tensor in tensors]
     if backend == "jax" or count(backend) == 1:  # JAX's arrays span all replicas already

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from .._backends.torch.private import foreach
 from .._core import arrays
 
 # Beside a sum of squares above this, those too small for float32 would not have counted anyway.
@@ -49,20 +50,24 @@ def is_float(value: Any) -> bool:
 
 
 def all_finite(backend: str, tensors: Sequence[Any]) -> Any:
-    """Return a scalar tensor that says whether there is no NaN or infinity in any of them."""
+    """Return whether there is no NaN or infinity: as a bool on torch, and else as a tensor."""
     if backend == "torch":
-        torch = sys.modules["torch"]
-        # A finite sum settles it in one pass. One that is not may only have overflowed.
-        total = torch.stack([tensor.sum().to(tensors[0].device) for tensor in tensors]).sum()
-        if math.isfinite(total):
-            return total.new_ones((), dtype=torch.bool)
-        exact = all(tensor.isfinite().all() for tensor in tensors)
-        return total.new_full((), exact, dtype=torch.bool)
+        with sys.modules["torch"].no_grad():
+            each_norm = foreach("norm")(list(tensors))
+        # A finite norm settles it in one pass. One that is not may only have overflowed.
+        if math.isfinite(_stack_in_torch(each_norm).sum()):
+            return True
+        return all(tensor.isfinite().all() for tensor in tensors)
     if backend == "tensorflow":
         tf = sys.modules["tensorflow"]
         return tf.reduce_all([tf.reduce_all(tf.math.is_finite(tensor)) for tensor in tensors])
     jnp = sys.modules["jax"].numpy
     return jnp.stack([jnp.isfinite(tensor).all() for tensor in tensors]).all()
+
+
+def _stack_in_torch(scalars: Sequence[Any]) -> Any:
+    device = scalars[0].device
+    return sys.modules["torch"].stack([x if x.device == device else x.to(device) for x in scalars])
 
 
 def norms(backend: str, groups: Sequence[Sequence[Any]]) -> Any:

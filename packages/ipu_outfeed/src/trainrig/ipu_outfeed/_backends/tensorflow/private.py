@@ -34,6 +34,11 @@ def check_autograph_mark() -> None:
         raise TENSORFLOW.lacks(_AUTOGRAPH_MARK, tool=_IN_A_GRAPH)
 
 
+def graphcore() -> Any:
+    """Return the IPU module of Graphcore's build of TensorFlow, or None if it is not in use."""
+    return sys.modules.get("tensorflow.python.ipu")
+
+
 def in_xla() -> bool:
     """Whether the graph that is being traced will be compiled by XLA."""
     path = "tensorflow:__internal__.get_enclosing_xla_context"
@@ -52,6 +57,12 @@ def update_slice(operand: Any, update: Any, indices: Any) -> Any:
     """Return `operand` with `update` written at `indices`. XLA does this in place."""
     path = "tensorflow.compiler.tf2xla.python.xla:dynamic_update_slice"
     return TENSORFLOW.require(path, tool=_IN_XLA)(operand, update, indices)
+
+
+def barrier(tensors: list[Any]) -> list[Any]:
+    """In XLA code, return the same tensors, none of which can be used until all are computed."""
+    path = "tensorflow.compiler.tf2xla.python.xla:optimization_barrier"
+    return list(TENSORFLOW.require(path, tool="StopOnNaN with jit_compile")(*tensors))
 
 
 def plain_variable(value: Any) -> Any:

@@ -2,7 +2,9 @@
 
 import functools
 import sys
+from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
 from ..._core import stack
 from ..._core.frameworks import TORCH
@@ -11,6 +13,15 @@ from ..._core.stack import Functions
 _TOOL = "enqueue with activation checkpointing"
 # What torch gives as the id of the backward pass under way when there is none.
 _NO_BACKWARD_PASS = -1
+
+
+def foreach(operation: str) -> Callable[..., Any]:
+    """Return the form of an operation, such as "norm", that takes lists of tensors in one call."""
+    name = "_foreach_" + operation
+    function: Callable[..., Any] | None = getattr(sys.modules["torch"], name, None)
+    if function is None:
+        raise TORCH.lacks(f"torch.{name}", tool="StopOnNaN")
+    return function
 
 
 def recomputing() -> bool:

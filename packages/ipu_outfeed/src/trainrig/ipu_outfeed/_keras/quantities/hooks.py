@@ -9,6 +9,7 @@ from ..._backends.keras_private import compiled_loss, has_own_step
 from ..._backends.tensorflow.private import no_autograph
 from ..._core import rows
 from ..._core.patching import Patch, patched
+from .. import support
 from .losses import LossHooks
 from .metrics import MetricHooks
 from .names import OF_OPTIMIZERS, SINKS, SOURCES, Request
@@ -27,8 +28,12 @@ class QuantityHooks:
         self._wants_rows = "row" in request.names
         # Sorted, so that every process makes its all-reduces in the same order.
         names = sorted(request.names)
-        guarded_names = names if request.guard is None else sorted({*names, "loss"})
-        self._losses = LossHooks(model, guarded_names, sorted(request.margins, key=str))
+        # A guard needs the loss. On torch it is only kept, as sending it would slow a small model.
+        keeps_loss = request.guard is not None and support.backend() == "torch"
+        sends_loss = request.guard is not None and not keeps_loss
+        of_losses = sorted({*names, "loss"}) if sends_loss else names
+        rankings = sorted(request.margins, key=str)
+        self._losses = LossHooks(model, of_losses, rankings, keeps=keeps_loss)
         self._patches = self._losses.patches()
 
         if of_optimizers := [name for name in names if name in OF_OPTIMIZERS]:
@@ -42,6 +47,11 @@ class QuantityHooks:
 
         self._needs_built_losses = self._losses.hooks_outputs or self._metrics is not None
         self._late_patches: list[Patch] | None = None
+
+    @property
+    def kept_losses(self) -> list[Any]:
+        """On torch under a guard, what `compute_loss` has returned in this step."""
+        return self._losses.kept
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -80,6 +90,7 @@ class QuantityHooks:
     def begin_step(self, data: Any) -> Any:
         """Return a batch as the model's step must get it, which is without its row numbers."""
         self._losses.computed = False
+        self._losses.kept.clear()
         data, encoded = rows.take(data)
         if self._wants_rows:
             send(SINKS["row"], encoded)

@@ -10,7 +10,7 @@ from ..._backends.tensorflow.private import no_autograph
 from ..._core import tree
 from ..._core.delivery import replaying_a_metric
 from ..._core.patching import Patch
-from .. import replicas, support
+from .. import replicas, support, tensors
 from . import margins
 from .names import MARGINS, OF_COMPUTE_LOSS, PARAMETER_OF, SINKS, MarginRequest
 
@@ -23,7 +23,9 @@ NO_OUTPUT = -1
 class LossHooks:
     """Sends those of `names` that belong to the loss, and the margins that rankings asked for."""
 
-    def __init__(self, model: Any, names: Sequence[str], rankings: Sequence[MarginRequest]) -> None:
+    def __init__(
+        self, model: Any, names: Sequence[str], rankings: Sequence[MarginRequest], *, keeps: bool
+    ) -> None:
         self._model = model
         self._names = [name for name in names if name in OF_COMPUTE_LOSS]
         self._per_sample = "per_sample_loss" in names
@@ -34,6 +36,9 @@ class LossHooks:
         self.hooks_outputs = self._per_sample or bool(rankings)
         # Whether the step under way has called `compute_loss`.
         self.computed = False
+        # With `keeps`, what those calls returned. Only on torch can a tensor leave a step this way.
+        self._keeps = keeps
+        self.kept: list[Any] = []
         # The index of the output whose loss is being computed, and what its `call` last returned.
         self._output = NO_OUTPUT
         self._latest_losses: Any = None
@@ -42,7 +47,7 @@ class LossHooks:
 
     def patches(self) -> list[Patch]:
         """Return the hook on `compute_loss`, if one is needed."""
-        if not self._names:
+        if not (self._names or self._keeps):
             return []
         original = self._model.compute_loss
 
@@ -57,6 +62,10 @@ class LossHooks:
             if building_symbolically():
                 return
             arguments = dict(zip(_LOSS_PARAMETERS, args, strict=False)) | kwargs
+            if self._keeps:
+                self.kept.append(
+                    tensors.current("torch", self._mean_over_replicas(loss, arguments))
+                )
             for name in self._names:
                 if name == "loss":
                     send(SINKS[name], self._mean_over_replicas(loss, arguments))

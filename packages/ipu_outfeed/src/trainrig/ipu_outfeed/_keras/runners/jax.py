@@ -30,6 +30,7 @@ from ..._core.block import Block, Column
 from ..._core.patching import Patch, patched
 from ..._core.routes import Entry
 from .. import support
+from ..guard import sent_losses
 from ..quantities.names import Request
 from .base import Execution, Runner
 
@@ -119,7 +120,7 @@ class JaxRunner(Runner):
     def _taken_over(self, iterator: Any) -> Any:
         if isinstance(iterator, Lookahead) or id(iterator) == self._plain_iterator_id:
             return iterator
-        replacement = take_over(self.kind, iterator)
+        replacement = take_over(self.kind, iterator, compiled=self.compiled)
         self._plain_iterator_id = id(iterator) if replacement is iterator else 0
         return replacement
 
@@ -148,6 +149,7 @@ class JaxRunner(Runner):
     def rehearse(self, batch: Any, prepare: Callable[[Any], Any]) -> list[Any]:
         assert self.guard is not None
         state = tuple([variable.value for variable in group] for group in self._variables)
+        batch = jax.tree.map(jax.device_put, batch)  # compiled code may have had it in NumPy
         with jax.disable_jit():
             _, state = self._model_step(state, prepare(batch))
         return self.guard.non_finite(self._checked_weights(state))
@@ -282,7 +284,7 @@ class JaxRunner(Runner):
     def _is_bad(self, entries: Sequence[Entry], logs: Any, state: Any) -> Any:
         if self.guard is None:
             return None
-        return self.guard.is_bad(entries, logs, self._checked_weights(state))
+        return self.guard.is_bad(sent_losses(entries), logs, self._checked_weights(state))
 
     def _checked_weights(self, state: Any) -> list[Any]:
         """Return the values in `state` of the variables that the guard checks."""

@@ -3,7 +3,7 @@
 XLA compiles the single step, and an ordinary graph loops over it. That graph can push each step's
 record to a `tf.queue` on the CPU, which the host empties once per execution.
 
-Under a guard, a step ends by giving each variable either its new value or, if it was bad, its old.
+Under a guard, a step that was bad ends by undoing itself; see `tensorflow_undo`.
 """
 
 import itertools
@@ -19,10 +19,11 @@ from ..._backends.tensorflow.packing import Codec
 from ..._backends.tensorflow.private import no_autograph, wants_xla
 from ..._core.patching import Patch, patched
 from ..._core.routes import Entry
-from ..guard import Backup
+from ..guard import sent_losses
 from ..quantities import reading
 from ..quantities.names import UNDONE, Request
 from .base import Execution, Runner
+from .tensorflow_undo import Undo
 
 _UNBOUNDED = -1  # as the capacity of a tf.queue
 
@@ -113,12 +114,12 @@ class TensorFlowRunner(Runner):
 
         @no_autograph
         def on_one_replica(data: Any) -> None:
-            backup = guard.back_up()
+            undo = Undo(guard.back_up())
             try:
                 self.model.train_step(prepare(data))
                 non_finite.extend(guard.non_finite(guard.weights()))
             finally:
-                _undo_if(backup, is_bad=True)
+                undo.apply(is_bad=True)
 
         was_eager = tf.config.functions_run_eagerly()
         tf.config.run_functions_eagerly(run_eagerly=True)
@@ -151,9 +152,9 @@ class TensorFlowRunner(Runner):
 
         def step_with_record(data: Any) -> tuple[Any, Any, Any]:
             with capturing() as entries:
-                backup = self._back_up()
+                undo = self._prepare_undo()
                 result = step(self.hooks.begin_step(data))
-                is_bad = self._end_step(result, entries, backup)
+                is_bad = self._end_step(result, entries, undo)
             return result, is_bad, self._codec.pack(entries)
 
         # Under a strategy, a step that reduces over the replicas cannot be a function of its own.
@@ -186,20 +187,20 @@ class TensorFlowRunner(Runner):
         return step_and_push
 
     @no_autograph
-    def _back_up(self) -> Backup | None:
+    def _prepare_undo(self) -> Undo | None:
         if self.guard is None:
             return None
         self.guard.find_variables()
-        return self.guard.back_up()
+        return Undo(self.guard.back_up())
 
     @no_autograph
-    def _end_step(self, logs: Any, entries: Sequence[Entry], backup: Backup | None) -> Any:
+    def _end_step(self, logs: Any, entries: Sequence[Entry], undo: Undo | None) -> Any:
         """Undo the step if it was bad, and return whether it was; None without a guard."""
         self.hooks.end_step(logs)
-        if self.guard is None or backup is None:
+        if self.guard is None or undo is None:
             return None
-        is_bad = self.guard.is_bad(entries, logs, self.guard.weights())
-        _undo_if(backup, is_bad=is_bad)
+        is_bad = self.guard.is_bad(sent_losses(entries), logs, self.guard.weights())
+        undo.apply(is_bad=is_bad)
         send(UNDONE, is_bad)
         return is_bad
 
@@ -233,13 +234,6 @@ class TensorFlowRunner(Runner):
         # The last step is outside the loop, as the batch after it belongs to the next execution.
         logs, verdict = tf.cond(can_take(so_far, last), lambda: take_step(last)[1], lambda: so_far)
         return _with_tensors(first_logs, logs), verdict[1] if verdict else None
-
-
-def _undo_if(backup: Backup, *, is_bad: Any) -> None:
-    for variable, old in backup.items():
-        value = tf.where(is_bad, old, variable.value)
-        # By its handle, so that each replica writes its own copy, with no reduction among them.
-        tf.raw_ops.AssignVariableOp(resource=variable.value.handle, value=value)
 
 
 def _batches(data: Any) -> Iterator[Any]:

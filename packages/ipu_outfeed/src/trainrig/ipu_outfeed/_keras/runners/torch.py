@@ -29,7 +29,7 @@ class TorchRunner(Runner):
                 logs: Any = {}
                 for batch in batches:
                     collected.entries = []
-                    logs, undone = self._step(batch, collected.entries)
+                    logs, undone = self._step(batch)
                     finished_steps.append(collected.entries)
                     if undone:
                         execution.undone_batch = batch
@@ -40,13 +40,15 @@ class TorchRunner(Runner):
                 for _, alike in itertools.groupby(finished_steps, _signature):
                     execution.blocks.append(_stack_steps(list(alike)))
 
-    def _step(self, batch: Any, entries: list[Entry]) -> tuple[Any, bool]:
-        """Return a step's logs, and whether it was undone. It adds to `entries` as it runs."""
+    def _step(self, batch: Any) -> tuple[Any, bool]:
+        """Return a step's logs, and whether it was undone."""
         guard = self.guard
         backup = None if guard is None else guard.back_up()
         logs = self.plain([self.hooks.begin_step(batch)])
         self.hooks.end_step(logs)
-        if guard is None or backup is None or not guard.is_bad(entries, logs, guard.weights()):
+        if guard is None or backup is None:
+            return logs, False
+        if not guard.is_bad(self.hooks.kept_losses, logs, guard.weights()):
             return logs, False
         _restore(backup)
         return logs, True
