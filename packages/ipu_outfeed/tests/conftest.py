@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -12,6 +13,9 @@ os.environ["JAX_NUM_CPU_DEVICES"] = "2"
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("MPLBACKEND", "agg")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
+# Tracing makes millions of objects, and Python's default would walk through them again and again.
+gc.set_threshold(100_000, 20, 20)
 
 THIRD_PARTY_WARNINGS = [
     # Keras 3.16 calls np.array on torch tensors.
@@ -42,6 +46,20 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     for warning in THIRD_PARTY_WARNINGS:
         config.addinivalue_line("filterwarnings", f"ignore:{warning}")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the frameworks' modules, which no later collection need look at
+
+
+@pytest.fixture
+def compiles_reference(request):
+    """Whether a compiled model's twin must be compiled too, to get the same bits.
+
+    torch.compile takes many seconds for each model, and without generated code it runs the very
+    kernels of eager torch.
+    """
+    return BACKEND != "torch" or request.config.getoption("--inductor")
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ Usage: replica_worker.py ENGINE FOLDER RANK [ADDRESS ADDRESS]
 """
 
 import contextlib
+import gc
 import json
 import os
 import pickle
@@ -11,10 +12,16 @@ import sys
 import warnings
 from pathlib import Path
 
-import keras
 import numpy as np
 
 from trainrig import ipu_outfeed as outfeed
+
+# This process is short-lived, and spends most of its time on imports and tracing.
+gc.disable()
+for unused in {"tensorflow", "jax"} - {os.environ["KERAS_BACKEND"]}:
+    sys.modules[unused] = None
+
+import keras  # noqa: E402
 
 
 def start(engine, folder, rank, addresses):

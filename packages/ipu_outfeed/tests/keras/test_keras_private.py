@@ -76,7 +76,7 @@ def test_a_renamed_probe_for_dropout_masks_is_refused(queue, moved):
 
 
 def test_the_self_check_leaves_no_trace_in_the_names_of_layers(queue, moved):
-    keras.backend.clear_session()
+    keras.backend.clear_session(free_memory=False)
     run_a_cell(queue)
     assert keras.layers.RNN(SpyCell(1)).name == "rnn_1"
 

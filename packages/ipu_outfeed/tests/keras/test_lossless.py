@@ -40,12 +40,12 @@ def mlp(loss, **options):
 
 @pytest.mark.parametrize("steps_per_execution", EXECUTIONS, ids=EXECUTIONS.get)
 @pytest.mark.parametrize("jit_compile", [False, True])
-def test_fit_and_validation(jit_compile, steps_per_execution):
+def test_fit_and_validation(jit_compile, steps_per_execution, compiles_reference):
     options = {"jit_compile": jit_compile, "steps_per_execution": steps_per_execution}
     x, y, weights = noise(SAMPLES, 3), noise(SAMPLES, 2, seed=1), abs(noise(SAMPLES, seed=2))
     fit = {"batch_size": BATCH, "epochs": 2, "sample_weight": weights, **QUIET}
     fit["validation_data"] = (x[:8], y[:8])
-    reference = mlp(MSE(), **options)
+    reference = mlp(MSE(), **options | {"jit_compile": jit_compile and compiles_reference})
     expected = reference.fit(x, y, **fit).history
 
     losses, preds, labels = OutfeedQueue(), OutfeedQueue(), OutfeedQueue()

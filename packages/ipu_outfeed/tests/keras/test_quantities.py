@@ -30,11 +30,11 @@ def norm(arrays):
 
 
 @pytest.mark.parametrize("jit_compile", [False, True])
-def test_layers_and_metrics_match_a_run_that_stops_after_each_step(jit_compile):
+def test_layers_and_metrics_match_a_run_that_stops_after_each_step(jit_compile, compiles_reference):
     x, y = noise(4 * 34, 3), noise(4 * 34, 2, seed=1)
     model, recorder = nested_model(jit_compile=jit_compile), Recorder("layers", "mae", "grad_norm")
     model.fit(x, y, batch_size=4, callbacks=[recorder], **QUIET)  # the first step builds it
-    plain = nested_model(jit_compile=jit_compile)
+    plain = nested_model(jit_compile=jit_compile and compiles_reference)
     plain.fit(x, y, batch_size=4, **QUIET)
     assert_same_weights(model, plain)
     for name, running_mean in plain.history.history.items():

@@ -111,13 +111,14 @@ def test_classification(kind):
 
 
 @pytest.mark.parametrize("jit_compile", [False, True])
-def test_the_weights_are_those_of_a_plain_fit(jit_compile):
-    models = [build(*KINDS["sparse"][:3], jit_compile=jit_compile) for _ in range(2)]
-    models[0].fit(X, CLASSES, validation_split=0.2, **FIT)
-    ranking = ExampleRanking()
-    models[1].fit(numbered(X), CLASSES, validation_split=0.2, callbacks=[ranking], **FIT)
-    assert_same_weights(*models)
-    assert_array_equal(ranking.scores()["row"], np.arange(17))
+def test_the_weights_are_those_of_a_plain_fit(jit_compile, compiles_reference):
+    x, y = X[:20], CLASSES[:20]  # whole batches only, as each other size is compiled again
+    plain = build(*KINDS["sparse"][:3], jit_compile=jit_compile and compiles_reference)
+    plain.fit(x, y, validation_split=0.2, **FIT)
+    model, ranking = build(*KINDS["sparse"][:3], jit_compile=jit_compile), ExampleRanking()
+    model.fit(numbered(x), y, validation_split=0.2, callbacks=[ranking], **FIT)
+    assert_same_weights(model, plain)
+    assert_array_equal(ranking.scores()["row"], np.arange(16))
 
 
 def test_regression_is_ranked_by_loss_and_a_weight_of_zero_does_not_count():
