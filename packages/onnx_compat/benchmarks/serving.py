@@ -1,4 +1,7 @@
-"""A transformer encoder at each precision and opset: nodes, size, latency and agreement."""
+"""A transformer encoder at each precision and opset: nodes, size, latency and agreement.
+
+A perceptron follows, whose int8 layers have more to do.
+"""
 
 import os
 import tempfile
@@ -36,6 +39,20 @@ def encoder():
             layers.Add()([x, dense(WIDTH)(dense(4 * WIDTH, "gelu")(x))])
         )
     return keras.Model(tokens, x)
+
+
+def perceptron_rows(folder, rng):
+    """Float inputs reach every layer, so each scales its rows by themselves."""
+    body = [layers.Dense(1024, "relu") for _ in range(3)]
+    model = keras.Sequential([keras.Input((256,)), *body, layers.Dense(10)])
+    x = rng.standard_normal((128, 256), "float32")
+    paths = {precision: folder / f"{precision}.onnx" for precision in ("float32", "int8")}
+    for precision, path in paths.items():
+        assert not export(model, path, x, precision=precision).float_layers
+    for rows in (1, 128):
+        runs = {precision: runner(path, x[:rows]) for precision, path in paths.items()}
+        took = interleave(runs, rounds=41, calls=5, warmup=3)
+        yield [rows, took["float32"], took["int8"], took["int8"] / took["float32"]]
 
 
 def main():
@@ -76,9 +93,11 @@ def main():
                     f"{cosine:.5f}",
                 ]
             )
+        perceptron = list(perceptron_rows(Path(folder), rng))
     print_table(
         ["Opset", "Precision", "Nodes", "Size", "Latency", "Against float32", "Cosine"], rows
     )
+    print_table(["Perceptron's batch", "float32", "int8", "Against float32"], perceptron)
 
 
 if __name__ == "__main__":

@@ -8,9 +8,10 @@ import pytest
 
 from trainrig import onnx_compat
 from trainrig.onnx_compat import ExportError, ExportWarning, TensorInfo, VerificationError
+from trainrig.onnx_compat._check.reduced import streams
 
 from ..helpers import normal, run
-from .write import dense
+from .write import dense, stream
 
 FOLDER = Path(__file__).with_name("0.1.0")
 
@@ -25,6 +26,7 @@ def test_report():
     assert report.inputs == (load("tensor_info"),) == (TensorInfo("x", "float32", ("batch", 200)),)
     assert (report.path, report.external_data.name) == (Path("dense.onnx"), "dense.onnx.data")
     assert report.verified
+    assert (report.state, report.covered, report.precision) == ((), (), None)
     assert str(report).startswith("dense.onnx: opset 18, verified on")
     assert "output  y: float32[batch, 8]" in str(report)
 
@@ -71,3 +73,16 @@ def test_exported_file_with_external_weights():
     model, x = dense(1), normal(3, 200)
     assert onnx_compat.verify(model, FOLDER / "dense.onnx").verified
     np.testing.assert_allclose(run(FOLDER / "dense.onnx", x)[0], model(x), rtol=1e-4, atol=1e-4)
+
+
+def test_reduced_file_with_state_and_its_report(monkeypatch):
+    monkeypatch.setattr(streams, "_STEPS", 1)  # The shortest stream is enough here.
+    folder = FOLDER.with_name("0.2.0")
+    stored = pickle.loads((folder / "stream_report.pickle").read_bytes())
+    assert stored.state == (onnx_compat.State("memory_state_0", "memory_state_0_next"),)
+    assert (stored.precision, stored.float_layers) == ("int8", ())
+    assert f"cosine {stored.cosine:.5f}" in str(stored)
+    assert stored.covered and stored.not_covered
+
+    report = onnx_compat.verify(stream(), folder / "stream.onnx", normal(1, 4, 4, 3))
+    assert (report.precision, report.inputs) == ("int8", stored.inputs)

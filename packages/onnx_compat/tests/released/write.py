@@ -1,6 +1,7 @@
 """Write the files of one release: run it, with that release installed, in an empty folder.
 
-The files that are committed are never written again. Each later release must open them.
+Commit only the kinds that are new in it. Those are never written again.
+Each later release must open them.
 """
 
 import dataclasses
@@ -31,8 +32,27 @@ def dense(scale):
     return model
 
 
+def stream():
+    memory = keras.layers.SimpleRNN(2, stateful=True, name="memory")
+    image = keras.Input(batch_shape=(1, 4, 4, 3), name="x")
+    pixels = keras.layers.Dense(2, name="mix")(keras.layers.Reshape((16, 3))(image))
+    model = keras.Model(image, memory(pixels), name="stream")
+    for weight in model.weights:
+        weight.assign(np.linspace(-0.5, 0.4, np.prod(weight.shape)).reshape(weight.shape))
+    return model
+
+
+def write_since_0_2():
+    """A file with both entries of metadata and a state, and the report with their fields."""
+    samples = np.random.default_rng(0).standard_normal((1, 4, 4, 3), "float32")
+    options = {"precision": "int8", "channels_first": True}
+    report = onnx_compat.export(stream(), "stream.onnx", samples, **options)
+    Path("stream_report.pickle").write_bytes(pickle.dumps(report, protocol=4))
+
+
 def main():
     warnings.simplefilter("ignore", onnx_compat.ExportWarning)
+    write_since_0_2()
     report = onnx_compat.export(dense(1), "dense.onnx", external_data=True)
     # The report holds the absolute path of the weights, which says where it was written.
     report = dataclasses.replace(report, external_data=Path(report.external_data.name))

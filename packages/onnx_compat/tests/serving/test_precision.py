@@ -170,6 +170,7 @@ def test_attention_of_opset_23_survives(path, precision):
     report = export(model, path, ids, opset=23, precision=precision, external_data=True)
     assert (report.opset, report.float_layers) == (23, ())
     assert op_types(path).count("Attention") == 1
+    assert ("Sum" in op_types(path)) == (precision != "float16")
     assert cosine(run(path, ids[:3, :7])[0], model(ids[:3, :7])) > BARS[precision].cosine
 
 
@@ -193,9 +194,11 @@ def test_convolutions_are_calibrated_on_real_samples_only(path, samples, kind):
 @pytest.mark.parametrize("precision", ["float16", "int8"])
 def test_state_and_loops(path, precision, monkeypatch):
     stack = layers.LSTM(16, stateful=True, return_sequences=True), layers.SimpleRNN(4, "gelu")
-    model = keras.Sequential([keras.Input(batch_shape=(2, 5, 8)), *stack, layers.Dense(3)])
+    model = keras.Sequential(
+        [keras.Input(batch_shape=(2, 10, 8)), layers.MaxPooling1D(), *stack, layers.Dense(3)]
+    )
     monkeypatch.setattr(streams, "_STEPS", 40)
-    report = export(model, path, normal(2, 5, 8), precision=precision)
+    report = export(model, path, normal(2, 10, 8), precision=precision)
     assert (report.precision, report.float_layers) == (precision, ())
     assert f"in {precision}, 8 chunks in a row (40 steps)" in "".join(report.covered)
 

@@ -1,15 +1,21 @@
 """Keras to ONNX, verified or refused, never silently wrong.
 
-`export` takes a model through these folders, and then puts the file in place:
+`export` converts a model, runs the file against it, and only then puts the file in place. `verify`
+checks a file from any exporter in the same way. Both return a `Report`. `patch_tf2onnx` lends the
+conversion to code that calls tf2onnx itself, and the command `trainrig-onnx` serves saved models.
 
-1. `_model` loads it, settles its inputs and traces it to a TensorFlow graph.
-2. `_convert` freezes that graph, and drives tf2onnx with this package's op handlers.
-3. `_check` runs the file in onnxruntime against the model, and names the layer that differs.
-4. With a `precision`, `_quantize` reduces that file, and `_check` judges the result.
-
-`verify` is steps 1 and 3, for a file from any exporter. `_patch` lends step 2 to code that calls
-tf2onnx itself. `_cli` is the `trainrig-onnx` command, and `_core` is what all of them share.
+Progress goes to the logger `trainrig.onnx_compat`, at level INFO. Threads may export at once, but
+take turns to convert. Errors, warnings and reports can be pickled.
 """
+
+# `export` takes a model through these folders:
+#
+# 1. `_model` loads it, settles its inputs and traces it to a TensorFlow graph.
+# 2. `_convert` freezes that graph, and drives tf2onnx with this package's op handlers.
+# 3. `_check` runs the file in onnxruntime against the model, and names the layer that differs.
+# 4. With a `precision`, `_quantize` reduces that file, and `_check` judges the result.
+#
+# `verify` is steps 1 and 3, and `_patch` is step 2. `_core` is what all of them share.
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -18,8 +18,9 @@ def _public(error_class: _Class) -> _Class:
 class ExportError(RuntimeError):
     """The model was refused: it has no faithful ONNX form.
 
-    `layer` is the name of the Keras layer at fault and `op` the type of the operator at fault.
-    Either is None when it is not known.
+    Attributes:
+        layer: The name of the Keras layer at fault, or None if that is not known.
+        op: The type of the operator at fault, or None if that is not known.
     """
 
     def __init__(self, message: str, *, layer: str | None = None, op: str | None = None) -> None:

@@ -53,19 +53,58 @@ def export(
 ) -> Report:
     """Write a model's inference pass to an ONNX file that is known to compute the same, or raise.
 
-    `model` is a Keras 3 model, a tf.function, or the path of a .keras file, an .h5 file or a
-    SavedModel. `sample_inputs` is an array, list or dict of realistic inputs; without it, inputs
-    are generated. `input_signature` sets which axes are dynamic: a shape such as (1, None, 3), a
-    dict of shapes by input name, or tf.TensorSpecs in the form of the samples. `tolerance` replaces
-    the relative tolerance that the model's dtypes imply. Weights go to the file `<path>.data` if
-    `external_data` is true or if they pass ONNX's limit of 2 GB.
+    The file computes `model(inputs, training=False)`. That is not always what `predict` does:
+    there, Keras's image layers skip the rounding of uint8 images. A bfloat16 output is cast to
+    float32. The state of a stateful RNN becomes further inputs and outputs; see `Report.state`.
 
-    `precision` is "float16", "int8" or "int4". Layers stay in float as far as it takes to reach
-    `min_cosine` against the model. `dynamic_axes` frees and names axes, as in
-    {"tokens": {0: "batch", 1: "length"}}. With `channels_first`, the file takes images as NCHW.
+    Inputs take the names of their `Input` layers, dict keys or parameters, and outputs those of
+    their dict keys or last layers, or else `output_0` and so on. Dicts are flattened in the order
+    of their keys, and a repeated name gets a suffix. The shapes and dtypes of the inputs come from
+    the first of these that exists:
 
-    Raises ExportError if an op cannot be converted, and its subclass VerificationError if the
-    result is wrong. Either way, whatever was at `path` is left untouched.
+    1. `tf.TensorSpec`s in `input_signature`.
+    2. The model's `Input` layers, or the signature of a `tf.function` or SavedModel.
+    3. The samples, with a dynamic first axis.
+    4. The shapes that a subclassed model was built with, as floats with a dynamic first axis.
+
+    Args:
+        model: A Keras 3 model on any back end, a `tf.function`, or the path of a `.keras` file, an
+            `.h5` file or a SavedModel. Files load in Keras's safe mode.
+        path: The file to write. It is replaced in one step, after the checks, and keeps its
+            permissions. On an error, it is left as it was. A model's own file is refused.
+        sample_inputs: Real inputs: an array, a list with one for each input, or a dict by name.
+            Every row is checked. An optional argument of `call` becomes an input if the dict names
+            it. Without samples, inputs are generated.
+        opset: From 13 to 23. An op that needs a later one is refused with that number.
+        verify: Whether to check the file. If not, an op without a handler is still refused, and a
+            `precision` applies to every layer.
+        input_signature: Fixes or frees axes: a shape such as `(1, None, 3)`, a dict of shapes for
+            some of the inputs, or `tf.TensorSpec`s in the form of the samples, with their dtypes.
+        tolerance: Replaces the relative tolerance that each output's dtypes imply.
+        external_data: Whether the weights go to the file `<path>.data`, as they do past 2 GB.
+            If another ONNX file may need that one, they go to `<path>.2.data`, and so on.
+        precision: `"float16"`, `"int8"` or `"int4"`, for a smaller file with the same inputs and
+            outputs. Layers that lose too much stay in float. If all do, the file stays float32,
+            with a warning. Pass samples with it.
+        min_cosine: With a `precision`, the cosine that each output has to reach against the model.
+            The default is 0.9999 for float16, 0.99 for int8 and 0.98 for int4.
+        dynamic_axes: Frees and names axes, as in `{"tokens": {0: "batch", 1: "length"}}` or
+            `{"tokens": [0, 1]}`, even where an `Input` fixes them. Unlike in `torch.onnx.export`,
+            other axes stay as the model has them. Equal names promise equal sizes.
+        channels_first: Whether the file takes each input of four axes as NCHW. Outputs keep their
+            layout. `input_signature` still describes the model's layout, and `dynamic_axes` the
+            file's. Samples may have either, and are taken to be the model's where both fit.
+
+    Returns:
+        What was written, and what the check covered. Each of its warnings is also issued as an
+        `ExportWarning`.
+
+    Raises:
+        ExportError: The model has no ONNX form.
+        VerificationError: The file is invalid, or computes something else.
+        ValueError: An argument or a saved model is bad, or the model fails on the samples.
+        TypeError: An argument is of the wrong kind.
+        OSError: A file cannot be read or written.
 
     >>> import keras
     >>> keras.utils.set_random_seed(0)

@@ -8,7 +8,11 @@ from typing import NamedTuple
 class TensorInfo(NamedTuple):
     """An input or output of an ONNX file.
 
-    A dynamic axis is a name, or None if it has none. `shape` is None if even the rank is unknown.
+    Attributes:
+        name: What the file calls it.
+        dtype: NumPy's name for its type, or `"string"`.
+        shape: For each axis its size, its name if it is dynamic, or None if it has neither. In
+            another exporter's file, the whole shape may be None.
 
     >>> print(TensorInfo("image", "float32", ("batch", None, 3)))
     image: float32[batch, ?, 3]
@@ -26,7 +30,12 @@ class TensorInfo(NamedTuple):
 
 
 class State(NamedTuple):
-    """The names of one state of a stateful RNN. Feed zeros first, then the last run's output."""
+    """One state of a stateful RNN. Feed zeros first, and then the last run's output.
+
+    Attributes:
+        input: The name of the file's input that takes the state.
+        output: The name of the output that gives the next one.
+    """
 
     input: str
     output: str
@@ -37,17 +46,22 @@ class Report:
     """What was written, and how it was checked. `print(report)` gives a short summary."""
 
     path: Path
+    """The ONNX file."""
     opset: int
+    """The version of ONNX's operators that it uses."""
     inputs: tuple[TensorInfo, ...]
+    """Its inputs, in their order."""
     outputs: tuple[TensorInfo, ...]
+    """Its outputs, in their order."""
     state: tuple[State, ...] = ()
     """The last inputs and outputs, in pairs, if they carry the state of stateful RNNs."""
     verified: bool = False
+    """Whether it was checked, and so passed. `not_covered` says where the check ended."""
     max_error: float | None = None
     """The largest absolute difference from the model, over all outputs and all runs on ordinary
     values."""
     checked_shapes: tuple[tuple[tuple[int, ...], ...], ...] = ()
-    """For each run, the shape of each input."""
+    """For each batch that was checked, the shape of each input."""
     covered: tuple[str, ...] = ()
     """What the check went through, in words."""
     not_covered: tuple[str, ...] = ()
@@ -55,15 +69,15 @@ class Report:
     precision: str | None = None
     """Either "float16", "int8" or "int4", or None if the file computes as the model does."""
     cosine: float | None = None
-    """With a precision, the cosine between the file's output and the model's; the lowest one."""
+    """With a precision, the cosine between the file's and the model's, in the worst output."""
     top1_agreement: float | None = None
-    """With a precision, the share of rows whose largest value is in the same place; the lowest."""
+    """With a precision, the share of rows with the model's best class, in the worst output."""
     float_layers: tuple[str, ...] = ()
-    """The layers that stayed in float, since they lost too much at that precision."""
+    """The layers that lost too much and stayed in float: by name, or by path if names repeat."""
     external_data: Path | None = None
     """The file that holds the weights, if they are not inside the ONNX file."""
     skipped_optimizers: tuple[str, ...] = ()
-    """The optimizer passes of tf2onnx that were left out because they broke this graph."""
+    """The optimizer passes that were left out because they broke this graph."""
     warnings: tuple[str, ...] = ()
     """The caveats, each of which was also issued as an ExportWarning."""
 

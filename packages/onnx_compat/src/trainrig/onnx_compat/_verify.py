@@ -48,10 +48,28 @@ def verify(
 ) -> Report:
     """Check an ONNX file, from any exporter, as `export` checks its own.
 
-    The arguments are those of `export`. A file that `export` wrote tells its own `precision` and
-    `channels_first`. The file's inputs and outputs are matched with the model's by name, or by
-    position if the names differ. Raises VerificationError if the file is invalid or computes
-    something else, and ValueError if it is not an ONNX file.
+    The file's inputs and outputs are matched with the model's by name, or by position if the names
+    differ. A file that `export` wrote states its own `precision` and `channels_first`.
+
+    Args:
+        model: The model that the file should compute, in any form that `export` takes.
+        path: The ONNX file.
+        sample_inputs: Real inputs, as for `export`. Without them, inputs are generated.
+        input_signature: Fixes or frees the model's axes, as for `export`.
+        tolerance: Replaces the relative tolerance that each output's dtypes imply. The file is then
+            compared value by value, whatever precision it states.
+        precision: `"float16"`, `"int8"` or `"int4"`, for a file that another tool reduced.
+        min_cosine: With a precision, the cosine that each output has to reach, as for `export`.
+        channels_first: Whether the file takes each input of four axes as NCHW.
+
+    Returns:
+        What the check covered. Each of its warnings is also issued as an `ExportWarning`.
+
+    Raises:
+        VerificationError: The file is invalid, or computes something else.
+        ExportError: The model cannot be traced.
+        ValueError: The file is no ONNX file, or another argument is bad, as for `export`.
+        OSError: A file cannot be read.
     """
     check_tolerance(tolerance)
     path = Path(path).expanduser()

@@ -49,7 +49,7 @@ def parser() -> argparse.ArgumentParser:
         prog="trainrig-onnx",
         description="Keras to ONNX, verified or refused.",
         epilog="Exit status: 0 done; 1 the model was refused or the file is wrong; "
-        "2 bad arguments or files; 3 unexpected error.",
+        "2 bad arguments or files; 3 unexpected error or incompatible framework; 130 interrupted.",
     )
     commands = top.add_subparsers(dest="command", required=True)
 
@@ -80,12 +80,13 @@ def parser() -> argparse.ArgumentParser:
 def _add_model_arguments(command: argparse.ArgumentParser, path_name: str) -> None:
     """Add the arguments that `export` and `verify` share."""
     command.add_argument("model", metavar="MODEL", help=".keras file, .h5 file or SavedModel")
-    command.add_argument("path", metavar=path_name)
+    command.add_argument("path", metavar=path_name, help="the ONNX file")
     command.add_argument(
         "--inputs",
         type=Path,
         metavar="FILE",
-        help="sample inputs: an .npy file, or an .npz file with one array per input",
+        help="sample inputs: an .npy file, or an .npz file with arrays named like the inputs or in "
+        "their order",
     )
     command.add_argument(
         "--shape",
@@ -101,7 +102,8 @@ def _add_model_arguments(command: argparse.ArgumentParser, path_name: str) -> No
         action="append",
         default=[],
         metavar="MODULE",
-        help="module or .py file that defines custom layers; may be repeated",
+        help="module or .py file that defines custom layers and functions; it is run, except for "
+        "its __main__ block; may be repeated",
     )
     command.add_argument("--tolerance", type=float, help="relative (default: by dtype)")
     command.add_argument(
@@ -116,7 +118,8 @@ def _add_model_arguments(command: argparse.ArgumentParser, path_name: str) -> No
     command.add_argument(
         "--backend",
         choices=["tensorflow", "jax", "torch"],
-        help="the Keras back end that the model was trained on, and is checked on",
+        help="the Keras back end that the model was trained on, and is checked on "
+        "(default: tensorflow)",
     )
     command.add_argument("-q", "--quiet", action="store_true", help="show no progress")
 

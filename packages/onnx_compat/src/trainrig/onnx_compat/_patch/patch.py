@@ -14,9 +14,12 @@ _open_handles: list["Patch"] = []
 
 
 class Patch:
-    """The patches in force, as `patch_tf2onnx` returns them. `applied` names them.
+    """The patches in force, as `patch_tf2onnx` returns them.
 
     `close()`, or the end of a `with` block, removes them unless another call still relies on them.
+
+    Attributes:
+        applied: The names of the patches that the installed tf2onnx needed.
     """
 
     def __init__(self, applied: tuple[str, ...]) -> None:
@@ -57,9 +60,15 @@ def patch_tf2onnx() -> Patch:
     """Fix the installed tf2onnx for this process, and give it this package's handlers.
 
     Afterward `tf2onnx.convert.from_keras`, its siblings and `model.export(format="onnx")` work on
-    NumPy 2 and Keras 3. They raise ExportError for an op they cannot convert, but do not verify.
-    Each patch is applied only if a check shows its fault. Calling this again, from any thread,
-    changes nothing more.
+    NumPy 2 and Keras 3. They raise `ExportError` for an op they cannot convert, but do not verify.
+    Each patch is applied only if a check shows its fault, and NumPy itself is never changed.
+    Calling this again, from any thread, changes nothing more. `export` needs none of this.
+
+    Returns:
+        A handle that names the patches, and removes them.
+
+    Raises:
+        ExportError: tf2onnx or Keras lacks a name that a patch relies on. None is then applied.
 
     >>> with patch_tf2onnx() as patch:
     ...     "handlers" in patch.applied

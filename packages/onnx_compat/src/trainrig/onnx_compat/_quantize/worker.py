@@ -86,6 +86,7 @@ def _reduced(setup: Setup, order: Order) -> onnx.ModelProto:
         return model
 
     _split_gemms(model.graph)
+    _keep_residuals_apart(model.graph)
     unbounded = rows.unbounded_tensors(model)
     kinds = {node.name: node.op_type for node in model.graph.node if node.name in chosen}
     exposed = {node.name for node in model.graph.node if unbounded.intersection(node.input[:1])}
@@ -122,6 +123,23 @@ def _split_gemms(graph: onnx.GraphProto) -> None:
             node.CopyFrom(onnx.helper.make_node("MatMul", node.input[:2], [product], node.name))
             total = onnx.helper.make_node("Add", [product, bias], [result], f"{node.name}/Add")
             graph.node.insert(index + 1, total)
+
+
+def _keep_residuals_apart(graph: onnx.GraphProto) -> None:
+    """Spell the addition before a layer normalization as a Sum, which onnxruntime leaves alone.
+
+    Version 1.32 fuses an Add there into SkipLayerNormalization. On a CPU, which is what integer
+    files are for, that takes several times as long as the two nodes.
+    """
+    weights = {tensor.name for tensor in graph.initializer}
+    normalized = {node.input[0] for node in graph.node if node.op_type == "LayerNormalization"}
+    for node in graph.node:
+        if (
+            node.op_type == "Add"
+            and node.output[0] in normalized
+            and weights.isdisjoint(node.input)
+        ):
+            node.op_type = "Sum"
 
 
 def _with_dynamic_ranges(

@@ -2,11 +2,15 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
+import keras
 import numpy as np
 
+from ..._core.quiet import quietly
 from ..._core.types import Array
+from ..._model.tracing import observing_layers
 from ..probing.probe import Notes, Probe
 from ..probing.probes import Probes
 from ..probing.samples import every_batch
@@ -15,6 +19,7 @@ from ..verdict import Runner
 from .agreement import Agreement, Bar, Loss, worst_of
 
 _STEPS = 1024
+_MOST_WORK = 4_000_000_000  # In the units of `Facts.work`, which makes it some seconds.
 _FEWEST_CHUNKS = 8
 _FEWEST_KNOWN_STEPS = 8
 
@@ -30,11 +35,11 @@ class Streams:
         self._streams: list[list[Probe]] = []
         if not probes.source.state:
             return
-        data = probes.first.inputs[: -len(probes.source.state)]
-        self._chunk_steps = max([1, *(array.shape[1] for array in data if array.ndim > 1)])
-        count = math.ceil(_STEPS / self._chunk_steps)
-        while count > _FEWEST_CHUNKS and not probes.facts.is_feasible(count, self._chunk_steps):
-            count //= 2
+        self._chunk_steps = _steps_in_a_chunk(probes)
+        affordable = _MOST_WORK // max(
+            probes.facts.work(1, probes.axes.length(probes.first.inputs)), 1
+        )
+        count = min(math.ceil(_STEPS / self._chunk_steps), affordable)
         self._chunk_count = max(count, _FEWEST_CHUNKS)
 
         samples = probes.source.samples
@@ -76,6 +81,20 @@ class Streams:
         )
         what = f"error that builds up in the state over more than {steps} steps"
         notes.gap(what, warn=count < self._chunk_count)
+
+
+def _steps_in_a_chunk(probes: Probes) -> int:
+    """Count where the state is, since layers before it may stretch or shorten the time axis."""
+    counts = []
+
+    def count(layer: Any, inputs: Any, call: Callable[[], Any]) -> Any:
+        if isinstance(layer, keras.layers.RNN) and layer.stateful:
+            counts.append(int(keras.tree.flatten(inputs)[0].shape[1]))
+        return call()
+
+    with quietly(), observing_layers(count):
+        probes.source.run_here(probes.first.inputs)
+    return max([1, *counts])
 
 
 def _shuffled(known: Sequence[Sequence[Array]], state_count: int) -> Iterator[list[Array]]:
