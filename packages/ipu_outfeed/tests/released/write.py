@@ -60,8 +60,20 @@ def write_model_with_wrapped_loss():
         model.save("wrapped_loss.keras")
 
 
+def write_ranking_and_stop():
+    """These, and the quantities here, are new in 0.2.0."""
+    ranking, stop = outfeed.ExampleRanking(), outfeed.StopOnNaN()
+    recorder = outfeed.Recorder("row", "layers", "iteration", npz="numbered_shards")
+    x, options = outfeed.numbered(X, ["a", "b", "c"]), FIT | {"validation_data": None}
+    zero_model().fit(x, Y, callbacks=[ranking, recorder], **options)
+    zero_model().fit(x, np.where(Y == 2, np.nan, Y), callbacks=[stop], **options)
+    store("ranking", ranking)
+    store("stop", stop)
+
+
 if __name__ == "__main__":
     write_recorders()
+    write_ranking_and_stop()
     write_queue_types()
     write_model_with_wrapped_loss()
     # Functions and classes pickle as the path of the module that defines them.

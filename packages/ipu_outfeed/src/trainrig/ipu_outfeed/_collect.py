@@ -13,21 +13,38 @@ R = TypeVar("R")
 
 
 def collect(function: Callable[P, R], *queues: OutfeedQueue) -> Callable[P, tuple[R, Any]]:
-    """Turn a JAX function that enqueues into one that returns `(result, entries)`.
+    """Turn a JAX function that enqueues into one that returns its entries, with no host callback.
 
-    The entries are JAX arrays of `[steps, ...]` in the enqueued structure, as `dequeue` would
-    give them. They never reach the queue, so no host callback is compiled. Where the function
-    feeds several queues, name those that you want; with more than one, `entries` is a tuple.
+    The function may enqueue under `jit`, `scan`, `grad`, `checkpoint`, `vmap` and `shard_map`, in
+    any nesting, and in a `cond` whose branches enqueue the same shapes. One queue's entries must
+    have one structure, shape and dtype. The collected function can itself go under any of those
+    transformations; for `grad`, pass `has_aux=True`. It is traced at each call, so put `jax.jit`
+    outermost.
 
-    >>> import jax
-    >>> queue = OutfeedQueue()
-    >>> def halve(x, _):
-    ...     queue.enqueue(x)
-    ...     return x / 2, None
-    >>> run = jax.jit(collect(lambda x: jax.lax.scan(halve, x, length=3)[0]))
-    >>> result, entries = run(8.0)
-    >>> result.item(), entries.tolist()
-    (1.0, [8.0, 4.0, 2.0])
+    Args:
+        function: The function, which calls `enqueue` on one queue or several.
+        *queues: Those whose entries to return, if it feeds several. Any others get theirs as usual.
+
+    Returns:
+        A function that returns `(result, entries)`, and leaves the queue empty. The entries are JAX
+            arrays of `[steps, ...]` in the enqueued structure, or None if there were none. Under
+            `shard_map` they are `[steps, devices, ...]`, with the mapped axes in the mesh's order.
+            With several `queues`, `entries` is a tuple.
+
+    Raises:
+        NotImplementedError: At the call, the number of entries is not known beforehand, as in a
+            `while_loop`.
+
+    Examples:
+        >>> import jax
+        >>> queue = OutfeedQueue()
+        >>> def halve(x, _):
+        ...     queue.enqueue(x)
+        ...     return x / 2, None
+        >>> run = jax.jit(collect(lambda x: jax.lax.scan(halve, x, length=3)[0]))
+        >>> result, entries = run(8.0)
+        >>> result.item(), entries.tolist()
+        (1.0, [8.0, 4.0, 2.0])
     """
     if not callable(function):
         raise TypeError(f"expected a JAX function, got {function!r}; call collect(function, queue)")

@@ -27,22 +27,36 @@ class OutfeedMode(enum.Enum):
     """Whether a queue keeps every entry or only the latest."""
 
     ALL = "all"
+    """Every entry is kept until it is dequeued."""
     LAST = "get_last"
+    """Only the latest entry is kept."""
 
 
 class OutfeedQueue:
-    """Carries tensors from a compiled computation to the host, where they are NumPy arrays.
+    """Carries tensors from a compiled computation to the host, each one once and in order.
 
-    `max_bytes` bounds the host's memory; each array counts as its size plus 256 bytes. At the
-    limit, `when_full="error"` raises `OutfeedFullError`, and `"drop_oldest"` warns once and counts
-    in `dropped`. `device_bytes` sizes the buffer that TensorFlow's XLA needs without `attach`.
-    With `return_tensors="tf"`, entries come out as `tf.Tensor`s, as from Graphcore's queue.
+    Any thread may enqueue or read while another trains. For the sake of that order, a JAX function
+    that enqueues returns only once it has finished, in every thread but the main one. A queue
+    cannot be pickled or copied.
 
-    >>> queue = OutfeedQueue()
-    >>> for step in range(3):
-    ...     queue.enqueue({"loss": 0.5**step})
-    >>> queue.dequeue()
-    {'loss': array([1.  , 0.5 , 0.25])}
+    Args:
+        outfeed_mode: An `OutfeedMode`, `"all"`, `"last"`, or Graphcore's own `IPUOutfeedMode`.
+            The default is to keep all entries.
+        max_bytes: The bound on the host's memory. Each array counts as its size plus 256 bytes.
+        when_full: What happens at a limit. `"error"` raises `OutfeedFullError`, and
+            `"drop_oldest"` warns once and counts in `dropped`.
+        device_bytes: The size of the buffer that TensorFlow's XLA needs without `attach`, or in a
+            loop or branch within the step. It must hold what is enqueued between two reads, at
+            four bytes or more for each element.
+        return_tensors: `"np"` for NumPy arrays, or `"tf"` for `tf.Tensor`s, as from Graphcore's
+            queue.
+
+    Examples:
+        >>> queue = OutfeedQueue()
+        >>> for step in range(3):
+        ...     queue.enqueue({"loss": 0.5**step})
+        >>> queue.dequeue()
+        {'loss': array([1.  , 0.5 , 0.25])}
     """
 
     def __init__(
@@ -80,20 +94,37 @@ class OutfeedQueue:
 
     @no_autograph
     def enqueue(self, tensors: Any) -> None:
-        """Add one entry: a tensor or number, or any nest or JAX pytree of them.
+        """Add one entry: tensors and numbers, in dicts, lists, tuples, dataclasses or JAX pytrees.
 
         In compiled code the entry is added each time that the code runs. No gradient flows back.
+
+        Raises:
+            TypeError: A value is a string, or a sparse or ragged tensor.
+            NotImplementedError: The call is inside a transformation that could not deliver it
+                exactly once, such as `torch.vmap`.
+            RuntimeError: The call is in another process than the queue's.
+            OutfeedFullError: The queue is at `max_bytes`.
         """
         if not building_symbolically() and not delivery.replaying_a_metric():
             dispatch.send(self._sink, tensors)
 
     def dequeue(self, *, phase: Phase | None = None, concatenate: bool = False) -> Any:
-        """Remove all entries, or those of one phase, and return them in the enqueued structure.
+        """Remove the entries, and return them in the structure in which they were enqueued.
 
-        Arrays are `[steps, ...]`, or `[steps, replicas, ...]` with several replicas in this
-        process. `concatenate=True` joins steps and replicas along the batch axis, which also
-        takes a ragged last batch. If the entries cannot be joined, they stay in the queue.
-        In mode LAST, the result is the latest entry, which stays until a newer one arrives.
+        Args:
+            phase: `"train"`, `"validation"` or `"predict"`, to take only those. Needs `attach`.
+            concatenate: Whether to join steps and replicas along the batch axis, which also works
+                with a ragged last batch.
+
+        Returns:
+            Arrays of `[steps, ...]`, or `[steps, replicas, ...]` with several replicas in this
+                process. A drained queue gives zero steps. In mode LAST, the result is the latest
+                entry, without a step axis, and it stays until a newer one arrives.
+
+        Raises:
+            ValueError: Nothing was ever enqueued, or the entries cannot be joined. They then stay
+                in the queue.
+            OutfeedFullError: Entries were lost inside XLA. The next read returns the rest.
         """
         _check_phase(phase)
         if not self.enqueued:

@@ -52,25 +52,67 @@ class _Received(NamedTuple):
 
 
 class Recorder(CapturingCallback):
-    """Records the named quantities at every step of `fit` and `evaluate`.
+    """A Keras callback that records the named quantities at every step of `fit` and `evaluate`.
 
-    Of a whole step, there are `"loss"` (the default), `"grad_norm"`, `"layers"`, `"learning_rate"`,
-    `"iteration"` and the name of any metric or tracker. For each example, there are `"row"`,
-    `"per_sample_loss"`, `"x"`, `"y_true"`, `"y_pred"`, `"sample_weight"` and `"mask"`.
+    It needs no wrapper and no `attach`, and leaves the model as it found it. The first run of a
+    model with a given set of names compiles its step once more. A deep copy or a pickle has the
+    steps so far, and no model.
 
-    They are kept in `train` and `validation`, unless they are streamed: to `on_step`, which takes a
-    `Step`; the scalars to the file `csv` or the folder `tensorboard`; or everything to shards in
-    the folder `npz`. `keep=True` does both.
+    These quantities are of a whole step. The last four exist in training only.
 
-    >>> import keras, numpy as np
-    >>> model = keras.Sequential([keras.layers.Dense(1, kernel_initializer="zeros")])
-    >>> model.compile(loss="mse")
-    >>> recorder = Recorder("loss")
-    >>> x, y = np.ones((4, 1)), np.arange(4.0)
-    >>> model.evaluate(x, y, batch_size=1, callbacks=[recorder], verbose=0)
-    3.5
-    >>> np.array(recorder.validation["loss"])
-    array([0., 1., 4., 9.], dtype=float32)
+    - `"loss"`: the step's own reduced loss, with sample weights, masks, loss weights and
+      regularisers, and without loss scaling.
+    - The name of any metric or tracker, such as `"accuracy"` or `"head_loss"`: its value on this
+      batch alone. The metric runs a second time for that, so all its state must be in variables.
+    - `"grad_norm"`: the L2 norm of all the gradients, unscaled, before clipping and accumulation.
+    - `"layers"`: for each innermost layer that gets a gradient, by its path, a dict of `grad_norm`,
+      `weight_norm` from before the step, and `update_ratio`. That is the norm of the change that
+      the optimizer really made, over `weight_norm`. It is 0 in a step that only accumulates, and
+      infinite for weights that start at zero. The step holds one more copy of the weights for it.
+    - `"learning_rate"`: the rate that the step used, also under a schedule.
+    - `"iteration"`: `optimizer.iterations` before the step. It counts on in a resumed run.
+
+    These have an item for each example:
+
+    - `"row"`: its position or id from `numbered`; None for validation data that is not numbered.
+    - `"per_sample_loss"`: what the compiled loss's `call` returns, before weights and masks. With
+      several outputs it is a dict by their names, with None for a loss that never uses its `call`.
+    - `"mask"`: Keras's mask on the model's output, which is false at padding; or None.
+    - `"y_pred"`: the model's output, in its own dtype.
+    - `"x"`, `"y_true"` and `"sample_weight"`: the batch as Keras feeds it to the step, or None.
+      Integer labels stay integers, which on JAX have 32 bits by default.
+
+    A quantity that a step computes several times is a list, with one value for each time. CSV and
+    TensorBoard get their mean. Paths are local and may start with `~`. Missing folders are made,
+    and files are added to, never replaced.
+
+    Args:
+        *names: The quantities to record. The default is `"loss"`.
+        on_step: A function that gets a `Step` for each step, after each execution. It may read and
+            write the model, whose weights are those after the whole execution. A new learning rate
+            or `model.stop_training` takes effect before the next.
+        csv: A file for the quantities of a whole step, apart from `"layers"`.
+        tensorboard: A folder for the quantities of a whole step. Needs the extra `tensorboard`.
+        npz: A folder for everything, in shards that `read_shards` and `read_table` open.
+        keep: Whether to keep the steps in `train` and `validation`. By default they are kept
+            unless one of the four arguments above is given.
+
+    Raises:
+        ValueError: In the run, the step has no metric of a given name, `"row"` is asked of data
+            that is not numbered, or the run is `predict`.
+        RuntimeError: In the run, a custom step never computes a given quantity.
+        FileExistsError: At the start of the run, `csv` is a file with other columns.
+
+    Examples:
+        >>> import keras, numpy as np
+        >>> model = keras.Sequential([keras.layers.Dense(1, kernel_initializer="zeros")])
+        >>> model.compile(loss="mse")
+        >>> recorder = Recorder("loss")
+        >>> x, y = np.ones((4, 1)), np.arange(4.0)
+        >>> model.evaluate(x, y, batch_size=1, callbacks=[recorder], verbose=0)
+        3.5
+        >>> np.array(recorder.validation["loss"])
+        array([0., 1., 4., 9.], dtype=float32)
     """
 
     _NOT_COPIED = ("_models", "_writers", "_backlog", "_layouts")
@@ -129,7 +171,14 @@ class Recorder(CapturingCallback):
 
     @property
     def train(self) -> Mapping[str, list[Any]]:
-        """For each name, a list with one NumPy array, or nest of them, per training step."""
+        """For each name, a list with one NumPy array, or nest of them, per training step.
+
+        The lists grow over all the runs that the recorder is passed to. After an error in `fit`,
+        they have every execution that finished, and perhaps the first steps of the one that failed.
+
+        Raises:
+            RuntimeError: The recorder streams its steps, and was not given `keep=True`.
+        """
         return self._read("train")
 
     @property

@@ -88,9 +88,8 @@ def _needs_no_transfer() -> bool:
 
 def _before_transfer(iterator: Any) -> Any:
     """Return the iterator whose batches Keras's generator would put on the device, if in sight."""
-    if not inspect.isgenerator(iterator):
-        return iterator
-    return inspect.getgeneratorlocals(iterator).get("raw_iterator", iterator)
+    variables = inspect.getgeneratorlocals(iterator) if inspect.isgenerator(iterator) else {}
+    return variables.get("raw_iterator", iterator)
 
 
 def _sliced_at_once(epochs: Any) -> Iterator[Any]:
@@ -99,7 +98,8 @@ def _sliced_at_once(epochs: Any) -> Iterator[Any]:
     twin = copy.copy(epochs)
     twin.data_adapter = copy.copy(epochs.data_adapter)
     twin.data_adapter.get_jax_iterator = functools.partial(_whole_executions, epochs.data_adapter)
-    return iter(twin._get_iterator())
+    executions: Iterator[Any] = iter(twin._get_iterator())
+    return executions
 
 
 def _adapter_class(name: str) -> Any:
@@ -118,7 +118,7 @@ def _may_read_ahead(epochs: Any, adapter: Any) -> bool:
 
 
 def _can_slice_at_once(adapter: Any) -> bool:
-    if not _slicing_at_once_agrees(type(adapter)):
+    if not _slicing_at_once_agrees(_adapter_class("ArrayDataAdapter")):
         return False
     leaves = sys.modules["keras"].tree.flatten(adapter._inputs)
     all_numpy = all(leaf is None or type(leaf) is np.ndarray for leaf in leaves)

@@ -14,9 +14,19 @@ from .step import PER_EXAMPLE
 def read_table(folder: str | os.PathLike[str], per: Literal["step", "example"] = "step") -> Any:
     """Return what `Recorder(npz=folder)` wrote as a `pyarrow.Table`, in the order it was written.
 
-    The first columns are `phase`, `epoch`, `batch` and `number`. Per step, the others are the
-    quantities of a whole step, such as `loss` and `layers/dense/grad_norm`. Per example, they are
-    those of one example, such as `row` and `per_sample_loss`. Several values make a list.
+    The first columns are `phase`, `epoch`, `batch` and `number`. An array becomes a list, or lists
+    of lists, but a label or prediction of one number stays a number. A value that a step lacks is
+    null. The whole table is in memory. This needs the extra `arrow`, and warns and raises for
+    missing and damaged shards as `read_shards` does.
+
+    Args:
+        folder: The folder of shards.
+        per: `"step"` gives a row for each step, with the quantities of a whole step, such as `loss`
+            and `layers/dense/grad_norm`. `"example"` gives one for each example in each step, with
+            those such as `row`, `per_sample_loss` and `x/image`.
+
+    Raises:
+        ValueError: The shards do not fit one table, or have nothing for each example.
     """
     if per not in ("step", "example"):
         raise ValueError(f"per must be 'step' or 'example', got {per!r}")

@@ -23,23 +23,40 @@ _MIN_VISITS = 3
 
 
 class ExampleRanking(CapturingCallback):
-    """Ranks the examples of `fit(numbered(x), y)` by how likely their labels are to be wrong.
+    """A Keras callback that ranks the examples of `fit(numbered(x), y)` by how wrong they look.
 
-    The model's loss tells what its labels and outputs mean. For a classification loss of your own,
-    say whether the outputs are logits with `from_logits`; any other is ranked by its value. For a
-    model with several outputs, name one as `output`.
+    It keeps a few sums for each example, so its memory does not grow with the steps or the
+    classes. It adds up over all the fits that it is passed to, and a pickle or a copy has the sums
+    and no model. Where several processes train together, each ranks the examples that it saw.
 
-    >>> import keras
-    >>> from trainrig.ipu_outfeed import numbered
-    >>> x = np.repeat([[-1.0], [1.0]], 50, axis=0)
-    >>> y = np.repeat([0, 1], 50)
-    >>> y[7] = 1
-    >>> model = keras.Sequential([keras.layers.Dense(1, "sigmoid", kernel_initializer="zeros")])
-    >>> model.compile(keras.optimizers.SGD(1.0), "binary_crossentropy")
-    >>> ranking = ExampleRanking()
-    >>> _ = model.fit(numbered(x), y, epochs=10, callbacks=[ranking], verbose=0)
-    >>> ranking.suspects()
-    array([7])
+    The compiled loss tells what the labels and outputs mean, and must return a value for each
+    example. Keras's cross-entropies, hinge losses and `kl_divergence` are read as classification.
+    Any other loss is read as regression and ranked by its value, so it should be equally low for
+    every perfect prediction; for `poisson`, that much is taken off. A custom `train_step` must call
+    `compute_loss`. Mixup and CutMix blend examples, which cannot then be ranked.
+
+    An example may have many labels, as a sequence, a segmentation mask or a set of tags does. Its
+    margin in a step is that of its worst label, and its loss and confidence are means. Nothing
+    counts where Keras's mask is false, the sample weight is 0, or the label is `ignore_class` or
+    all zeros. An example with nothing left has NaN scores and the label -1, and is never a suspect.
+
+    Args:
+        output: For a model with several outputs, the name of the one to rank by.
+        from_logits: For a classification loss of your own, whether the outputs are logits. One unit
+            is then read as binary.
+
+    Examples:
+        >>> import keras
+        >>> from trainrig.ipu_outfeed import numbered
+        >>> x = np.repeat([[-1.0], [1.0]], 50, axis=0)
+        >>> y = np.repeat([0, 1], 50)
+        >>> y[7] = 1
+        >>> model = keras.Sequential([keras.layers.Dense(1, "sigmoid", kernel_initializer="zeros")])
+        >>> model.compile(keras.optimizers.SGD(1.0), "binary_crossentropy")
+        >>> ranking = ExampleRanking()
+        >>> _ = model.fit(numbered(x), y, epochs=10, callbacks=[ranking], verbose=0)
+        >>> ranking.suspects()
+        array([7])
     """
 
     _NOT_COPIED = ("_models", "_backlog")
@@ -73,10 +90,20 @@ class ExampleRanking(CapturingCallback):
     def scores(self) -> dict[str, Array]:
         """Return columns with an item for each example that was trained on, in the order of `row`.
 
-        `aum` is the mean margin of the label's logit over the largest other, and `confidence` and
-        `variability` are the mean and the standard deviation of its probability. `suggested_label`
-        is the class that the model preferred, or else `label`. Regression has only `mean_loss`, and
-        `label` if that is one number; the other columns are NaN.
+        - `row`: its position or id.
+        - `aum`: the area under the margin, the mean of the label's logit less the largest other.
+        - `mean_loss`: the mean of its loss, before sample weights.
+        - `confidence`, `variability`: the mean and standard deviation of its label's probability.
+        - `label`: the class that it was given. Of many, this is the worst in its last step.
+        - `suggested_label`: for a suspect or a negative `aum`, the other class that the model
+          mostly preferred; otherwise `label`.
+
+        Regression has `row`, `mean_loss`, and `label` if that is one number; the rest are NaN.
+        A `RuntimeWarning` says if a row came with two labels, or if steps were left out for a NaN
+        loss or a label that is none of the classes.
+
+        Raises:
+            RuntimeError: The ranking has seen no example yet.
         """
         self._require_visits()
         return self._scores(self._is_suspect())
@@ -84,7 +111,12 @@ class ExampleRanking(CapturingCallback):
     def suspects(self, count: int | None = None) -> Array:
         """Return the rows whose labels are probably wrong, by rising `aum` or falling loss.
 
-        With `count`, return that many of the most suspect, wherever the cut-off lies.
+        Beside the warnings of `scores`, there is one if the model looks undertrained: most examples
+        came up fewer than three times, or it disagrees with most labels. Of regressions, only those
+        on one number with one of Keras's losses are checked against their labels.
+
+        Args:
+            count: Return this many of the most suspect, wherever the cut-off lies.
         """
         if count is not None and not (isinstance(count, numbers.Integral) and count >= 0):
             raise ValueError(f"count must be a number of rows or None, got {count!r}")
@@ -99,7 +131,11 @@ class ExampleRanking(CapturingCallback):
         return ledger.rows[order[:count]]
 
     def plot(self, ax: Any = None) -> Any:
-        """Draw the data map on a Matplotlib `Axes`, or on a new one, and return that."""
+        """Draw the data map on a Matplotlib `Axes`, or on a new one, and return that.
+
+        It shows confidence against variability, or for regression the sorted losses. This needs
+        the extra `plot`.
+        """
         self._require_visits()
         is_suspect = self._is_suspect()
         return data_map.draw(self._scores(is_suspect), is_suspect, ax)

@@ -13,27 +13,44 @@ from .report import NaNReport
 
 
 class StopOnNaN(CapturingCallback):
-    """Stops `fit` at the first step whose loss or new weights are NaN or infinite, and undoes it.
+    """A Keras callback that stops `fit` at the first step that goes non-finite, and undoes it.
 
-    That holds also inside `steps_per_execution`. The weights, the optimizer and the metrics are
-    left as they were before the step. It prints the first bad layer and, for `numbered` data, the
-    rows, and keeps them in `report`. That is None if every step of the latest `fit` was finite.
+    A step is bad if its loss, or any weight after it, is NaN or infinite. The run stops there, also
+    in the middle of an execution, and the weights, Keras's optimizers, the metrics and the seeds
+    are left as they were before it. State outside Keras's variables, such as that of a
+    `torch.optim` optimizer, is not restored. `fit` then ends as after any `stop_training`, so it
+    still validates and applies `use_ema`. Undoing needs a second copy of the weights and the
+    optimizer's state.
 
-    >>> import keras, numpy as np
-    >>> from trainrig.ipu_outfeed import numbered
-    >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, name="head")])
-    >>> model.compile("sgd", "mse")
-    >>> x = numbered(np.array([[1.0], [2.0], [3.0], [np.nan]]))
-    >>> options = {"batch_size": 2, "shuffle": False, "verbose": 0}
-    >>> _ = model.fit(x, np.ones(4), callbacks=[StopOnNaN()], **options)
-    StopOnNaN stopped at step 1 (epoch 0, batch 1), and kept the weights from before it.
-    The input was non-finite, and layer 'head' was the first to pass that on.
-    Rows at fault: 3
+    To find the cause, the bad step is taken once more, uncompiled and with probes on every layer.
+    Queues get no entries from that, but any other side effect of the step happens twice. The result
+    is printed, and kept in `report`. Where several processes train together, all stop, and each
+    explains its own part of the batch.
+
+    These do not stop the run: a step that loss scaling skips, a non-trainable weight that was
+    non-finite from the start, and anything in validation. If a custom step never calls
+    `compute_loss`, the logs with "loss" in their names are checked in its place.
+
+    A `Recorder` in the same run has the bad step as its last. On JAX, an `enqueue` inside a layer's
+    own loop also delivers the rest of the bad execution.
+
+    Examples:
+        >>> import keras, numpy as np
+        >>> from trainrig.ipu_outfeed import numbered
+        >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, name="head")])
+        >>> model.compile("sgd", "mse")
+        >>> x = numbered(np.array([[1.0], [2.0], [3.0], [np.nan]]))
+        >>> options = {"batch_size": 2, "shuffle": False, "verbose": 0}
+        >>> _ = model.fit(x, np.ones(4), callbacks=[StopOnNaN()], **options)
+        StopOnNaN stopped at step 1 (epoch 0, batch 1), and kept the weights from before it.
+        The input was non-finite, and layer 'head' was the first to pass that on.
+        Rows at fault: 3
     """
 
     def __init__(self) -> None:
         super().__init__()
         self.report: NaNReport | None = None
+        """What was found, or None if every step of the latest `fit` was finite."""
         self._steps = 0  # those of this `fit` so far
         self._request = Request(guard=frozenset())
 

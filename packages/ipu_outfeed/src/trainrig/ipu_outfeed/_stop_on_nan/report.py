@@ -22,12 +22,24 @@ class NaNReport:
     """The step at which `StopOnNaN` stopped. `print` gives it in words."""
 
     epoch: int | None
+    """The epoch, from 0."""
     batch: int
     """The step's position in its epoch, from 0."""
     step: int
     """Its position in the whole `fit`, from 0."""
     stage: Stage
-    """Where the first NaN or infinity appeared."""
+    """Where the first NaN or infinity appeared, and so what `layer` means.
+
+    - `"weights"`: in a weight of that layer, before the step.
+    - `"input"`: in the batch, or in an operation between layers; that layer first passed it on.
+    - `"forward"`: in that layer's output.
+    - `"loss"`: in a label, a sample weight, the loss or its gradient.
+    - `"backward"`: in the gradient that the layer passed back.
+    - `"update"`: in a weight of that layer, after the step.
+    - `"unknown"`: nowhere that was seen; `note` says why.
+
+    An infinity that a later layer removes, as a softmax does a mask of `-inf`, is not blamed.
+    """
     layer: str | None
     """The first bad layer, as a path such as "encoder/dense"; None if the stage has none."""
     rows: list[Any] | None

@@ -29,6 +29,10 @@ def wrap_loss_in_enqueuer(obj_class: C, loss_outfeed_queue: Queue) -> C:
 
     That is the loss per sample, before sample weights, masks, reduction and loss weights.
 
+    Each wrapper takes a class of Keras 3 or of `tf.keras` 2, and anything with an `enqueue` method.
+    The subclass is built like the original, has the same value and gradients, and can be wrapped
+    again. A saved, pickled or copied model has the plain class, and loads without this package.
+
     >>> import keras, numpy as np
     >>> from trainrig.ipu_outfeed import OutfeedQueue
     >>> queue = OutfeedQueue()
@@ -71,7 +75,11 @@ def wrap_loss_in_allreduce_enqueuer(obj_class: C, outfeed_queue: Queue, num_repl
 
 
 def wrap_metric_in_enqueuer(obj_class: C, outfeed_queue: Queue) -> C:
-    """Return a subclass of a Keras metric class that enqueues its value on each batch alone."""
+    """Return a subclass of a Keras metric class that enqueues its value on each batch alone.
+
+    That includes sample weights. Each batch is run a second time, on a fresh state, so all the
+    metric's state must be in variables; one that has none is refused.
+    """
     return _wrap_metric(obj_class, outfeed_queue, num_replicas=None)
 
 
