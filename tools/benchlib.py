@@ -25,12 +25,6 @@ class Ratio:
     def __str__(self) -> str:
         return f"{self.median:.2f}x ({self.low:.2f}-{self.high:.2f})"
 
-    def at_least(self, target: float) -> str:
-        return f"{self}, {'meets' if self.median >= target else 'MISSES'} {target:g}x"
-
-    def at_most(self, target: float) -> str:
-        return f"{self}, {'meets' if self.median <= target else 'MISSES'} {target:g}x"
-
 
 @dataclass
 class Timing:

@@ -51,6 +51,6 @@ def ensure_browser() -> str | None:
 
 
 if __name__ == "__main__":
-    # Failing here would keep every other test from running, so the tests decide what it means.
+    # Failing here would keep every other test from running, so only those that need it fail.
     if ensure_browser() is None:
-        print("Chromium could not be installed. Tests that need it will skip, or fail in CI.")
+        print("Chromium could not be installed. The tests that need it will fail.")

@@ -4,8 +4,6 @@ import benchlib
 def test_a_ratio_is_taken_round_by_round():
     ratio = benchlib.Timing([2, 40, 300, 8, 10]) / benchlib.Timing([1, 10, 100, 8, 2])
     assert ratio == benchlib.Ratio(median=3, low=2, high=4)
-    assert ratio.at_least(3).endswith("meets 3x")
-    assert ratio.at_most(2.9).endswith("MISSES 2.9x")
 
 
 def test_every_round_runs_every_variant_in_a_changing_order():
