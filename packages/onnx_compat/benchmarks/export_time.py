@@ -26,6 +26,7 @@ from serving import encoder
 from benchlib import interleave, print_setup, print_table
 from trainrig.onnx_compat import export
 
+LARGE = ("LSTM", "GRU", "MaskedLSTM", "Encoder", "MobileNetV3Small", "ResNet50V2")
 RELEASE = "d1abb6f"
 SOURCE = "packages/onnx_compat/src/trainrig/onnx_compat"
 
@@ -61,7 +62,7 @@ def main():
             keras.utils.set_random_seed(0)
             model = ALL_MODELS[key]()
             calls = {k: partial(f, model, folder / "model.onnx") for k, f in exporters.items()}
-            took = interleave(calls, rounds=3, warmup=0)
+            took = interleave(calls, rounds=3 if key in LARGE else 9, warmup=0)
             rows.append([key, took["0.1.0"], took["now"], took["now"] / took["0.1.0"]])
     print_table(["Model", "0.1.0", "Now", "Now / 0.1.0"], rows)
 
