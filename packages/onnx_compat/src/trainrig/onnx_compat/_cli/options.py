@@ -70,7 +70,7 @@ def read_dynamic_axes(texts: Sequence[str]) -> dict[str, dict[int, str | None]]:
 
 def read_definitions(module: str) -> dict[str, Any]:
     """Run a module or a .py file, and return its classes and functions by name."""
-    is_file = module.endswith(".py")
+    is_file = module.lower().endswith(".py")
     # It can import its neighbours, as it could under `python file.py` or `python -m module`.
     folder = Path(module).resolve().parent if is_file else Path.cwd()
     sys.path.append(str(folder))
