@@ -376,6 +376,11 @@ def test_one_seed_serves_a_run_with_the_switch_and_then_one_without(kind):
 @pytest.mark.parametrize(
     "settings", [(enable, contextlib.nullcontext), (contextlib.nullcontext, enable)]
 )
+# When a backward pass raises inside nested checkpoints, torch 2.11 fails to clean up the inner one.
+@pytest.mark.filterwarnings(
+    "ignore:Exception ignored in.*_checkpoint_without_reentrant_generator"
+    ":pytest.PytestUnraisableExceptionWarning"
+)
 def test_of_two_waiting_passes_from_one_seed_the_earlier_is_refused(kind, settings):
     def losses(function):
         for setting in settings:

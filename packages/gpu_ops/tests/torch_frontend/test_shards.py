@@ -154,7 +154,8 @@ def check_attention_and_the_switch():
     whole, line = randn(4, 4, 8, 8).detach(), init_device_mesh("cpu", (4,))
     padding = torch.arange(8) < 6
     fused, torchs = ours.scaled_dot_product_attention, functional.scaled_dot_product_attention
-    for axis in range(3):
+    # torch 2.11 refuses a batched product of tensors that are split by head.
+    for axis in (0, 1, 2) if torch.__version__ >= "2.13" else (0, 2):
         shard = distribute_tensor(whole, line, [Shard(axis)])
         assert_close_to_the_whole(lambda x: attend(fused, x, is_causal=True), shard)
         assert_close_to_the_whole(lambda x: attend(fused, x, attn_mask=padding), shard)

@@ -41,7 +41,7 @@ def dropout_linear(
     then.
 
     The copy is saved after all under `torch.func`, forward-mode derivatives, `torch.export` and
-    `torch.jit.trace`, and for a jagged batch.
+    `torch.jit.trace`, under `torch.compile` in torch 2.11, and for a jagged batch.
 
     Args:
         x: As in `dropout`, of shape (..., features).

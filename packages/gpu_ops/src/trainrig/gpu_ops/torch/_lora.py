@@ -74,7 +74,7 @@ def swap_lora(model: Model) -> Model:
 
     A warning counts the adapters that are not a plain `nn.Dropout` and `nn.Linear`, such as
     convolutions and AdaLoRA's, and names the first. An adapter also saves its dropped input after
-    all if a hook changes that tensor between its two modules.
+    all if a hook changes that tensor between its two modules, or where `dropout_linear` would.
 
     Args:
         model: A model that PEFT has adapted. Call this again after adding an adapter.
