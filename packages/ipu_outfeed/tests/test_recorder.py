@@ -312,50 +312,29 @@ def test_streaming_trains_on_the_same_batches_as_a_plain_fit(steps_per_epoch, sh
     assert_array_equal(fit(Recorder(on_step=lambda _: None)), fit())
 
 
-class Rotating(keras.utils.PyDataset):
-    """Single examples, whose order moves on after each epoch. Reading `bad_batch` fails."""
-
-    def __init__(self, bad_batch=None):
-        super().__init__()
-        self.labels, self.bad_batch = np.arange(8.0), bad_batch
+class Augmenting(keras.utils.PyDataset):
+    """Draws from NumPy's global generator whenever a batch is read."""
 
     def __len__(self):
-        return len(self.labels)
+        return 8
 
     def __getitem__(self, index):
-        if index == self.bad_batch:
-            raise OSError("unreadable")
-        return np.ones((1, 2)), self.labels[index : index + 1]
-
-    def on_epoch_end(self):
-        self.labels = np.roll(self.labels, 1)
+        return np.random.normal(size=(1, 2)), np.ones(1)
 
 
-if BACKEND == "jax":  # where the host reads ahead while it waits for the steps
+if BACKEND == "jax":  # where the host reads arrays ahead while it waits for the steps
 
-    @pytest.mark.parametrize("steps_per_epoch", [None, 4])
-    def test_streaming_from_a_data_set_trains_on_the_batches_of_a_plain_fit(steps_per_epoch):
+    def test_streaming_reads_a_data_set_just_when_a_plain_fit_would():
         def fit(*callbacks):
+            keras.utils.set_random_seed(0)
             model = linear(steps_per_execution=2)
-            options = {"epochs": 2, "steps_per_epoch": steps_per_epoch, **QUIET}
-            model.fit(Rotating(), callbacks=list(callbacks), **options)
+            draws = keras.callbacks.LambdaCallback(
+                on_train_batch_end=lambda batch, logs: np.random.random()
+            )
+            model.fit(Augmenting(), callbacks=[draws, *callbacks], **QUIET)
             return model.get_weights()[0]
 
         assert_array_equal(fit(Recorder(on_step=lambda _: None)), fit())
-
-    def test_an_error_in_a_batch_that_was_read_ahead_waits_until_that_is_due():
-        # Keras 3.12 itself reads one batch ahead, and so meets the error that much earlier.
-        data = Rotating(bad_batch=5 if keras.__version__ < "3.16" else 4)
-        model, steps = linear(steps_per_execution=2), []
-        with pytest.raises(OSError, match="unreadable"):
-            model.fit(data, callbacks=[Recorder(on_step=steps.append)], **QUIET)
-        assert len(steps) == 4
-
-        def stop_before_it(step):
-            model.stop_training = step.number == 3
-
-        model.fit(data, callbacks=[Recorder(on_step=stop_before_it)], **QUIET)
-        assert model.optimizer.iterations.numpy() == 8
 
 
 def test_a_resumed_run_comes_after_the_failed_one(tmp_path):

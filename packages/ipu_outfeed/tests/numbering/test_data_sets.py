@@ -1,5 +1,7 @@
 """`PyDataset` and torch's loaders, which Keras takes on every back end."""
 
+import random
+
 import keras
 import numpy as np
 import pytest
@@ -108,3 +110,17 @@ def test_a_loader_whose_items_are_whole_batches_is_refused():
 def test_a_stream_with_fewer_examples_than_ids_is_refused():
     with pytest.raises(ValueError, match="22 examples for its 23 ids"):
         list(numbered(Stream(), np.arange(COUNT + 1)))
+
+
+@pytest.mark.parametrize("ids", [None, NAMES])
+def test_numbering_draws_none_of_the_random_numbers_of_a_seeded_run(ids):
+    class Augmented(Batches):
+        def __getitem__(self, index):
+            x, y = super().__getitem__(index)
+            return x + np.random.random() + random.random(), y
+
+    keras.utils.set_random_seed(0)
+    expected = np.random.random(), random.random()
+    keras.utils.set_random_seed(0)
+    numbered(Augmented(), ids).on_epoch_end()
+    assert (np.random.random(), random.random()) == expected

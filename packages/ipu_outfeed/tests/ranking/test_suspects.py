@@ -83,3 +83,28 @@ def test_outliers_among_absolute_and_squared_errors(power):
     errors = np.abs(np.random.default_rng(0).standard_normal(2000))
     errors[:40] += 6
     assert np.flatnonzero(cut_off.of_losses(errors**power)).tolist() == list(range(40))
+
+
+@pytest.mark.parametrize("share", [0, 0.05, 0.3, 0.4])
+@pytest.mark.parametrize("seed", range(5))
+def test_a_group_of_large_losses_is_counted_whatever_its_share(share, seed):
+    errors = np.abs(np.random.default_rng(seed).standard_normal(1000))
+    errors[: int(1000 * share)] += 20
+    assert cut_off.count_apart(errors**2) == pytest.approx(1000 * share, abs=2)
+
+
+@pytest.mark.slow
+def test_too_many_wrong_values_for_the_cut_off_give_a_warning():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(200, 1))
+    y = 10 * x[:, 0] + 0.1 * rng.normal(size=200)
+    y[:60] += np.resize([-3, 3], 60)
+    model = keras.Sequential(
+        [keras.layers.Dense(1, kernel_initializer=keras.initializers.Constant(10))]
+    )
+    model.compile(keras.optimizers.SGD(1e-3), "mse", **FAST)
+    ranking = ExampleRanking()
+    model.fit(numbered(x), y, epochs=8, callbacks=[ranking], verbose=0)
+    with pytest.warns(RuntimeWarning, match=r"60 of 200 examples .* suspects\(60\)"):
+        ranking.suspects()
+    assert sorted(ranking.suspects(60)) == list(range(60))

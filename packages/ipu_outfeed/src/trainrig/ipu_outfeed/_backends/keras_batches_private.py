@@ -1,9 +1,8 @@
-"""Changes how a Keras run on JAX takes its batches, but not which.
+"""Changes how a Keras run on JAX takes its batches out of arrays in memory, but not which.
 
 With a small model, the host is the bottleneck: Keras slices each batch by itself, and then stacks
 those of an execution. Slicing arrays a whole execution at once saves about what capturing costs.
-Reading one execution ahead, as Keras itself does on a GPU, keeps the host busy while it would
-otherwise wait for results.
+Reading one execution ahead keeps the host busy while it would otherwise wait for results.
 
 Both only save time. So with a Keras whose internals differ, the run goes on without them.
 """
@@ -30,47 +29,41 @@ class Lookahead:
     def __init__(self, items: Iterator[Any]) -> None:
         self._items = items
         self._ready: list[Any] = []
-        self._error: Exception | None = None
 
     def __iter__(self) -> Iterator[Any]:
         return self
 
     def __next__(self) -> Any:
-        if self._error is not None:
-            error, self._error = self._error, None
-            raise error
         return self._ready.pop() if self._ready else next(self._items)
 
     def peek(self) -> Any:
         """Make the next item now, and return it without taking it; or None if there is none."""
-        if not self._ready and self._error is None:
-            try:
-                self._ready += itertools.islice(self._items, 1)
-            except Exception as error:  # of the user's data; raised when its batch is due, if ever
-                self._error = error
+        if not self._ready:
+            self._ready += itertools.islice(self._items, 1)
         return self._ready[0] if self._ready else None
 
 
 def take_over(kind: str, iterator: Any, *, compiled: bool) -> Any:
     """Give the run under way a `Lookahead` over the same batches as `iterator`, and return that.
 
-    Where reading early could change which batches are trained on, the result is `iterator` itself.
     `compiled` says whether the batches go to compiled code alone.
+
+    This is only for arrays, where nobody can tell when a batch is read. Any other data may draw
+    random numbers or reuse a buffer as it is read, so for that the result is `iterator` itself.
     """
     run = next(runs_under_way(kind), None)
     epochs: Any = None if run is None else run.f_locals.get("epoch_iterator")
     if getattr(epochs, "_current_iterator", None) is not iterator:
         return iterator
     adapter: Any = getattr(epochs, "data_adapter", None)
-    is_arrays = type(adapter) is _adapter_class("ArrayDataAdapter")
-    if not (is_arrays or _may_read_ahead(epochs, adapter)):
+    if type(adapter) is not _array_adapter():
         return iterator
 
     is_unread = (
         inspect.isgenerator(iterator) and inspect.getgeneratorstate(iterator) == "GEN_CREATED"
     )
     if is_unread and epochs.steps_per_execution > 1:
-        if is_arrays and _can_slice_at_once(adapter):
+        if _can_slice_at_once(adapter):
             iterator = _sliced_at_once(epochs)
         if compiled and _needs_no_transfer():
             iterator = _before_transfer(iterator)
@@ -102,23 +95,12 @@ def _sliced_at_once(epochs: Any) -> Iterator[Any]:
     return executions
 
 
-def _adapter_class(name: str) -> Any:
-    return frameworks.lookup(f"keras.src.trainers.data_adapters:{name}")
-
-
-def _may_read_ahead(epochs: Any, adapter: Any) -> bool:
-    """Whether a data set is read afresh and to its end in each epoch.
-
-    A generator would lose the batches that were read before an early stop. With `steps_per_epoch`,
-    the next epoch's first batches would be read before the data set had shuffled for it.
-    """
-    names = "TFDatasetAdapter", "PyDatasetAdapter", "TorchDataLoaderAdapter"
-    is_data_set = type(adapter) in map(_adapter_class, names)
-    return is_data_set and getattr(epochs, "steps_per_epoch", 0) is None
+def _array_adapter() -> Any:
+    return frameworks.lookup("keras.src.trainers.data_adapters:ArrayDataAdapter")
 
 
 def _can_slice_at_once(adapter: Any) -> bool:
-    if not _slicing_at_once_agrees(_adapter_class("ArrayDataAdapter")):
+    if not _slicing_at_once_agrees(_array_adapter()):
         return False
     leaves = sys.modules["keras"].tree.flatten(adapter._inputs)
     all_numpy = all(leaf is None or type(leaf) is np.ndarray for leaf in leaves)

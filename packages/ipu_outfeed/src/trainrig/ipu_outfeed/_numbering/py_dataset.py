@@ -1,5 +1,6 @@
 """Numbers a `keras.utils.PyDataset`, by the position of each batch and of the example in it."""
 
+import random
 import zlib
 from typing import Any
 
@@ -25,7 +26,7 @@ class NumberedBatches(keras.utils.PyDataset):  # type: ignore[name-defined, misc
         super().__init__(batches.workers, batches.use_multiprocessing, batches.max_queue_size)
         self._batches = batches
         # Read now, since Keras calls `on_epoch_end` once even before the first epoch.
-        first = batches[0]
+        first = _peek(batches, 0)
         self._batch_size = _size(first)
         self._checksums = {0: _checksum(first)}
 
@@ -37,7 +38,7 @@ class NumberedBatches(keras.utils.PyDataset):  # type: ignore[name-defined, misc
         if self.num_batches is None:
             raise ValueError(f"an endless PyDataset takes no ids; {_NUMBER_IT_YOURSELF}")
         last = self.num_batches - 1
-        return int(last * self._batch_size + _size(self._batches[last]))
+        return int(last * self._batch_size + _size(_peek(self._batches, last)))
 
     @property
     def num_batches(self) -> Any:
@@ -82,7 +83,18 @@ class NumberedBatches(keras.utils.PyDataset):  # type: ignore[name-defined, misc
     def on_epoch_end(self) -> None:
         self._batches.on_epoch_end()
         # Worker processes check only their own copy, and Keras would bury their error in others.
-        self._check_in_place(0, first := self._batches[0], _size(first))
+        first = _peek(self._batches, 0)
+        self._check_in_place(0, first, _size(first))
+
+
+def _peek(batches: Any, index: int) -> Any:
+    """Read a batch that Keras did not ask for, without changing a seeded run's augmentation."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        return batches[index]
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 def _size(batch: Any) -> int:

@@ -20,6 +20,8 @@ from .ledger import Ledger
 
 # With fewer visits than this, a margin says more of when an example came up than of its label.
 _MIN_VISITS = 3
+# Among at least this many examples, a group of this share that the cut-off misses gets a warning.
+_MIN_FOR_GROUPS, _LARGE_GROUP = 100, 0.1
 
 
 class ExampleRanking(CapturingCallback):
@@ -127,6 +129,7 @@ class ExampleRanking(CapturingCallback):
         # An example that never counted has NaN, which sorts last.
         order = np.argsort(trust, kind="stable")[: np.count_nonzero(~np.isnan(trust))]
         if count is None:
+            self._warn_of_a_large_group(ledger.mean("loss")[order])
             return ledger.rows[order[self._is_suspect()[order]]]
         return ledger.rows[order[:count]]
 
@@ -198,6 +201,20 @@ class ExampleRanking(CapturingCallback):
                 f"row {ledger.relabelled_row!r} came with two different labels, so these scores "
                 "mix up examples. Number the data before anything shuffles it, give each example "
                 "an id of its own, and use a new ranking after changing labels",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+
+    def _warn_of_a_large_group(self, losses: Array) -> None:
+        """In regression, a quarter of wrong labels moves the cut-off past all of them."""
+        if self._task == CLASSIFICATION or len(losses) < _MIN_FOR_GROUPS:
+            return
+        apart = cut_off.count_apart(losses)
+        if apart - cut_off.of_losses(losses).sum() > _LARGE_GROUP * len(losses):
+            warnings.warn(
+                f"{apart:,} of {len(losses):,} examples have far larger losses than the others, "
+                f"which is too many for the cut-off. Look at suspects({apart}): their labels are "
+                "wrong, or they are a harder kind of example",
                 RuntimeWarning,
                 stacklevel=3,
             )

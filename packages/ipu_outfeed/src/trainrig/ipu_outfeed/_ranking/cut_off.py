@@ -5,6 +5,8 @@ one that has memorised the wrong labels gives those positive ones. But in both, 
 form a cluster of their own below the tail of the right ones, so this looks for that cluster.
 """
 
+import math
+
 import numpy as np
 
 from .._core.arrays import Array
@@ -30,6 +32,8 @@ _REACH = 0.4
 # For regression: how far beyond the upper quartile of the log losses a suspect lies, in units of
 # that quartile's distance from the median. Of normal errors, 2.5 flags 1 in 80,000.
 _FENCE = 2.5
+# The share of the losses, from the bottom, that is taken to be of right labels in any case.
+_SURELY_USUAL = 0.55
 
 
 def of_classes(aum: Array, lowest_margin: Array, labels: Array) -> Array:
@@ -90,12 +94,30 @@ def _upper_edge(all_scores: Array, start: float) -> float:
 
 
 def of_losses(losses: Array) -> Array:
-    """Return whether each mean loss is an outlier.
+    """Return whether each mean loss is an outlier."""
+    logs = _logarithms(losses)
+    return np.asarray(logs > _fence(logs))
 
-    On a logarithmic scale, the answer is the same for squared and for absolute errors.
+
+def count_apart(losses: Array) -> int:
+    """Count the losses above a gap, even if they are so many that `of_losses` takes them as usual.
+
+    This fences the lower losses, takes in all below that fence, and repeats until no more come.
     """
-    logs = losses  # a loss that can be negative, such as a log likelihood, is on that scale already
-    if losses.min() >= 0:
-        logs = np.log(np.maximum(losses, np.finfo(np.float32).tiny))
+    logs = np.sort(_logarithms(losses))
+    count = math.ceil(_SURELY_USUAL * len(logs))
+    while (within := int(np.searchsorted(logs, _fence(logs[:count]), side="right"))) > count:
+        count = within
+    return len(logs) - count
+
+
+def _logarithms(losses: Array) -> Array:
+    """On this scale, the answer is the same for squared and for absolute errors."""
+    if losses.min() < 0:  # such a loss, as a log likelihood is, has that scale already
+        return losses
+    return np.asarray(np.log(np.maximum(losses, np.finfo(np.float32).tiny)))
+
+
+def _fence(logs: Array) -> float:
     median, upper_quartile = np.quantile(logs, [0.5, 0.75])
-    return np.asarray(logs > upper_quartile + _FENCE * (upper_quartile - median))
+    return float(upper_quartile + _FENCE * (upper_quartile - median))
