@@ -132,6 +132,47 @@ def test_weights_that_no_sample_reaches_are_compared(path, precision):
         weight.assign(before)
 
 
+@pytest.mark.parametrize("precision", ["float16", "int8", "int4"])
+def test_file_from_before_a_bias_changed_is_refused(path, precision):
+    model, saved = sequential((64,), layers.Dense(64), layers.Dense(1)), path.with_name("m.keras")
+    export(model, path, X, precision=precision, min_cosine=0.9)
+    model.save(saved)
+    assert verify(saved, path, X, min_cosine=0.9).verified
+    model.layers[-1].bias.assign([0.01])
+    with pytest.raises(VerificationError, match=r"from other weights .* export it again"):
+        verify(model, path, X, min_cosine=0.9)
+
+
+def test_stale_file_of_another_tool_is_refused_however_far_its_kernels_moved(path):
+    model, other = perceptron(), path.with_name("other.onnx")
+    export(model, path)
+    quantize_dynamic(path, other)
+    kernel = model.layers[1].kernel
+    before = kernel.numpy()
+    for share in (0.01, 0.03, 0.1):
+        kernel.assign(before + share * before.std() * normal(*before.shape))
+        with pytest.raises(VerificationError, match="its copy of a weight differs") as caught:
+            verify(model, other, X, precision="int8", min_cosine=0.9)
+        assert caught.value.layer == model.layers[1].name
+
+
+def test_regressor_whose_outputs_all_tie(path):
+    steps = layers.Dense(24)
+    model = sequential((64,), steps)
+    steps.kernel.assign(normal(64, 1) + 0.002 * normal(64, 24))
+    with pytest.warns(ExportWarning, match="if it has no classes, pass min_cosine"):
+        export(model, path, X, precision="int8")
+    report = export(model, path, X, precision="int8", min_cosine=0.99)
+    assert (report.precision, report.float_layers) == ("int8", ())
+
+
+def test_samples_that_were_scaled_for_a_model_that_scales_them_itself(path):
+    stack = layers.Rescaling(1 / 255), layers.Conv2D(8, 3), layers.GlobalAveragePooling2D()
+    images = np.random.default_rng(0).uniform(0, 1, (32, 6, 6, 3)).astype("float32")
+    with pytest.warns(ExportWarning, match="no sample is over 1, so the file clips real images"):
+        export(sequential((6, 6, 3), *stack), path, images, precision="int8", min_cosine=0.9)
+
+
 def test_model_that_keras_has_quantized(path):
     model = perceptron()
     model.quantize("int8")

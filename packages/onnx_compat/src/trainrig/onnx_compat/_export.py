@@ -87,7 +87,8 @@ def export(
             outputs. Layers that lose too much stay in float. If all do, the file stays float32,
             with a warning. Pass samples with it.
         min_cosine: With a `precision`, the cosine that each output has to reach against the model.
-            The default is 0.9999 for float16, 0.99 for int8 and 0.98 for int4.
+            The default is 0.9999 for float16, 0.99 for int8 and 0.98 for int4. If you give one,
+            the best class has to agree only in the rows that have a clear one.
         dynamic_axes: Frees and names axes, as in `{"tokens": {0: "batch", 1: "length"}}` or
             `{"tokens": [0, 1]}`, even where an `Input` fixes them. Unlike in `torch.onnx.export`,
             other axes stay as the model has them. Equal names promise equal sizes.

@@ -48,6 +48,7 @@ class Reduction:
             layer_of=self._layer_namer(),
             feeds=[dict(zip(names, probe.inputs, strict=True)) for probe in judge.typical],
             are_real=self.checker.source.samples is not None,
+            fingerprint=judge.fingerprint,
         )
         data_name = report.external_data.name if report.external_data else None
         # What the stricter check covered holds for the conversion, and not for the rounding.
@@ -184,7 +185,7 @@ class _Trials:
             self.write(choice)
             self._losses[choice] = loss = self.judge.loss(self.path, _read(self.path))
             count, first = len(choice.layers), choice.layers[0]
-            text = "%d layers from %s on lose %.0f%% of what is allowed"
+            text = "%d layers, of which the first is %r, lose %.0f%% of what is allowed"
             logger.info(text, count, first, 100 * loss.share)
         return self._losses[choice]
 

@@ -137,7 +137,8 @@ class Checker:
         if rigid := self._probes.rigid_axes():
             raise ValueError(
                 f"dynamic_axes frees {source.describe_axes(rigid)}, but {source.name!r} refuses "
-                "every other size that was tried there; leave that out of dynamic_axes"
+                "every other size that was tried there; leave that out of dynamic_axes. It counts "
+                "the file's axes, so with channels_first, axis 1 holds the channels"
             )
 
         ordinary = [probe.outputs for probe in self._probes.kept if probe.kind is Kind.ORDINARY]

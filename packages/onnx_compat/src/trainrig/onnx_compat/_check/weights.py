@@ -34,6 +34,11 @@ _LINEAR = (*_FACTORS, *MOVES, "AddV2", "BiasAdd", "Sub", "Transpose", "BatchToSp
 _SAMPLED_PLACES = 256
 _FEWEST_DISTINCT_MATCHES = 8  # Zeros and ones match by chance.
 
+# The bar for a rounded file would let a little more training pass, after which few values match.
+# So there a tensor also counts as a copy if it follows the weight this closely.
+_CORRELATION_OF_A_COPY = 0.95
+_FEWEST_CORRELATED_VALUES = 32
+
 # Rounding moves a value by half a step, and a quantizer may clip the largest ones by a whole one.
 _STEPS_OF_A_MATCH = 0.6
 _STEPS_OF_A_DIFFERENCE = 1.5
@@ -99,7 +104,10 @@ def compare_weights(
             samples[values.size] = _sampled(candidates, _places(values.size))
 
         near = list(_near_copies(values, candidates, samples[values.size]))
-        # The bar for a rounded file would let much pass, so its tables need no likeness to count.
+        # A weight with a factor merged in would follow the model's too.
+        if is_rounded and not near and reader not in scaled:
+            near = list(_correlated_copies(values, candidates, samples[values.size]))
+        # A rounded file's table of the same shape needs no likeness at all.
         if is_rounded and not near and "Gather" in reader.type and values.dtype.kind == "f":
             tables = [each for each in candidates if each.is_table and each.shape == values.shape]
             near = [_compared(values, table.read()) for table in tables]
@@ -110,7 +118,8 @@ def compare_weights(
             near = [each for each in near if not _is_rescaled(values, *each)]
         # A computed weight, such as kernel * mask, may well be stored as its parts.
         if near and _is_stored(weight):
-            results[weight] = Comparison(reader, _describe(near[0].differs))
+            closest = min(near, key=lambda each: each.differs.sum())
+            results[weight] = Comparison(reader, _describe(closest.differs))
     return results
 
 
@@ -151,14 +160,47 @@ def _near_copies(weight: Array, copies: Sequence[Copy], samples: Values) -> Iter
         # The best first, as a square tensor's scales also fit its wrong axis.
         shares = matches.mean(axis=1)
         for index in np.argsort(-shares, kind="stable")[: (shares > 0.5).sum()].tolist():
-            parts = (part.reshape(arranged.shape) for part in copies[index].read())
-            copy = Values(*(part.transpose(np.argsort(order)) for part in parts))
-            near = _compared(weight, copy)
+            near = _compared(weight, _in_layout_of(weight, copies[index], order))
             if not near.differs.any():
                 yield near
                 return
             if _is_telling(own, matches[index]):
                 yield near
+
+
+def _correlated_copies(
+    weight: Array, copies: Sequence[Copy], samples: Values
+) -> Iterator[_NearCopy]:
+    """Yield the copies whose values rise and fall with the weight's."""
+    places = _places(weight.size)
+    for order in _axis_orders(weight):
+        arranged = weight.transpose(order)
+        own = arranged[np.unravel_index(places, arranged.shape)].astype(np.float64)
+        if len(np.unique(own)) < _FEWEST_CORRELATED_VALUES:
+            continue
+        # By rank, or one large value in the same place would make any two alike.
+        own_ranks = _ranks(own)
+        for copy, numbers in zip(copies, samples.numbers, strict=True):
+            # Whole numbers are a quantized weight's levels, without their scales.
+            if _is_constant(numbers) or (numbers == numbers.round()).all():
+                continue
+            if np.corrcoef(own_ranks, _ranks(numbers))[0, 1] > _CORRELATION_OF_A_COPY:
+                yield _compared(weight, _in_layout_of(weight, copy, order))
+
+
+def _ranks(numbers: Array) -> Array:
+    """Equal numbers get the same rank."""
+    return np.unique(numbers, return_inverse=True)[1]
+
+
+def _is_constant(numbers: Array) -> bool:
+    return len(np.unique(numbers)) == 1
+
+
+def _in_layout_of(weight: Array, copy: Copy, order: Sequence[int]) -> Values:
+    """Read a copy that has the weight's axes in this order, and put them back."""
+    shape = weight.transpose(order).shape
+    return Values(*(part.reshape(shape).transpose(np.argsort(order)) for part in copy.read()))
 
 
 def _compared(weight: Array, copy: Values) -> _NearCopy:

@@ -143,10 +143,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         return _fail(error, as_json=args.json)
 
-    if args.json:
-        print(json.dumps({"ok": True, **output.fields}, indent=2))
-    else:
-        print(output.text)
+    text = json.dumps({"ok": True, **output.fields}, indent=2) if args.json else output.text
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:
+        # A reader such as `head` has left. Without this, Python would fail to flush again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return _OK
 
 

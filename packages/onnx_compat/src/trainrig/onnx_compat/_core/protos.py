@@ -15,6 +15,7 @@ NARROWED = "narrowed_from_float64"
 # A file notes these two options of its export in its metadata, where `verify` finds them.
 PRECISION_KEY = "trainrig.precision"
 CHANNELS_FIRST_KEY = "trainrig.channels_first"
+FINGERPRINT_KEY = "trainrig.weights"
 
 # onnxruntime's quantizers store a weight as up to three tensors, and end their names in these.
 LEVELS, SCALES, ZERO_POINTS = "_quantized", "_scale", "_zero_point"

@@ -25,7 +25,7 @@ class Quantizer:
     """Works on the file at `path`, whose content without weights is `model`.
 
     `layer_of` names the layer of a node. `feeds` are typical inputs. If `are_real`, they are fit to
-    fix the range of a convolution's inputs by.
+    fix the range of a convolution's inputs by. Each file records the model's `fingerprint`.
     """
 
     def __init__(
@@ -37,8 +37,9 @@ class Quantizer:
         layer_of: Callable[[onnx.NodeProto], str],
         feeds: Sequence[Mapping[str, Array]],
         are_real: bool,
+        fingerprint: str,
     ) -> None:
-        self._setup = worker.Setup(path, precision, feeds, are_real)
+        self._setup = worker.Setup(path, precision, feeds, are_real, fingerprint)
         self._weight_sizes = {
             tensor.name: math.prod(tensor.dims)
             for tensor in model.graph.initializer

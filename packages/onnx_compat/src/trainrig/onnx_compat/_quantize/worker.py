@@ -15,7 +15,13 @@ from typing import Any, NamedTuple
 import onnx
 
 from .._core.child import channel_to_parent
-from .._core.protos import PRECISION_KEY, attributes_of, names_read_by, remove_unused
+from .._core.protos import (
+    FINGERPRINT_KEY,
+    PRECISION_KEY,
+    attributes_of,
+    names_read_by,
+    remove_unused,
+)
 from .._core.types import Array
 from . import half, rows, stored
 
@@ -37,6 +43,7 @@ class Setup(NamedTuple):
     precision: str
     feeds: Sequence[Mapping[str, Array]]
     are_real: bool
+    fingerprint: str
 
 
 class Order(NamedTuple):
@@ -66,7 +73,7 @@ def main() -> None:
         result: Collection[str] = ()
         try:
             if request is not setup:
-                _save(_reduced(setup, request), setup.precision, request)
+                _save(_reduced(setup, request), setup, request)
             elif setup.precision == "float16":
                 result = half.nodes_out_of_range(setup.path, setup.feeds)
             channel.send((result, None))
@@ -214,10 +221,11 @@ def _in_order(model: onnx.ModelProto) -> onnx.ModelProto:
     return model
 
 
-def _save(model: onnx.ModelProto, precision: str, order: Order) -> None:
+def _save(model: onnx.ModelProto, setup: Setup, order: Order) -> None:
     remove_unused(model.graph)
     del model.graph.value_info[:]
-    model.metadata_props.add(key=PRECISION_KEY, value=precision)
+    model.metadata_props.add(key=PRECISION_KEY, value=setup.precision)
+    model.metadata_props.add(key=FINGERPRINT_KEY, value=setup.fingerprint)
     if order.data_name is None:
         onnx.save(model, order.path, format="protobuf")
         return

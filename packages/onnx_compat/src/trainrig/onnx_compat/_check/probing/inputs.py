@@ -88,6 +88,13 @@ def _pools(source: Source) -> list[_Pool]:
     return [wide, safe]
 
 
+def has_scaled_pixels(source: Source) -> bool:
+    """Tell whether the samples look divided by 255, for a model that does that itself."""
+    floats = [sample for sample in source.samples or () if sample.dtype.kind == "f"]
+    are_small = all(np.abs(sample).max(initial=0) <= 1 for sample in floats)
+    return bool(floats) and are_small and _scales_pixels(source)
+
+
 def _scales_pixels(source: Source) -> bool:
     """A model that divides by 255 would see a black image in values around 0."""
     for rescaling in _layers_of(source, keras.layers.Rescaling):

@@ -21,9 +21,8 @@ class Bar(NamedTuple):
     """The same among the rows in which the model has a clear best class."""
 
     def with_cosine(self, cosine: float) -> "Bar":
-        """Whoever allows a larger error also allows the close calls that it must flip."""
-        error_ratio = math.sqrt((1 - cosine) / (1 - self.cosine))
-        return self._replace(cosine=cosine, top1=1 - (1 - self.top1) * max(error_ratio, 1))
+        """Close calls then do not count. A forecast's steps look like classes that all tie."""
+        return self._replace(cosine=cosine, top1=0)
 
 
 BARS = {
@@ -247,5 +246,8 @@ class _Output:
             # squared error, so it is their square that adds up over the layers as other losses do.
             room = (1 - bar.top1) * (_FEATURE_SLACK if self._has_features else 1)
             allowed = max(room * classes.rows, 1)
-            text = f"has another best class in {classes.missed / classes.rows:.1%} of the rows"
+            text = (
+                f"has another best class in {classes.missed / classes.rows:.1%} of the rows (if "
+                f"it has no classes, pass min_cosine, such as {bar.cosine})"
+            )
             yield (classes.missed / allowed) ** 2, text

@@ -11,6 +11,7 @@ import onnx
 from ..._core.protos import all_nodes
 from ..._report import Report
 from ..checker import Checker
+from ..probing.inputs import has_scaled_pixels
 from ..probing.probe import Kind, Notes, Probe
 from ..probing.samples import spread_batches
 from ..probing.sweep import Sweep
@@ -19,6 +20,7 @@ from ..weights import compare_weights, weights_of
 from . import batchmates
 from .agreement import BARS, Agreement, Bar, Loss, worst_of
 from .columns import FEWEST_VALUES
+from .fingerprint import check_fingerprint, fingerprint_of
 from .streams import Streams
 
 # Inputs at other sizes, and random keys, only have to show that nothing is broken there.
@@ -36,6 +38,7 @@ class ReducedChecker:
         self.bar: Bar = BARS[precision]
         if min_cosine is not None:
             self.bar = self.bar.with_cosine(min_cosine)
+        self.fingerprint = fingerprint_of(checker.trace)
         self._checker = checker
         self._probes = probes = checker.probes(model)
         self._streams = Streams(probes)
@@ -87,9 +90,11 @@ class ReducedChecker:
                 if result.difference is not None:
                     raise Failure(
                         f"its copy of a weight differs from the model's, by more than rounding to "
-                        f"{self.precision} explains, in {result.difference}",
+                        f"{self.precision} explains, in {result.difference}; if the model has "
+                        "changed since, export it again",
                         node=result.reader.name,
                     )
+            check_fingerprint(model, self.fingerprint, notes)
             self._require(self._streams.loss(runner, self.bar))
             for probes in (self._invented, self._probes.swept(sweep)):
                 invented = self._agreement(runner, counted(probes), in_detail=False)
@@ -164,6 +169,12 @@ class ReducedChecker:
         if any(node.op_type == "DequantizeLinear" for node in all_nodes(model)):
             what = "values outside the range that the file was calibrated on, which it clips"
             notes.gap(what, warn=False)
+            if has_scaled_pixels(self._probes.source):
+                notes.gap(
+                    "pixels up to 255. The model rescales its input itself, but no sample is over "
+                    "1, so the file clips real images; pass the samples unscaled",
+                    warn=True,
+                )
 
     def _labelled(self, lines: Iterable[str]) -> list[str]:
         """Tell these lines from those about the float32 file, which an export's report has too."""
