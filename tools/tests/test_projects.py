@@ -35,7 +35,9 @@ def test_layout(project):
     assert project.metadata["name"] == "trainrig-" + project.name.replace("_", "-")
     assert {"test", "types", "bench", "demo"} <= set(project.pyproject["dependency-groups"])
     expected = ["public_api.txt", "examples/digits.py", f"src/trainrig/{project.name}/py.typed"]
-    expected += ["benchmarks", "tests", f"../../docs/{project.name}.md"]
+    expected += ["benchmarks", "tests", "CHANGELOG.md", f"../../docs/guides/{project.name}"]
+    for kind in ("answers", "formats", "reference"):
+        expected.append(f"../../docs/{kind}/{project.name}.md")
     assert [name for name in expected if not (project.folder / name).exists()] == []
     assert (project.folder / "LICENSE").read_bytes() == (ROOT / "LICENSE").read_bytes()
 
