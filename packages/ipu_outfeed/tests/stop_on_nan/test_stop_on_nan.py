@@ -58,7 +58,8 @@ def test_the_exact_step_is_undone_in_a_model_that_fit_builds(mode, capsys):
     stop, recorder, model = StopOnNaN(), Recorder(), build(*stateful(), **MODES[mode])
     data = numbered(spoilt(X, 22)), Y
     history = model.fit(*data, epochs=3, callbacks=[stop, recorder], **FIT).history
-    reference = build(*stateful())
+    # In the same mode, since TensorFlow's dropout draws other masks under XLA.
+    reference = build(*stateful(), **MODES[mode])
     expected = reference.fit(X[:20], Y[:20], **FIT).history
 
     for got, kept in zip(state(model), state(reference), strict=True):

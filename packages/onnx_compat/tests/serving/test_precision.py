@@ -33,7 +33,7 @@ def cosine(first, second):
 
 @pytest.mark.parametrize(
     ("precision", "kind", "size"),
-    [("float16", "Cast", 0.53), ("int8", "MatMulInteger", 0.32), ("int4", "MatMulNBits", 0.2)],
+    [("float16", "Cast", 0.51), ("int8", "MatMulInteger", 0.28), ("int4", "MatMulNBits", 0.18)],
 )
 def test_report_gives_what_an_independent_run_finds(path, precision, kind, size):
     model, handlers = perceptron(), list(logging.root.handlers)
@@ -45,7 +45,9 @@ def test_report_gives_what_an_independent_run_finds(path, precision, kind, size)
     assert (report.precision, report.verified, report.float_layers) == (precision, True, ())
     assert f"cosine {report.cosine:.5f}, top-1 agreement" in str(report)
     assert kind in op_types(path)
-    assert path.stat().st_size < size * 4 * model.count_params()
+    # The rest of so small a file is mostly names, whose length depends on the models built before.
+    stored = map(onnx.numpy_helper.to_array, onnx.load(path).graph.initializer)
+    assert sum(array.nbytes for array in stored) < size * 4 * model.count_params()
     assert [file.name for file in path.parent.iterdir()] == [path.name]
     assert logging.root.handlers == handlers
 
