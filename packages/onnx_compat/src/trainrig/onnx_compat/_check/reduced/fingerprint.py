@@ -23,7 +23,7 @@ def fingerprint_of(trace: Trace) -> str:
         if variable.dtype.is_floating:
             values = np.ascontiguousarray(to_array(variable), "<f4")
             count += values.size
-            hashes.append(hashlib.sha256(values).digest())
+            hashes.append(hashlib.sha256(values.data).digest())
     return f"{count}:{hashlib.sha256(b''.join(sorted(hashes))).hexdigest()}"
 
 
