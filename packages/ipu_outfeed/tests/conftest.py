@@ -18,6 +18,8 @@ os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
 gc.set_threshold(100_000, 20, 20)
 
 THIRD_PARTY_WARNINGS = [
+    # matplotlib 3.9 calls pyparsing and Pillow in ways that their newer releases deprecate.
+    ":DeprecationWarning:(matplotlib|pyparsing)",
     # Keras 3.16 calls np.array on torch tensors.
     "__array__ implementation doesn't accept a copy keyword:DeprecationWarning",
     # torch 2.13 imports its own deprecated modules when it compiles.

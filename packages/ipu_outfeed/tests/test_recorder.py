@@ -319,7 +319,7 @@ class Augmenting(keras.utils.PyDataset):
         return 8
 
     def __getitem__(self, index):
-        return np.random.normal(size=(1, 2)), np.ones(1)
+        return np.random.normal(size=(1, 2)).astype("float32"), np.ones(1, "float32")
 
 
 if BACKEND == "jax":  # where the host reads arrays ahead while it waits for the steps

@@ -20,10 +20,17 @@ def check(program, queue):
     assert_allclose([entry.item() for entry in queue], expected, atol=1e-4, err_msg=program.text)
 
 
-@pytest.fixture(params=[False, True], ids=["remat", "remat3"])
+# JAX 0.10.0 has only one implementation of checkpoints.
+REMATS = ["remat", "remat3"] if hasattr(jax.config, "jax_remat3") else ["remat"]
+
+
+@pytest.fixture(params=REMATS)
 def either_remat(request):
+    if len(REMATS) == 1:
+        yield
+        return
     before = jax.config.jax_remat3
-    jax.config.update("jax_remat3", request.param)
+    jax.config.update("jax_remat3", request.param == "remat3")
     yield
     jax.config.update("jax_remat3", before)
 

@@ -212,7 +212,9 @@ def _custom_derivative(eqn: Any, sinks: Sinks, *operands: Any) -> Outcome:
 
 def _shard_map(eqn: Any, sinks: Sinks, *operands: Any) -> Outcome:
     """Give each entry a second axis, with an item for each device of the mapped mesh axes."""
-    mesh, mapped = eqn.params["mesh"], eqn.params["newly_manual_axes"]
+    mesh = eqn.params["mesh"]
+    # JAX 0.10.0 has the shorter name.
+    mapped = eqn.params["newly_manual_axes" if "newly_manual_axes" in eqn.params else "manual_axes"]
 
     def on_one_device(*shards: Any) -> Outcome:
         results, taken = _run_body(eqn.params["jaxpr"], sinks, *shards)
