@@ -71,7 +71,8 @@ def _appliers() -> dict[type, Callable[[Any, Any, Any], Any]]:
         type(sample.map(same, num_parallel_calls=1)): _parallel_map,
         type(sample.filter(always)): lambda old, new, function: new.filter(function),
         type(sample.cache()): _cache,
-        type(sample.prefetch(1)): lambda old, new, _: new.prefetch(old._buffer_size),
+        # TensorFlow 2.20 takes no tensor for this size.
+        type(sample.prefetch(1)): lambda old, new, _: new.prefetch(int(old._buffer_size)),
         type(sample.repeat()): lambda old, new, _: new.repeat(old._count),
         type(sample.take(1)): lambda old, new, _: new.take(old._count),
         type(sample.skip(1)): lambda old, new, _: new.skip(old._count),
