@@ -85,7 +85,8 @@ class Probes:
         flags = []
         for tensor in self._float_tensors(value):
             non_finite = ops.logical_not(ops.isfinite(tensor))
-            other_axes = tuple(range(1, len(tensor.shape)))
+            # From the last, since on torch, Keras 3.12 removes one axis after the other.
+            other_axes = tuple(range(len(tensor.shape) - 1, 0, -1))
             flags.append(ops.any(non_finite, axis=other_axes) if other_axes else non_finite)
         if flags:
             send(self._sink, {(what, layer): flags})
