@@ -158,7 +158,7 @@ def cost():
         "ranking": lambda: trainer.by_ranking(x, y, 0),
         "cleanlab": lambda: trainer.by_cleanlab(x, y, 0),
     }
-    timings = benchlib.interleave(variants, rounds=5)
+    timings = benchlib.interleave(variants, rounds=21)
     rows = []
     for name, timing in timings.items():
         rows.append([name, timing, timing / timings["plain fit"]])
