@@ -24,6 +24,7 @@ from ._core.protos import (
     PRECISION_KEY,
     external_data_of,
     inputs_of,
+    metadata_of,
     opset_of,
     outputs_of,
 )
@@ -73,7 +74,7 @@ def verify(
     """
     check_tolerance(tolerance)
     path = Path(path).expanduser()
-    metadata = {entry.key: entry.value for entry in _read_without_weights(path).metadata_props}
+    metadata = metadata_of(_read_without_weights(path))
     if precision is None and tolerance is None:
         precision = metadata.get(PRECISION_KEY)
     precision = checked_precision(precision, min_cosine)

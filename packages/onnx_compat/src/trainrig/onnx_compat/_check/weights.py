@@ -150,12 +150,17 @@ def _places(size: int) -> Array:
     return np.random.default_rng(0).integers(size, size=_SAMPLED_PLACES)
 
 
-def _near_copies(weight: Array, copies: Sequence[Copy], samples: Values) -> Iterator[_NearCopy]:
-    """Yield the copies that have most of the weight's values, up to one that has all."""
+def _sampled_in_each_order(weight: Array) -> Iterator[tuple[tuple[int, ...], Array]]:
+    """Yield each order of axes, with what a copy in that order has at the sampled places."""
     places = _places(weight.size)
     for order in _axis_orders(weight):
         arranged = weight.transpose(order)
-        own = arranged[np.unravel_index(places, arranged.shape)]
+        yield order, arranged[np.unravel_index(places, arranged.shape)]
+
+
+def _near_copies(weight: Array, copies: Sequence[Copy], samples: Values) -> Iterator[_NearCopy]:
+    """Yield the copies that have most of the weight's values, up to one that has all."""
+    for order, own in _sampled_in_each_order(weight):
         matches = _are_within(own, samples, _STEPS_OF_A_MATCH)
         # The best first, as a square tensor's scales also fit its wrong axis.
         shares = matches.mean(axis=1)
@@ -172,10 +177,7 @@ def _correlated_copies(
     weight: Array, copies: Sequence[Copy], samples: Values
 ) -> Iterator[_NearCopy]:
     """Yield the copies whose values rise and fall with the weight's."""
-    places = _places(weight.size)
-    for order in _axis_orders(weight):
-        arranged = weight.transpose(order)
-        own = arranged[np.unravel_index(places, arranged.shape)].astype(np.float64)
+    for order, own in _sampled_in_each_order(weight):
         if len(np.unique(own)) < _FEWEST_CORRELATED_VALUES:
             continue
         # By rank, or one large value in the same place would make any two alike.

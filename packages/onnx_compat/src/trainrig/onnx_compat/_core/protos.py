@@ -36,6 +36,10 @@ def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
         yield from graph.node
 
 
+def metadata_of(model: onnx.ModelProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in model.metadata_props}
+
+
 def opset_of(model: onnx.ModelProto) -> int:
     """Return the version of the standard operators that a model uses, or 0 if it uses none."""
     versions = [entry.version for entry in model.opset_import if entry.domain in _STANDARD_DOMAINS]

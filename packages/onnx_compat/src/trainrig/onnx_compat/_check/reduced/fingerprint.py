@@ -9,7 +9,7 @@ import hashlib
 import numpy as np
 import onnx
 
-from ..._core.protos import FINGERPRINT_KEY
+from ..._core.protos import FINGERPRINT_KEY, metadata_of
 from ..._model.structures import to_array
 from ..._model.tracing import Trace
 from ..probing.probe import Notes
@@ -29,7 +29,7 @@ def fingerprint_of(trace: Trace) -> str:
 
 def check_fingerprint(file: onnx.ModelProto, fingerprint: str, notes: Notes) -> None:
     """Raise Failure if the file has the fingerprint of other weights."""
-    recorded = {entry.key: entry.value for entry in file.metadata_props}.get(FINGERPRINT_KEY, "")
+    recorded = metadata_of(file).get(FINGERPRINT_KEY, "")
     # With another count, the model was given in another form, as with its adapters merged.
     if recorded.partition(":")[0] != fingerprint.partition(":")[0]:
         notes.gap("a change of a bias or a scale that is too small to show in results", warn=False)
