@@ -21,6 +21,7 @@ from .private import (
     EFFECT,
     checkpoint_options,
     find_enqueues,
+    mapped_axes,
     outfeed_p,
     replay,
     scan_operand_counts,
@@ -213,8 +214,7 @@ def _custom_derivative(eqn: Any, sinks: Sinks, *operands: Any) -> Outcome:
 def _shard_map(eqn: Any, sinks: Sinks, *operands: Any) -> Outcome:
     """Give each entry a second axis, with an item for each device of the mapped mesh axes."""
     mesh = eqn.params["mesh"]
-    # JAX 0.10.0 has the shorter name.
-    mapped = eqn.params["newly_manual_axes" if "newly_manual_axes" in eqn.params else "manual_axes"]
+    mapped = mapped_axes(eqn)
 
     def on_one_device(*shards: Any) -> Outcome:
         results, taken = _run_body(eqn.params["jaxpr"], sinks, *shards)

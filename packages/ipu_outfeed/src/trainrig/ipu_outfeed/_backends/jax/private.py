@@ -281,6 +281,14 @@ def scan_operand_counts(eqn: Any) -> tuple[int, int]:
     return len(constants), len(carry)
 
 
+def mapped_axes(eqn: Any) -> Any:
+    """Return the names of the mesh axes that a shard_map maps over."""
+    for name in ("newly_manual_axes", "manual_axes"):  # JAX 0.10.0 has the second
+        if name in eqn.params:
+            return eqn.params[name]
+    raise JAX.lacks("newly_manual_axes or manual_axes in a shard_map", tool="collect")
+
+
 def bodies_of(eqn: Any) -> list[Any]:
     """Return the jaxprs, plain or closed, that an equation runs."""
     if (operation := _remat3_of(eqn)) is not None:
