@@ -1,6 +1,7 @@
 """What is stored, and what becomes of the folder."""
 
 import collections
+import copy
 import dataclasses
 import enum
 import io
@@ -157,6 +158,45 @@ def test_replay_has_the_run_s_modes_and_tells_when_a_fault_is_mended(tmp_path):
     mended.drop.register_forward_hook(lambda module, *call: modes.append(module.training))
     assert recorder.incidents[0].replay(mended, step_function(mended)) is None
     assert (set(modes), mended.drop.training) == ({False}, True)
+
+
+def test_a_replay_without_the_weights_outside_the_model_is_no_all_clear(tmp_path):
+    model, temperature = nn.Linear(2, 2), nn.Parameter(torch.tensor(-1.0))
+    optimizer = torch.optim.SGD([*model.parameters(), temperature])
+
+    def forward_backward(batch):
+        loss = model(batch).sum() + temperature.log()
+        loss.backward()
+        return loss
+
+    recorder = FlightRecorder(model, optimizer, tmp_path, on_fault="skip")
+    recorder.run(forward_backward, torch.ones(2, 2))
+    nn.init.ones_(temperature)
+    with pytest.warns(RuntimeWarning, match="weights outside the model"):
+        assert recorder.incidents[0].replay(model, forward_backward) is None
+    assert recorder.incidents[0].replay(model, forward_backward, optimizer=optimizer).op == "log"
+
+
+@pytest.mark.parametrize("fault", ["forward", "spike"])
+def test_a_replay_that_misses_the_model_or_its_backward_pass_is_no_all_clear(tmp_path, fault):
+    model = Net(fault, at=20)
+    optimizer, _ = optimizer_for(model)
+    recorder = FlightRecorder(model, optimizer, tmp_path, on_fault="skip")
+    train(model, optimizer, recorder, 21, fault)
+    (incident,) = recorder.incidents
+    model.fault, model.gate = None, nn.Sigmoid()
+    assert incident.replay(model, step_function(model)) is None
+
+    other = copy.deepcopy(model)
+
+    def without_backward(batch):
+        with torch.no_grad():
+            return model(**batch)["loss"]
+
+    for function in step_function(other), without_backward:
+        with pytest.warns(RuntimeWarning, match="no weight of the model got a gradient") as caught:
+            assert incident.replay(model, function) is None
+        assert caught[0].filename == __file__
 
 
 def test_plots_mark_the_incidents(tmp_path):

@@ -76,7 +76,8 @@ class Incident:
         Args:
             model: A model built as the run's was, and not sharded.
             forward_backward: The run's step function, or a mended one.
-            optimizer: Needed only for a fault in the update of an optimizer that is not torch's.
+            optimizer: One built as the run's was. It is needed if it trains weights outside the
+                model, and for a fault in the update of an optimizer that is not torch's.
             scaler: The `GradScaler`, if `forward_backward` uses one.
 
         Returns:
@@ -87,7 +88,8 @@ class Incident:
                 dtype, or the fault was in an update that was not kept.
 
         Warns:
-            RuntimeWarning: If a `None` does not cover the whole step.
+            RuntimeWarning: If a `None` does not cover the whole step, as when the function gives
+                `model` no gradient.
         """
         return self._stored().replay(Training(model, optimizer, scaler), forward_backward)
 

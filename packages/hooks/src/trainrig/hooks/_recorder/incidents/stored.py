@@ -94,26 +94,53 @@ class StoredStep:
                 return self._replay_update(training, replayer)
             starts = self._starts(function, training.device)
             if method == "growth":
-                usual = {Place(kind, name): size for kind, name, size in self._contents["usual"]}
-                return growth_origin(training.modules, replayer.sample(starts[-1]), usual)
-            return self._replay_step(training, replayer, starts)
+                finding, unseen = self._replay_growth(training, replayer, starts[-1]), []
+            else:
+                finding, unseen = self._replay_step(training, replayer, starts)
+            if finding is None:
+                unseen += self._differences_from_the_run(training, replayer, starts)
+        if unseen:
+            message = f"the replay found nothing, but {'; '.join(unseen)}"
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+        return finding
+
+    def _replay_growth(
+        self, training: Training, replayer: Replayer, start: Start
+    ) -> Finding | None:
+        usual = {Place(kind, name): size for kind, name, size in self._contents["usual"]}
+        return growth_origin(training.modules, replayer.sample(start), usual)
 
     def _replay_step(
         self, training: Training, replayer: Replayer, starts: list[Start]
-    ) -> Finding | None:
+    ) -> tuple[Finding | None, list[str]]:
+        """Return the finding, or else None and what that does not cover."""
         found = replayer.trace(starts)
         if found.finding:
-            return self._with_earlier_cause(found.finding)
+            return self._with_earlier_cause(found.finding), []
 
         vitals = replayer.vitals(starts, Ranks(alone=True))
         if not vitals.is_finite:
             is_compiled = found.ran_compiled_code_eagerly
-            return untraced_finding(training.modules[""], vitals, is_compiled=is_compiled)
+            return untraced_finding(training.modules[""], vitals, is_compiled=is_compiled), []
         # The second run has covered the compiled code.
-        if unseen := [clause for clause in found.unseen if clause != RAN_EAGERLY]:
-            message = f"the replay found nothing, but {'; '.join(unseen)}"
-            warnings.warn(message, RuntimeWarning, stacklevel=4)
-        return None
+        return None, [clause for clause in found.unseen if clause != RAN_EAGERLY]
+
+    def _differences_from_the_run(
+        self, training: Training, replayer: Replayer, starts: list[Start]
+    ) -> list[str]:
+        """Name the ways in which a healthy replay was another step than the stored one."""
+        clauses = []
+        if self._contents["weights"].keys() - training.named_weights().keys():
+            clauses.append(
+                "the run also trained weights outside the model, which did not get their stored "
+                "values (pass its optimizer=)"
+            )
+        if not replayer.reaches_model(starts):
+            clauses.append(
+                "no weight of the model got a gradient (the function has to run the model that "
+                "you pass, and call backward)"
+            )
+        return clauses
 
     def _with_earlier_cause(self, finding: Finding) -> Finding:
         """Add that an update had ruined the weights, which a replay of the step cannot know."""

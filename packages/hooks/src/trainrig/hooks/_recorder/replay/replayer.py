@@ -52,6 +52,13 @@ class Replayer:
         with self.trial():
             return read_vitals(self._training, ranks, self.run(starts))[0]
 
+    def reaches_model(self, starts: Sequence[Start]) -> bool:
+        """Run the steps, and tell whether the model got a gradient, if it has trained weights."""
+        trained = [weight for weight in self._training.model.parameters() if weight.requires_grad]
+        with self.trial():
+            self.run(starts)
+            return not trained or any(weight.grad is not None for weight in trained)
+
     def trace(self, starts: Sequence[Start]) -> Investigation:
         """Run the steps under `find_nan`."""
         with self.trial():
