@@ -137,6 +137,18 @@ def test_regression_is_ranked_by_loss_and_a_weight_of_zero_does_not_count():
     assert ranking.plot().get_ylabel() == "mean loss"
 
 
+def test_weights_that_went_nan_behind_a_finite_loss_are_reported():
+    hide_nan = layers.Lambda(lambda x: keras.ops.where(keras.ops.isnan(x), 0.0, x))
+    model = keras.Sequential([keras.Input((4,)), layers.Dense(5), hide_nan, layers.Dense(3)])
+    model.compile("sgd", losses.SparseCategoricalCrossentropy(from_logits=True), **FAST)
+    x, ranking = X.copy(), ExampleRanking()
+    x[5, 1] = np.nan
+    history = model.fit(numbered(x), CLASSES, callbacks=[ranking], **FIT).history
+    assert np.isfinite(history["loss"]).all()
+    with pytest.warns(RuntimeWarning, match="weights went NaN"):
+        pickle.loads(pickle.dumps(ranking)).scores()
+
+
 def test_a_regression_that_is_far_from_its_labels_says_so():
     ranking = ExampleRanking()
     zero_model().fit(numbered(X[:, :1]), 1000 + X[:, 1], callbacks=[ranking], **FIT)

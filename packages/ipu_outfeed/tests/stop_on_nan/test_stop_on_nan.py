@@ -247,3 +247,25 @@ if BACKEND != "torch":
         assert (stop.report.step, stop.report.stage) == (5, "unknown")
         assert "no eager kernel" in str(stop.report)
         assert stop.report.rows == [20, 21, 22, 23]
+
+
+@pytest.mark.parametrize("row", [9, 39])
+def test_an_overflow_in_the_optimizer_s_state_alone_is_undone(row):
+    """The loss and the weights stay finite in this step, and the next one would be blamed."""
+    stop, model = StopOnNaN(), build(loss="mae")
+    model.fit(numbered(spoilt(X, row, 1e25)), Y, callbacks=[stop], **FIT)
+    assert (stop.report.stage, stop.report.step) == ("optimizer", row // BATCH)
+    assert row in stop.report.rows
+    assert "head_kernel_velocity' overflowed" in str(stop.report)
+
+    model.fit(numbered(X), Y, callbacks=[stop], **FIT)
+    assert stop.report is None
+    assert all(np.isfinite(values).all() for values in state(model))
+
+
+def test_an_optimizer_that_was_spoilt_before_is_not_blamed_on_the_batch():
+    stop, model = StopOnNaN(), build(loss="mae")
+    model.fit(spoilt(X, 39, 1e25), Y, **FIT)
+    model.fit(numbered(X), Y, callbacks=[stop], **FIT)
+    assert (stop.report.stage, stop.report.step) == ("optimizer", 0)
+    assert "before the step" in stop.report.note

@@ -1,7 +1,8 @@
 """What the runners share in undoing a training step that went non-finite.
 
-A step is *bad* if its loss, or any weight after it, is NaN or infinite. The runner then gives every
-variable its value from before that step, and takes no further step of the execution.
+A step is *bad* if its loss is NaN or infinite, or any weight or optimizer's state after it. The
+runner then gives every variable its value from before that step, and takes no further step of the
+execution.
 """
 
 import sys
@@ -72,9 +73,9 @@ class Guard:
         checked = list(model.weights)
         for optimizer in self._optimizers:
             written += optimizer.variables
-            inner = getattr(optimizer, "inner_optimizer", optimizer)
-            if inner.gradient_accumulation_steps:  # a NaN would wait there for some steps
-                checked += optimizer.variables
+            # An infinite velocity, or a NaN among accumulated gradients, spoils the weights only in
+            # a later step, whose examples are innocent.
+            checked += optimizer.variables
         self.checked = [v for v in checked if tensors.is_float(v) and id(v) not in self._ignored]
         self._written = list(map(self._hold, written))
         self._checked_sources = [self._hold(variable).source for variable in self.checked]

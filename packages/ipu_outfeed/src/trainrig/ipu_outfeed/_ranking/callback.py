@@ -9,6 +9,7 @@ import numpy as np
 from .._core.arrays import Array
 from .._core.backlog import Backlog
 from .._core.block import Block
+from .._keras import support, tensors
 from .._keras.callback import CapturingCallback
 from .._keras.quantities import reading
 from .._keras.quantities.margins import CLASSIFICATION, COLUMNS
@@ -62,6 +63,7 @@ class ExampleRanking(CapturingCallback):
     """
 
     _NOT_COPIED = ("_models", "_backlog")
+    _has_spoilt_weights = False  # whether any fit has ended with them
 
     def __init__(self, *, output: str | None = None, from_logits: bool | None = None) -> None:
         super().__init__()
@@ -101,8 +103,8 @@ class ExampleRanking(CapturingCallback):
           mostly preferred; otherwise `label`.
 
         Regression has `row`, `mean_loss`, and `label` if that is one number; the rest are NaN.
-        A `RuntimeWarning` says if a row came with two labels, or if steps were left out for a NaN
-        loss or a label that is none of the classes.
+        A `RuntimeWarning` says if a row came with two labels, if the weights went NaN, or if steps
+        were left out for a NaN loss or a label that is none of the classes.
 
         Raises:
             RuntimeError: The ranking has seen no example yet.
@@ -196,6 +198,13 @@ class ExampleRanking(CapturingCallback):
         if ledger.non_finite:
             message = f"{ledger.non_finite:,} visits had a NaN or infinite loss, and are left out"
             warnings.warn(f"{message}; StopOnNaN finds the first", RuntimeWarning, stacklevel=3)
+        elif self._has_spoilt_weights:  # a ReLU can hide those from the loss
+            warnings.warn(
+                "the model's weights went NaN or infinite, so these scores mean little; StopOnNaN "
+                "finds the step and the rows, and then use a new ranking",
+                RuntimeWarning,
+                stacklevel=3,
+            )
         if ledger.relabelled_row is not None:
             warnings.warn(
                 f"row {ledger.relabelled_row!r} came with two different labels, so these scores "
@@ -227,6 +236,7 @@ class ExampleRanking(CapturingCallback):
             problem = f"most examples came up fewer than {_MIN_VISITS} times"
         elif self._task == CLASSIFICATION and np.nanmedian(self._ledger.mean("margin")) <= 0:
             problem = "the model disagrees with most of the labels"
+            advice += ", or if the loss does not fall, check its from_logits"
         elif self._task != CLASSIFICATION and self._errors_exceed_spread():
             problem = "the model's errors over the run exceed the spread of the labels"
             advice = "standardise the labels, or go on training with a new ranking"
@@ -253,6 +263,10 @@ class ExampleRanking(CapturingCallback):
     def on_train_end(self, logs: Any = None) -> None:
         super().on_train_end(logs)
         self._settle()
+        backend, model = support.backend(), self._models["train"]
+        weights = [tensors.current(backend, weight) for weight in model.trainable_weights]
+        if weights and not tensors.all_finite(backend, weights):
+            self._has_spoilt_weights = True
 
     # From blocks to the ledger
 

@@ -15,12 +15,12 @@ from .report import NaNReport
 class StopOnNaN(CapturingCallback):
     """A Keras callback that stops `fit` at the first step that goes non-finite, and undoes it.
 
-    A step is bad if its loss, or any weight after it, is NaN or infinite. The run stops there, also
-    in the middle of an execution, and the weights, Keras's optimizers, the metrics and the seeds
-    are left as they were before it. State outside Keras's variables, such as that of a
-    `torch.optim` optimizer, is not restored. `fit` then ends as after any `stop_training`, so it
-    still validates and applies `use_ema`. Undoing needs a second copy of the weights and the
-    optimizer's state.
+    A step is bad if its loss is NaN or infinite, or any weight or optimizer's state after it. The
+    run stops there, also in the middle of an execution, and the weights, Keras's optimizers, the
+    metrics and the seeds are left as they were before it. State outside Keras's variables, such as
+    that of a `torch.optim` optimizer, is neither checked nor restored. `fit` then ends as after any
+    `stop_training`, so it still validates and applies `use_ema`. Undoing needs a second copy of the
+    weights and the optimizer's state.
 
     To find the cause, the bad step is taken once more, uncompiled and with probes on every layer.
     Queues get no entries from that, but any other side effect of the step happens twice. The result

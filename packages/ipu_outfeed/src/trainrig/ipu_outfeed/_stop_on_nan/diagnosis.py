@@ -46,7 +46,7 @@ def diagnose(model: Any, execution: Execution) -> Diagnosis:
         failure = error
 
     events = watching.events()
-    cause = _in_weights(model, execution) or _in_step(events) or _in_update(model, spoilt)
+    cause = _before_step(model, execution) or _in_step(events) or _in_update(model, spoilt)
     if cause is None:
         cause = _Cause("unknown", note=_why_unknown(failure))
     at_fault, batch_rows = _rows(events, cause.evidence)
@@ -62,16 +62,31 @@ def _why_unknown(failure: Exception | None) -> str:
     return f"Taking the step again uncompiled raised {type(failure).__name__}: {failure}"
 
 
-def _in_weights(model: Any, execution: Execution) -> _Cause | None:
+def _before_step(model: Any, execution: Execution) -> _Cause | None:
     guard = execution.runner.guard
     assert guard is not None
-    layer = _first_owner(model, guard.non_finite(guard.weights()))
-    return None if layer is None else _Cause("weights", layer)
+    spoilt = guard.non_finite(guard.weights())
+    if (layer := _first_owner(model, spoilt)) is not None:
+        return _Cause("weights", layer)
+    if (path := _first_of_an_optimizer(model, spoilt)) is not None:
+        note = f"{path!r} was non-finite before the step, so this batch is not at fault."
+        return _Cause("optimizer", note=note)
+    return None
 
 
 def _in_update(model: Any, spoilt: Sequence[Any]) -> _Cause | None:
-    layer = _first_owner(model, spoilt)
-    return None if layer is None else _Cause("update", layer)
+    if (layer := _first_owner(model, spoilt)) is not None:
+        return _Cause("update", layer)
+    if (path := _first_of_an_optimizer(model, spoilt)) is not None:
+        note = f"{path!r} overflowed in this step, as the square of a huge gradient does."
+        return _Cause("optimizer", note=note)
+    return None
+
+
+def _first_of_an_optimizer(model: Any, variables: Sequence[Any]) -> str | None:
+    optimizers = parts.optimizers(model).values()
+    ids = {id(variable) for optimizer in optimizers for variable in optimizer.variables}
+    return next((variable.path for variable in variables if id(variable) in ids), None)
 
 
 def _first_owner(model: Any, variables: Sequence[Any]) -> str | None:

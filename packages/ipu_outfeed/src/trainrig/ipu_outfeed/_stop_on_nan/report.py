@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-Stage = Literal["weights", "input", "forward", "loss", "backward", "update", "unknown"]
+Stage = Literal["weights", "input", "forward", "loss", "backward", "update", "optimizer", "unknown"]
 
 _ROWS_SHOWN = 10
 _WHAT_HAPPENED = {
@@ -13,6 +13,7 @@ _WHAT_HAPPENED = {
     "loss": "Every layer's output was finite, but the loss or its gradient was not.",
     "backward": "The loss was finite, but the gradient turned non-finite in layer {layer!r}.",
     "update": "The step made the weights of layer {layer!r} non-finite, from finite gradients.",
+    "optimizer": "The weights were finite, but the optimizer's state was not.",
     "unknown": "The cause was not found.",
 }
 
@@ -36,6 +37,7 @@ class NaNReport:
     - `"loss"`: in a label, a sample weight, the loss or its gradient.
     - `"backward"`: in the gradient that the layer passed back.
     - `"update"`: in a weight of that layer, after the step.
+    - `"optimizer"`: in a variable of the optimizer, before or after the step; `note` names it.
     - `"unknown"`: nowhere that was seen; `note` says why.
 
     An infinity that a later layer removes, as a softmax does a mask of `-inf`, is not blamed.
