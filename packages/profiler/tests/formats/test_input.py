@@ -251,7 +251,7 @@ def test_the_command_needs_no_framework_and_no_utf8_terminal(tmp_path):
         JOB.save(tmp_path / "t.json"),
         env={**os.environ, "PYTHONIOENCODING": "ascii"},
     )
-    assert "\nNo findings.\n" in printed
+    assert "\nNo findings. Memory was not recorded, so a leak would not show.\n" in printed
     assert "na\\xefve_gemm" in printed
 
 

@@ -315,6 +315,7 @@ def test_a_script_that_ends_badly_still_gets_its_summary(run, ending, status, st
     ("body", "cause"),
     [
         ("pass", "found no steps"),
+        ("raise SystemExit(2)", "first mend the script's own failure"),
         ("o = sgd(); o.step()", "ended after 1 steps (a call of SGD.step)"),
         (
             "o = sgd()\nwith torch.profiler.profile():\n for _ in range(9): o.step()\nprint('end')",

@@ -55,7 +55,8 @@ class Summary:
         sources: Their time by source line.
         annotations: The host's time by annotation.
         flops: For each trace, the FLOPs of a step and their rate.
-        memory: For each device or allocator, its peak, what holds that, and its growth.
+        memory: For each device or allocator, its peak, what holds that, and its growth. If memory
+            was not recorded, this is empty and `findings` says nothing about leaks.
     """
 
     findings: list[Finding]

@@ -60,14 +60,18 @@ def run(args: argparse.Namespace) -> int:
         # With --json, only the JSON may go to the standard output.
         with contextlib.redirect_stdout(sys.stderr if args.json else stdout):
             result = _run_as_main(script, arguments, is_module=args.is_module)
-        window.close(keep_last=result not in (status.SUCCESS, status.INTERRUPTED))
+        has_failed = result not in (status.SUCCESS, status.INTERRUPTED)
+        window.close(keep_last=has_failed)
     if os.getpid() != process:  # the script forked, and this is its child
         return result
 
     try:
         path = window.result()
     except TraceError as error:
-        status.fail(str(error))
+        reason = str(error)
+        if has_failed:
+            reason += "; but first mend the script's own failure (our options go before its name)"
+        status.fail(reason)
         return result or status.ERROR
     if not window.rank:
         from .._analysis.summary import summarize

@@ -177,6 +177,8 @@ def no_findings(summary: dict[str, Any]) -> str:
         )
     if summary["warnings"]:
         sentence += " The notes say what that does not cover."
+    if not summary["memory"]:
+        sentence += " Memory was not recorded, so a leak would not show."
     return sentence
 
 
