@@ -325,3 +325,43 @@ def test_search_finds_a_few_bad_layers_in_few_trials(seed):
     chosen = next(group for group in choices(list(losses), loss_of) if loss_of(group) <= 1)
     assert set(losses) - set(chosen) == bad
     assert len(trials) < 50
+
+
+def with_missing_values(rows):
+    samples = X.copy()
+    samples[:rows, 3] = np.nan
+    return samples
+
+
+def linear():
+    return sequential((64,), layers.Dense(64), layers.Dense(3))
+
+
+@pytest.mark.parametrize("precision", ["float16", "int8"])
+def test_samples_without_a_finite_result_cannot_judge_a_file(path, precision):
+    model, samples = linear(), with_missing_values(len(X))
+    with pytest.raises(ValueError, match="only NaN or infinity"):
+        export(model, path, samples, precision=precision)
+    assert not path.exists()
+    export(model, path, X, precision=precision)
+    with pytest.raises(ValueError, match="only NaN or infinity"):
+        verify(model, path, samples)
+
+
+@pytest.mark.parametrize("precision", [None, "int8"])
+@pytest.mark.parametrize("rows", [7, 200])
+def test_rows_without_a_finite_result_are_not_called_covered(path, precision, rows):
+    gap = f"{rows} of 300 rows of the samples"
+    with pytest.warns(ExportWarning, match=gap) if rows > 150 else nullcontext():
+        report = export(linear(), path, with_missing_values(rows), precision=precision)
+    assert any(gap in line for line in report.not_covered)
+    assert not any("rows of the samples" in line for line in report.covered)
+
+
+@pytest.mark.parametrize("samples", [np.zeros_like(X), X[:1], with_missing_values(len(X))])
+def test_samples_with_one_result_give_a_warning(path, samples):
+    hide_nan = Apply(lambda x: ops.where(ops.isnan(x), 0.0, x))
+    model = sequential((64,), layers.Dense(64), hide_nan, layers.Dense(3, bias_initializer="ones"))
+    with pytest.warns(ExportWarning) as caught:
+        export(model, path, samples, precision="int8")
+    assert any("the same result" in str(warning.message) for warning in caught)

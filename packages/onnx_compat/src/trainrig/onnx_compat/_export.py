@@ -103,7 +103,8 @@ def export(
     Raises:
         ExportError: The model has no ONNX form.
         VerificationError: The file is invalid, or computes something else.
-        ValueError: An argument or a saved model is bad, or the model fails on the samples.
+        ValueError: An argument or a saved model is bad, or the model fails on the samples. With a
+            precision, also if it has no finite result on them.
         TypeError: An argument is of the wrong kind.
         OSError: A file cannot be read or written.
 

@@ -50,6 +50,18 @@ class Probe:
         """Whether the outputs are free of NaN and infinity, which any file could match."""
         return all_finite(self.outputs)
 
+    def blank_rows(self, count: int) -> int:
+        """Count, among that many rows, those in which an output has only NaN and infinity.
+
+        An output whose first axis has another size counts for all rows together.
+        """
+        is_blank = np.zeros(count, bool)
+        for output in self.outputs:
+            if output.dtype.kind == "f" and output.size:
+                rows = output.reshape(count if output.shape[:1] == (count,) else 1, -1)
+                is_blank |= ~np.isfinite(rows).any(axis=1)
+        return int(is_blank.sum())
+
     def __str__(self) -> str:
         shapes = ", ".join(map(str, self.shapes))
         return f"{self.label}, of shape {shapes}" if self.label else f"inputs of shape {shapes}"

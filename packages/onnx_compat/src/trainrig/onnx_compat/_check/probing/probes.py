@@ -25,7 +25,7 @@ from .axes import Axes, LengthRule
 from .extremes import Extremes, Request
 from .inputs import made_finite, other_values, padded
 from .probe import Kind, Notes, Probe, all_finite
-from .samples import first_probe, later_batches, sample_count
+from .samples import SampleTally, first_probe, later_batches
 from .sweep import Sweep
 
 _SMALL_BATCH = 5
@@ -149,16 +149,14 @@ class Probes:
         if samples is None:
             notes.gap("real inputs, as no samples were given", warn=False)
             return
-        refused_count = 0
+        tally = SampleTally(samples, self.axes)
+        tally.add(self.first)
         for inputs in later_batches(samples, self.first, self.facts, self.axes):
-            if (outputs := self.run(inputs)) is None:
-                refused_count += 1
-            else:
-                yield Probe(inputs, outputs)
-        if refused_count:
-            notes.gap(f"{refused_count} batches of samples, on which the model fails", warn=True)
-        else:
-            notes.covered.append(f"all {sample_count(samples, self.axes)} rows of the samples")
+            probe = Probe(inputs, self.run(inputs))
+            tally.add(probe)
+            if probe.expected is not None:
+                yield probe
+        tally.add_notes(notes)
 
     def run(self, inputs: Sequence[Array]) -> list[Array] | None:
         """Return the model's outputs, or None if it refuses the inputs or may abort on them."""

@@ -1,5 +1,6 @@
 """The first probe, and the user's samples in batches."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -11,7 +12,7 @@ from ..._model.source import Source
 from ..facts import Facts
 from .axes import Axes
 from .inputs import generated
-from .probe import Probe
+from .probe import Notes, Probe
 
 _FIRST_ROWS = 64  # The samples may be a whole data set.
 _MOST_ROWS = 4096
@@ -70,6 +71,39 @@ def later_batches(
         step = min(max(facts.affordable_rows(axes.length(samples)), _FIRST_ROWS), _MOST_ROWS)
     for start in range(done, sample_count(samples, axes), step):
         yield _batch(samples, axes, start, step)
+
+
+class SampleTally:
+    """Counts the samples on which the model has no result that a file could be held to."""
+
+    def __init__(self, samples: Sequence[Array], axes: Axes) -> None:
+        self._batched = _batched(samples, axes)
+        self._count = sample_count(samples, axes)
+        self._rows = 0  # More than the samples have, if those go round to fill a batch.
+        self._blank_rows = 0
+        self._refused_batches = 0
+
+    def add(self, probe: Probe) -> None:
+        if probe.expected is None:
+            self._refused_batches += 1
+            return
+        rows = len(probe.inputs[self._batched[0]]) if self._batched else 1
+        self._rows += rows
+        self._blank_rows += probe.blank_rows(rows)
+
+    def add_notes(self, notes: Notes) -> None:
+        if self._refused_batches:
+            what = f"{self._refused_batches} batches of samples, on which the model fails"
+            notes.gap(what, warn=True)
+        if self._blank_rows:
+            blank_count = math.ceil(self._count * self._blank_rows / self._rows)
+            notes.gap(
+                f"real results for {blank_count} of {self._count} rows of the samples, for which "
+                "the model gives only NaN or infinity in an output; fill in missing values",
+                warn=2 * blank_count > self._count,
+            )
+        if not (self._refused_batches or self._blank_rows):
+            notes.covered.append(f"all {self._count} rows of the samples")
 
 
 def every_batch(samples: Sequence[Array], axes: Axes) -> Iterator[list[Array]]:

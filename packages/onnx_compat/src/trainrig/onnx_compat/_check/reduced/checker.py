@@ -3,9 +3,10 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
 import onnx
 
 from ..._core.protos import all_nodes
@@ -15,6 +16,7 @@ from ..probing.inputs import has_scaled_pixels
 from ..probing.probe import Kind, Notes, Probe
 from ..probing.samples import spread_batches
 from ..probing.sweep import Sweep
+from ..tolerance import same_result, tolerance_for
 from ..verdict import Failure, Runner, run_or_fail
 from ..weights import compare_weights, weights_of
 from . import batchmates
@@ -26,6 +28,7 @@ from .streams import Streams
 # Inputs at other sizes, and random keys, only have to show that nothing is broken there.
 _INVENTED_SLACK = 20
 _GENERATED_ROWS = 32
+_ROUNDING = tolerance_for({"float32"}, None)
 
 
 class ReducedChecker:
@@ -53,6 +56,12 @@ class ReducedChecker:
             typical = [Probe(*run) for run in runs if run[1] is not None]
         self.typical = typical or [probes.first]
         """A few probes that stand for the inputs that the file will get."""
+        if not any(map(_has_a_result, self.typical)):
+            inputs = "generated inputs" if probes.source.samples is None else "sample_inputs"
+            raise ValueError(
+                f"the model gives only NaN or infinity, or nothing, on {inputs}, so a file in "
+                f"{precision} cannot be judged; pass sample_inputs without missing values"
+            )
 
     def loss(self, path: Path, model: onnx.ModelProto) -> Loss:
         """Return a file's loss on the typical probes, which takes no run of the model."""
@@ -122,6 +131,12 @@ class ReducedChecker:
     def _judged(self, notes: Notes) -> Iterable[Probe]:
         """Return the probes on which the file has to reach the bar."""
         if self._probes.source.samples is not None:
+            if not _have_several_results(self.typical):
+                notes.gap(
+                    "varied real inputs, as every sample gives the model the same result; pass "
+                    "more of them, without missing values",
+                    warn=self.precision != "float16",
+                )
             return itertools.chain([self._probes.first], self._probes.later_samples(notes))
         if self.precision == "float16":
             notes.gap("real inputs, whose values may overflow; pass sample_inputs", warn=False)
@@ -179,6 +194,23 @@ class ReducedChecker:
     def _labelled(self, lines: Iterable[str]) -> list[str]:
         """Tell these lines from those about the float32 file, which an export's report has too."""
         return [f"in {self.precision}, {line}" for line in dict.fromkeys(lines)]
+
+
+def _has_a_result(probe: Probe) -> bool:
+    """Tell whether any output holds a value that rounding could change."""
+    for output in probe.outputs:
+        if np.isfinite(output).any() if output.dtype.kind == "f" else output.size:
+            return True
+    return False
+
+
+def _have_several_results(probes: Sequence[Probe]) -> bool:
+    """Tell whether any output differs between two rows, by more than a kernel's rounding."""
+    for batches in zip(*(probe.outputs for probe in probes), strict=True):
+        rows = [np.asarray(row) for batch in batches for row in np.atleast_1d(batch)]
+        if not all(same_result(rows[0], row, _ROUNDING) for row in rows):
+            return True
+    return False
 
 
 def _note_columns(agreement: Agreement, notes: Notes) -> None:
