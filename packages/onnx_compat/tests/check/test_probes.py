@@ -80,7 +80,8 @@ def test_every_sample_is_run(path, batch_size):
 def test_samples_whose_nan_hides_everything(path):
     samples = normal(4, 8)
     samples[:, 3] = np.nan
-    assert_told_apart(path, *(sequential((8,), layers.Dense(3)) for _ in range(2)), samples)
+    with pytest.warns(ExportWarning, match="4 of 4 rows of the samples"):
+        assert_told_apart(path, *(sequential((8,), layers.Dense(3)) for _ in range(2)), samples)
 
 
 @pytest.mark.parametrize("rows", [0, 12345, 29999, slice(2, None)])

@@ -84,5 +84,5 @@ def test_reduced_file_with_state_and_its_report(monkeypatch):
     assert f"cosine {stored.cosine:.5f}" in str(stored)
     assert stored.covered and stored.not_covered
 
-    report = onnx_compat.verify(stream(), folder / "stream.onnx", normal(1, 4, 4, 3))
+    report = onnx_compat.verify(stream(), folder / "stream.onnx", normal(4, 4, 4, 3))
     assert (report.precision, report.inputs) == ("int8", stored.inputs)

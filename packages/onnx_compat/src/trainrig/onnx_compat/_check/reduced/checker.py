@@ -208,6 +208,8 @@ def _have_several_results(probes: Sequence[Probe]) -> bool:
     """Tell whether any output differs between two rows, by more than a kernel's rounding."""
     for batches in zip(*(probe.outputs for probe in probes), strict=True):
         rows = [np.asarray(row) for batch in batches for row in np.atleast_1d(batch)]
+        if len(rows) == 1 and rows[0].ndim > 1:  # One long sequence may well be enough.
+            rows = list(rows[0])
         if not all(same_result(rows[0], row, _ROUNDING) for row in rows):
             return True
     return False
