@@ -248,3 +248,9 @@ def test_layers_are_paired_across_a_wrappers_prefix(wrapped):
     models[wrapped] = Wired(lambda self, x: self.base(x), base=inner)
     prefix = "base.model." if wrapped == "reference" else ""
     assert compare(*models.values(), torch.randn(8, 32)).culprit == f"{prefix}2.body.fc"
+
+
+@pytest.mark.parametrize("model", [nn.Linear(2, 2), nn.Sequential(nn.Linear(2, 2))])
+def test_a_model_that_was_cast_in_place_is_no_all_clear(model):
+    with pytest.warns(RuntimeWarning, match="very same layers"):
+        assert compare(model, model.bfloat16(), torch.ones(2).bfloat16()).culprit is None

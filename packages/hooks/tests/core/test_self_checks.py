@@ -1,5 +1,6 @@
 """When torch changes, each tool gives the right result or an error that says what happened."""
 
+import copy
 import functools
 import json
 import os
@@ -170,7 +171,7 @@ def test_a_hidden_member_is_reported(monkeypatch, owner, name, tool):
     model, x = mlp(), torch.ones(4)
     start = {
         "capture": lambda: capture(model, "*", grads=True),
-        "compare": lambda: compare(model, model, x),
+        "compare": lambda: compare(model, copy.deepcopy(model), x),
         "find_nan": lambda: find_nan(model, lambda: model(x)),
         "watch": lambda: watch(model),
     }[tool]
@@ -210,7 +211,8 @@ def use_every_tool(model, x):
         model(x).sum().backward()
     watcher.check()
     assert find_nan(model, lambda: model(x).sum().backward()) is None
-    assert compare(model, model, x).culprit is None
+    with pytest.warns(RuntimeWarning, match="very same layers"):
+        assert compare(model, model, x).culprit is None
     return edited
 
 
@@ -341,7 +343,7 @@ def assert_only_find_nan_refuses(subject):
     model, x = mlp(), torch.ones(4)
     with pytest.raises(RuntimeError, match=rf"find_nan cannot work with torch \d.* {subject}"):
         find_nan(model, lambda: model(x))
-    assert compare(model, model, x).culprit is None
+    assert compare(model, copy.deepcopy(model), x).culprit is None
 
 
 @pytest.mark.usefixtures("first_use")

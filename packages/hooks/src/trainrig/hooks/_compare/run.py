@@ -27,8 +27,8 @@ _MOST_ROWS = 10
 _MOST_SKIPPED_SHOWN = 3
 _SMALLEST_DIVISOR = 1e-300  # lets layers be ranked under a tolerance of 0
 _SAME_LAYERS = (
-    "both models hold the very same layers; get_peft_model and the like change a model in place, "
-    "so take a copy.deepcopy of it first"
+    "both models hold the very same layers; .to(), .half() and get_peft_model change a model in "
+    "place, so take a copy.deepcopy of it first"
 )
 
 
@@ -159,7 +159,7 @@ def compare(
         own_error = measured.own_errors.get(name, 0)
         layers.append(Layer(name, own_error, measured.total_errors[name], tolerances[name]))
 
-    if type(reference) is not type(candidate) and _share_all_layers(pairs, measured):
+    if _share_all_layers(pairs, measured):
         unseen.append(_SAME_LAYERS)
 
     notes = []
@@ -215,7 +215,7 @@ def _unseen(measured: Measurements) -> list[str]:
 
 def _share_all_layers(pairs: list[Pair], measured: Measurements) -> bool:
     """Tell whether the two models have the very same layers, and get the same results of them."""
-    layers = [pair for pair in pairs if pair.name]
+    layers = [pair for pair in pairs if pair.name] or pairs  # the model may be a single layer
     if not layers or any(pair.reference.module is not pair.candidate.module for pair in layers):
         return False
     ran_compiled_code = measured.record.ran_compiled_code or measured.ordinary.ran_compiled_code

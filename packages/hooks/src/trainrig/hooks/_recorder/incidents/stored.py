@@ -93,8 +93,9 @@ class StoredStep:
             if method == "update":
                 return self._replay_update(training, replayer)
             starts = self._starts(function, training.device)
+            unseen: list[str] = []
             if method == "growth":
-                finding, unseen = self._replay_growth(training, replayer, starts[-1]), []
+                finding = self._replay_growth(training, replayer, starts[-1])
             else:
                 finding, unseen = self._replay_step(training, replayer, starts)
             if finding is None:
