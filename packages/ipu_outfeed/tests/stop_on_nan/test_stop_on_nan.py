@@ -269,3 +269,29 @@ def test_an_optimizer_that_was_spoilt_before_is_not_blamed_on_the_batch():
     model.fit(numbered(X), Y, callbacks=[stop], **FIT)
     assert (stop.report.stage, stop.report.step) == ("optimizer", 0)
     assert "before the step" in stop.report.note
+
+
+@pytest.mark.parametrize("row", [0, 9])
+def test_the_weights_are_not_replaced_by_their_averages_after_a_stop(row):
+    model = build(optimizer=keras.optimizers.Adam(0.1, use_ema=True))
+    model.fit(spoilt(X, row), Y, callbacks=[StopOnNaN()], **FIT)
+    reference = build(optimizer=keras.optimizers.Adam(0.1))
+    reference.build(X.shape)
+    if good_rows := row // BATCH * BATCH:
+        reference.fit(X[:good_rows], Y[:good_rows], **FIT)
+    assert_allclose(model.get_weights()[0], reference.get_weights()[0], rtol=1e-4)
+
+    # The next fit ends as Keras's do.
+    model.fit(X, Y, callbacks=[StopOnNaN()], **FIT)
+    average = next(each for each in model.optimizer.variables if "kernel_average" in each.path)
+    assert_array_equal(model.get_weights()[0], ops.convert_to_numpy(average))
+
+
+def test_a_gradient_that_no_loss_scale_mends_stops_the_run():
+    optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(), initial_scale=2.0**-12)
+    stop, model = StopOnNaN(), build(scale(), in_a_block(ops.sqrt), optimizer=optimizer)
+    model.fit(numbered(spoilt(X, slice(1, None, BATCH), 0)), Y, callbacks=[stop], **FIT)
+    report = stop.report
+    assert (report.step, report.stage, report.layer) == (3, "backward", "block/culprit")
+    assert report.rows == [13]
+    assert "scale is used up" in report.note

@@ -3,8 +3,12 @@
 A step is *bad* if its loss is NaN or infinite, or any weight or optimizer's state after it. The
 runner then gives every variable its value from before that step, and takes no further step of the
 execution.
+
+Loss scaling skips a step whose gradients overflow, and halves its scale. If they are non-finite at
+any scale, it skips for ever and nothing shows. So a step is also bad if it takes the scale too low.
 """
 
+import math
 import sys
 from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
@@ -15,6 +19,9 @@ from .._core.patching import Patch
 from .._core.routes import Entry
 from . import parts, replicas, support, tensors
 from .quantities.names import SINKS
+
+# The inverse of Keras's first scale, which it reaches after 30 skipped steps.
+LOWEST_LOSS_SCALE = 2.0**-15
 
 
 class _Held(NamedTuple):
@@ -77,6 +84,8 @@ class Guard:
             # a later step, whose examples are innocent.
             checked += optimizer.variables
         self.checked = [v for v in checked if tensors.is_float(v) and id(v) not in self._ignored]
+        scales = [getattr(optimizer, "dynamic_scale", None) for optimizer in self._optimizers]
+        self._loss_scale_ids = {id(scale) for scale in scales if scale is not None}
         self._written = list(map(self._hold, written))
         self._checked_sources = [self._hold(variable).source for variable in self.checked]
 
@@ -123,6 +132,8 @@ class Guard:
         values = [*filter(tensors.is_float, values), *weights]
         if not values:
             raise RuntimeError("StopOnNaN has nothing to check: the step has no loss or weights")
+        for scale in self.loss_scales(weights):
+            values.append(support.load().ops.where(scale < LOWEST_LOSS_SCALE, math.nan, scale))
         finite = tensors.all_finite(self._backend, values)
         is_bad = not finite if isinstance(finite, bool) else ~finite
         if self._backend == "jax" or replicas.count(self._backend) == 1:
@@ -130,6 +141,13 @@ class Guard:
         as_number = support.load().ops.cast(is_bad, "float32")
         (bad_replicas,) = replicas.total(self._backend, [as_number])
         return bad_replicas > 0
+
+    def loss_scales(self, weights: Sequence[Any]) -> list[Any]:
+        """Pick the optimizers' loss scales from `weights`, the values of `checked`."""
+        if not self._loss_scale_ids:
+            return []
+        pairs = zip(self.checked, weights, strict=True)
+        return [value for variable, value in pairs if id(variable) in self._loss_scale_ids]
 
     def check_only(self, ids: Container[int]) -> None:
         """Leave out of `checked` the variables that a step on JAX is not handed."""

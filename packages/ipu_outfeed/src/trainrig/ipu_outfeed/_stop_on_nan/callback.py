@@ -19,17 +19,18 @@ class StopOnNaN(CapturingCallback):
     run stops there, also in the middle of an execution, and the weights, Keras's optimizers, the
     metrics and the seeds are left as they were before it. State outside Keras's variables, such as
     that of a `torch.optim` optimizer, is neither checked nor restored. `fit` then ends as after any
-    `stop_training`, so it still validates and applies `use_ema`. Undoing needs a second copy of the
-    weights and the optimizer's state.
+    `stop_training`, so it still validates, but `use_ema` does not replace the weights with their
+    averages. Undoing needs a second copy of the weights and the optimizer's state.
 
     To find the cause, the bad step is taken once more, uncompiled and with probes on every layer.
     Queues get no entries from that, but any other side effect of the step happens twice. The result
     is printed, and kept in `report`. Where several processes train together, all stop, and each
     explains its own part of the batch.
 
-    These do not stop the run: a step that loss scaling skips, a non-trainable weight that was
-    non-finite from the start, and anything in validation. If a custom step never calls
-    `compute_loss`, the logs with "loss" in their names are checked in its place.
+    These do not stop the run: a non-trainable weight that was non-finite from the start, and
+    anything in validation. Nor does a step that loss scaling skips, until the scale would fall
+    below 2**-15, which by default takes 31 such steps. If a custom step never calls `compute_loss`,
+    the logs with "loss" in their names are checked in its place.
 
     A `Recorder` in the same run has the bad step as its last. On JAX, an `enqueue` inside a layer's
     own loop also delivers the rest of the bad execution.
@@ -78,6 +79,21 @@ class StopOnNaN(CapturingCallback):
             return
         model = self._models["train"]
         model.stop_training = True
+        _keep_weights_at_the_end(model)
         found = diagnose(model, execution)
         self.report = NaNReport(self._epoch, first_batch + steps - 1, self._steps - 1, *found)
         print(self.report)
+
+
+def _keep_weights_at_the_end(model: Any) -> None:
+    """Keep this `fit` from ending with the weights' averages, which are zeros before any update."""
+    optimizer = model.optimizer
+    if not getattr(getattr(optimizer, "inner_optimizer", optimizer), "use_ema", False):
+        return
+
+    def skip_once(variables: Any) -> None:
+        del vars(optimizer)["finalize_variable_values"]
+        if not model.stop_training:  # the stopped run raised an error, and this is a later one
+            optimizer.finalize_variable_values(variables)
+
+    vars(optimizer)["finalize_variable_values"] = skip_once  # `setattr` would have Keras track it

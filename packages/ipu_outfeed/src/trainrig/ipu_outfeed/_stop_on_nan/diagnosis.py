@@ -7,7 +7,8 @@ import numpy as np
 
 from .._core import delivery, rows
 from .._core.patching import patched
-from .._keras import parts
+from .._keras import parts, support
+from .._keras.guard import LOWEST_LOSS_SCALE
 from .._keras.runners.base import Execution
 from . import probes
 from .probes import Event, Probes
@@ -50,7 +51,21 @@ def diagnose(model: Any, execution: Execution) -> Diagnosis:
     if cause is None:
         cause = _Cause("unknown", note=_why_unknown(failure))
     at_fault, batch_rows = _rows(events, cause.evidence)
-    return Diagnosis(cause.stage, cause.layer, at_fault, batch_rows, cause.note)
+    note = f"{cause.note} {_about_the_loss_scale(execution)}".strip()
+    return Diagnosis(cause.stage, cause.layer, at_fault, batch_rows, note)
+
+
+def _about_the_loss_scale(execution: Execution) -> str:
+    guard = execution.runner.guard
+    assert guard is not None
+    to_numpy = support.load().ops.convert_to_numpy
+    scales = guard.loss_scales(guard.weights())
+    if all(to_numpy(scale) >= 2 * LOWEST_LOSS_SCALE for scale in scales):
+        return ""
+    return (
+        "Loss scaling has skipped so many steps that its scale is used up; before you go on, "
+        "compile the model with a new optimizer."
+    )
 
 
 def _why_unknown(failure: Exception | None) -> str:
@@ -141,7 +156,8 @@ def _blame_layer(output: Event, *, got_bad: bool, bad_input: Event | None) -> _C
         return _Cause("forward", output.layer, output)
     if bad_input is not None:
         return _Cause("input", output.layer, bad_input)
-    return _Cause("input", output.layer, output, "It came from an operation between layers.")
+    note = "It came from an operation between layers, or from a cast to float16."
+    return _Cause("input", output.layer, output, note)
 
 
 def _in_backward_pass(events: Sequence[Event]) -> _Cause | None:
