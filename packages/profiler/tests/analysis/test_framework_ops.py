@@ -256,6 +256,22 @@ def test_jaxs_flops_come_from_its_programs(function, shapes, op, flops):
     assert [module["name"] for module in summary.modules] == ["encoder", "encoder/mlp"]
 
 
+@pytest.mark.parametrize("op_starts", [[50, 150, 250, 401], [1, 101, 201, 301, 401]])
+def test_flops_of_a_step_whose_ops_start_after_its_span(op_starts):
+    """Only the last step's ops are late, or else every step's, and also those of the one before."""
+    job = Kineto()
+    for start in op_starts:
+        job.kernel("fusion", start, 2, flops=600, bytes_accessed=8, hlo_op="fusion")
+    for number in range(4):
+        job.step(number, 100 * number, 100)
+        job.host("PjitFunction(step)", 100 * number + 10, 20)
+    for event in job.events:
+        del event["cat"]
+    for kind, name in (("process_name", "/device:TPU:0"), ("thread_name", "XLA Ops")):
+        job.events.append({"ph": "M", "name": kind, "pid": 0, "tid": 7, "args": {"name": name}})
+    assert summarize(job.trace()).flops[0]["flops_per_step"] == 600
+
+
 def test_tensorflows_ops_by_type_and_name_scope():
     @tf.function
     def step(x):

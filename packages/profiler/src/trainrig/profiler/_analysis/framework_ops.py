@@ -8,7 +8,7 @@ import numpy as np
 
 from .._model.columns import Array
 from .._model.nesting import nearest, subtree_sums
-from .._model.table import EventTable
+from .._model.table import EventTable, Kind
 from .attribution import Ops
 from .host import Host
 from .work import torch_calls, torch_flops
@@ -67,9 +67,26 @@ def _from_xla(host: Host, ops: Ops) -> FrameworkOps:
         rows.append(_row(name or NO_OP, count, us, us, 0 if is_unknown else count * cost.flops))
 
     flops = np.nan_to_num([instruction.cost.flops for instruction in ops.instructions])
-    with_flops = np.flatnonzero((flops > 0)[ops.instruction])
-    in_steps = host.steps.index(host.table.start[ops.rows[with_flops]]) >= 0
-    return FrameworkOps(rows, float(flops[ops.instruction[with_flops[in_steps]]].sum()), uncounted)
+    return FrameworkOps(rows, float(flops @ _runs_in_steps(host, ops, flops > 0)), uncounted)
+
+
+def _runs_in_steps(host: Host, ops: Ops, is_wanted: Array) -> Array:
+    """Count for each wanted instruction how often the steps ran it.
+
+    A step ends when its call returns, so the last one's ops may start after it. But where all work
+    lags, the first step holds earlier ops in their place. So late ops count only if that gives each
+    step the same number.
+    """
+    table, steps = host.table, host.steps
+    wanted = np.flatnonzero(is_wanted[ops.instruction])
+    instruction, start = ops.instruction[wanted], table.start[ops.rows[wanted]]
+    within = np.bincount(instruction[steps.index(start) >= 0], minlength=len(is_wanted))
+
+    call_starts = table.start[table.of_kind(Kind.CALL)]
+    if not len(call_starts) or call_starts.max() >= steps.until[-1]:
+        return within  # the later work need not be the steps'
+    late = np.bincount(instruction[start >= steps.until[-1]], minlength=len(is_wanted))
+    return np.where((within + late) % len(steps) == 0, within + late, within)
 
 
 def _from_torch(host: Host, ops: Array, self_us: Array) -> FrameworkOps:
