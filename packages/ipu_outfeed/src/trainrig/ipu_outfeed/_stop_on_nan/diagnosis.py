@@ -8,11 +8,15 @@ import numpy as np
 from .._core import delivery, rows
 from .._core.patching import patched
 from .._keras import parts, support
-from .._keras.guard import LOWEST_LOSS_SCALE
+from .._keras.guard import LOWEST_LOSS_SCALE, Guard
 from .._keras.runners.base import Execution
 from . import probes
 from .probes import Event, Probes
 from .report import Stage
+
+# What a note says of an optimizer's variable.
+_SPOILT_BEFORE = "was non-finite before the step, so this batch is not at fault."
+_SPOILT_BY_UPDATE = "overflowed in this step, as the square of a huge gradient does."
 
 
 class Diagnosis(NamedTuple):
@@ -46,18 +50,22 @@ def diagnose(model: Any, execution: Execution) -> Diagnosis:
     except Exception as error:
         failure = error
 
+    guard = execution.runner.guard
+    assert guard is not None
     events = watching.events()
-    cause = _before_step(model, execution) or _in_step(events) or _in_update(model, spoilt)
+    cause = (
+        _in_variables(model, guard.non_finite(guard.weights()), "weights", _SPOILT_BEFORE)
+        or _in_step(events)
+        or _in_variables(model, spoilt, "update", _SPOILT_BY_UPDATE)
+    )
     if cause is None:
         cause = _Cause("unknown", note=_why_unknown(failure))
     at_fault, batch_rows = _rows(events, cause.evidence)
-    note = f"{cause.note} {_about_the_loss_scale(execution)}".strip()
+    note = f"{cause.note} {_about_the_loss_scale(guard)}".strip()
     return Diagnosis(cause.stage, cause.layer, at_fault, batch_rows, note)
 
 
-def _about_the_loss_scale(execution: Execution) -> str:
-    guard = execution.runner.guard
-    assert guard is not None
+def _about_the_loss_scale(guard: Guard) -> str:
     to_numpy = support.load().ops.convert_to_numpy
     scales = guard.loss_scales(guard.weights())
     if all(to_numpy(scale) >= 2 * LOWEST_LOSS_SCALE for scale in scales):
@@ -77,24 +85,14 @@ def _why_unknown(failure: Exception | None) -> str:
     return f"Taking the step again uncompiled raised {type(failure).__name__}: {failure}"
 
 
-def _before_step(model: Any, execution: Execution) -> _Cause | None:
-    guard = execution.runner.guard
-    assert guard is not None
-    spoilt = guard.non_finite(guard.weights())
+def _in_variables(
+    model: Any, spoilt: Sequence[Any], stage: Stage, optimizer_note: str
+) -> _Cause | None:
+    """Blame a layer's weight as `stage`, or else an optimizer's variable, which the note names."""
     if (layer := _first_owner(model, spoilt)) is not None:
-        return _Cause("weights", layer)
+        return _Cause(stage, layer)
     if (path := _first_of_an_optimizer(model, spoilt)) is not None:
-        note = f"{path!r} was non-finite before the step, so this batch is not at fault."
-        return _Cause("optimizer", note=note)
-    return None
-
-
-def _in_update(model: Any, spoilt: Sequence[Any]) -> _Cause | None:
-    if (layer := _first_owner(model, spoilt)) is not None:
-        return _Cause("update", layer)
-    if (path := _first_of_an_optimizer(model, spoilt)) is not None:
-        note = f"{path!r} overflowed in this step, as the square of a huge gradient does."
-        return _Cause("optimizer", note=note)
+        return _Cause("optimizer", note=f"{path!r} {optimizer_note}")
     return None
 
 
